@@ -1,0 +1,113 @@
+"""Regenerate the transfer results of Maurer (2008): train on some classes, test on others."""
+
+import string
+import time
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from benchmarks import harness, published
+from jaxml import datasets, evaluate, kernels, maurer, regularizers
+
+# No two of these become alike under rotation.
+LETTERS, DIGITS = "ABCDEFGHJKLMPQRSTUVX", "012345678"
+REGULARIZERS = {"gram_norm": (regularizers.gram_norm, 0.005), "trace": (regularizers.trace, 0.001)}
+
+
+def rendered(train, per_class, test, **changes):
+    keys = jax.random.split(jax.random.key(0))
+    return *datasets.glyphs(train, per_class, key=keys[0], **changes), *datasets.glyphs(
+        test, 100, key=keys[1], **changes
+    )
+
+
+def by_class(name, is_training):
+    data = datasets.load(name)
+    used = data["angle"] % 10 == 0 if "angle" in data else slice(None)
+    x, y = data["x"][used], data["y"][used]
+    return x[is_training(y)], y[is_training(y)], x[~is_training(y)], y[~is_training(y)]
+
+
+TASKS = {
+    "rotation+scale": lambda: rendered(LETTERS, 200, DIGITS),
+    "rotation": lambda: rendered(LETTERS, 100, DIGITS, scale=False),
+    "scale": lambda: rendered(string.ascii_letters, 30, string.digits, rotate=False),
+    "coil100": lambda: by_class("coil100", lambda y: y <= 80),
+    "att_faces": lambda: by_class("att_faces", lambda y: y <= 35),
+    "alphadigits": lambda: by_class("alphadigits", lambda y: y >= 10),
+}
+
+
+def scores(z, y):
+    return [evaluate.pair_auc(z, y), evaluate.one_shot_error(z, y, key=jax.random.key(1))]
+
+
+def measure(task, regularizer):
+    x, y, x_test, y_test = TASKS[task]()
+    function, lam = REGULARIZERS[regularizer]
+    started = time.perf_counter()
+    fit = maurer.fit(
+        x, y, key=jax.random.key(0), kernel=kernels.normalized_rbf, rank=100, regularizer=function, lam=lam
+    )
+    seconds = time.perf_counter() - started
+    spectrum = fit.metric.spectrum()
+    return {
+        "input": scores(x_test, y_test),
+        "learned": scores(fit.metric(x_test), y_test),
+        "seconds": seconds,
+        "objective": float(fit.objective),
+        "essential_rank": int(spectrum.essential_rank),
+        "norms": [
+            float(norm) for norm in (spectrum.trace_norm, spectrum.frobenius_norm, spectrum.spectral_norm)
+        ],
+        "singular_values": np.asarray(spectrum.singular_values).tolist(),
+    }
+
+
+def main():
+    arguments = harness.parser(__doc__)
+    arguments.add_argument("--tasks", nargs="+", choices=TASKS)
+    options = arguments.parse_args()
+    results, rows = harness.Results("maurer", options), []
+    tasks = options.tasks or (["att_faces"] if options.quick else list(TASKS))
+    for task, regularizer in tqdm(
+        [(task, name) for task in tasks for name in REGULARIZERS], leave=False, disable=None
+    ):
+        try:
+            record = results.measure(f"{task}/{regularizer}", measure, task, regularizer)
+        except ValueError as error:
+            if task in published.MAURER:
+                raise
+            print(f"Skipping {task}: {error}")
+            continue
+        before, after = (
+            " ({:.3f} / {:.3f})".format(*pair) if pair else ""
+            for pair in published.MAURER.get(task, ((), ()))
+        )
+        rows.append(
+            [
+                task,
+                regularizer,
+                "{:.3f} / {:.3f}".format(*record["input"]) + before,
+                "{:.4f} / {:.4f}".format(*record["learned"]) + after * (regularizer == "gram_norm"),
+                record["essential_rank"],
+                "{:.0f}, {:.1f}, {:.1f}".format(*record["norms"]),
+                f"{record['seconds']:.1f}",
+            ]
+        )
+    print("ROC area / one-shot error on unseen classes: measured (published).\n")
+    header = [
+        "Task",
+        "Regulariser",
+        "Input space",
+        "Learned",
+        "Essential rank",
+        "Trace, Frobenius, spectral norm",
+        "Seconds",
+    ]
+    print(harness.table(header, rows), f"\nResults are in {results.path}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

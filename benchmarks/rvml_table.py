@@ -1,0 +1,149 @@
+"""Regenerate the accuracy tables of Perrot and Habrard (2015), with `rvml.search` beside them."""
+
+import functools
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+import jaxml
+from benchmarks import harness, published
+from jaxml import datasets, evaluate, kernels, rvml
+
+# Above this many training rows, a kernel's folds and kernel PCA use anchors.
+LARGE = 10_000
+
+
+def cross_validated(x, y, key, *, kernel, targets):
+    anchors = "auto" if kernel is not None and len(x) > LARGE else None
+    fit = rvml.cross_validate(x, y, key=key, kernel=kernel, targets=targets, anchors=anchors)
+    if anchors is None:
+        return fit
+    points = targets if fit.virtual_points is None else fit.virtual_points
+    return rvml.fit(x, y, kernel=kernel, targets=points, lam=fit.lam, solver="cholesky")
+
+
+def kernel_pca(x, y, key):
+    return jaxml.baselines.kpca.fit(x, key=key, anchors=1000 if len(x) > LARGE else None)
+
+
+def lmnn_after_kernel_pca(x, y, key):
+    return jaxml.baselines.lmnn.fit(x, y, key=key, features=kernel_pca(x, y, key).metric, standardize=False)
+
+
+PAPER = {
+    "1NN": None,
+    "RVML-Lin-OT": functools.partial(cross_validated, kernel=None, targets="transport"),
+    "RVML-Lin-Class": functools.partial(cross_validated, kernel=None, targets="classes"),
+    "RVML-RBF-OT": functools.partial(cross_validated, kernel=kernels.rbf, targets="transport"),
+    "RVML-RBF-Class": functools.partial(cross_validated, kernel=kernels.rbf, targets="classes"),
+    "search": lambda x, y, key: rvml.search(x, y, key=key),
+}
+BASELINES = {
+    "LMNN": lambda x, y, key: jaxml.baselines.lmnn.fit(x, y, key=key),
+    "SCML": lambda x, y, key: jaxml.baselines.scml.fit(x, y, key=key),
+    "1NN-KPCA": kernel_pca,
+    "LMNN-KPCA": lmnn_after_kernel_pca,
+    "GBLMNN": lambda x, y, key: jaxml.baselines.gblmnn.fit(x, y, key=key),
+    "SCML-Local": lambda x, y, key: jaxml.baselines.scml.fit_local(x, y, key=key),
+    "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key),
+    "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key),
+}
+METHODS = PAPER | BASELINES
+
+
+def measure(data, method, seed):
+    x, y, x_test, y_test = harness.split(data, seed)
+    if METHODS[method] is None:
+        x, x_test = harness.standardized(x, x_test)
+        return {"accuracy": 100 * evaluate.knn_accuracy(x, y, x_test, y_test), "seconds": 0.0}
+    started = time.perf_counter()
+    fit = jax.block_until_ready(METHODS[method](x, y, jax.random.key(seed)))
+    record = {"seconds": time.perf_counter() - started, "converged": bool(fit.converged)}
+    if isinstance(fit.metric, jaxml.Metric):
+        accuracy = evaluate.knn_accuracy(fit.metric(x), y, fit.metric(x_test), y_test)
+    else:
+        accuracy = evaluate.knn_accuracy(x, y, x_test, y_test, dissimilarity=fit.metric.pairwise)
+    chosen = {"lam": None if fit.lam is None else float(fit.lam), "kernel": str(getattr(fit, "kernel", ""))}
+    return record | chosen | {"accuracy": 100 * accuracy}
+
+
+def cell(name, method, records):
+    """Measured, then published in brackets, with a mark if they are too far apart."""
+    accuracies = [record["accuracy"] for record in records]
+    mean = np.mean(accuracies)
+    text = f"{mean:.2f}" + (f"±{np.std(accuracies):.2f}" if len(records) > 1 else "")
+    if method == "search":
+        best = max(published.mean_and_deviation(each)[0] for each in published.RVML[name].values())
+        return f"**{text}** ({best:.2f})" if mean > best else f"{text} ({best:.2f})"
+    if method not in published.RVML[name]:
+        return text
+    reference, deviation = published.mean_and_deviation(published.RVML[name][method])
+    if method in PAPER:
+        off = abs(mean - reference) > (2 * deviation if deviation else 1.5)
+    else:
+        off = reference - mean > (2 * deviation if deviation else 2)
+    return f"{text} ({published.RVML[name][method]}){' †' * bool(off)}"
+
+
+def plot(cells, sets, path):
+    """Accuracy against fitting time, one panel a set."""
+    import matplotlib.pyplot as plt
+
+    figure, grid = plt.subplots(
+        -(-len(sets) // 4), 4, figsize=(14, 3.2 * -(-len(sets) // 4) + 0.8), layout="constrained"
+    )
+    timed = [method for method in METHODS if method != "1NN"]
+    for axes, name in zip(grid.flat, sets, strict=False):
+        for index, method in enumerate(timed):
+            if records := cells.get((name, method)):
+                seconds = np.median([record["seconds"] for record in records])
+                accuracy = np.mean([record["accuracy"] for record in records])
+                axes.scatter(
+                    seconds,
+                    accuracy,
+                    label=method,
+                    color=f"C{index % 10}",
+                    marker="o" if method in PAPER else "^s"[index // 10],
+                )
+        axes.set(title=name, xscale="log", xlabel="seconds to fit", ylabel="1-NN accuracy (%)")
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
+    figure.legend(*grid.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
+    figure.savefig(path, dpi=80)
+
+
+def main():
+    arguments = harness.parser(__doc__)
+    arguments.add_argument("--sets", nargs="+", choices=published.RVML)
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    arguments.add_argument("--splits", type=int, default=10, help="random splits for RVML and 1-NN")
+    arguments.add_argument("--baseline-splits", type=int, default=3)
+    arguments.add_argument("--plot", type=Path, help="save accuracy against fitting time here")
+    options = arguments.parse_args()
+    results = harness.Results("rvml", options)
+    sets = options.sets or (["dslr"] if options.quick else list(published.RVML))
+    cells = {}
+    for name in sets:
+        data = datasets.load(name)
+        for method in tqdm(options.methods, desc=name, leave=False, disable=None):
+            splits = options.splits if method in PAPER else options.baseline_splits
+            seeds = range(1 if options.quick or "x" not in data else splits)
+            cells[name, method] = [
+                results.measure(f"{name}/{method}/{seed}", measure, data, method, seed) for seed in seeds
+            ]
+        jax.clear_caches()
+    print("1-NN accuracy in percent: measured (published). For search, the best published column.")
+    print("† marks a cell outside the tolerance.\n")
+    for group in (PAPER, BASELINES):
+        if methods := [method for method in options.methods if method in group]:
+            rows = [[name, *(cell(name, method, cells[name, method]) for method in methods)] for name in sets]
+            print(harness.table(["Set", *methods], rows), end="\n\n")
+    if options.plot:
+        plot(cells, sets, options.plot)
+    print(f"Results are in {results.path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,198 @@
+"""Checks on rows of numbers: features, targets and weights."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._inputs import settings
+from jaxml._limits import require_memory
+from jaxml._pytree import is_traced
+
+_all_finite = jax.jit(lambda x: jnp.isfinite(x).all())
+
+
+def to_numpy(x: Any, name: str) -> np.ndarray:
+    """Lists, frames, tensors and sparse matrices as an array, with no copy where none is needed."""
+    if hasattr(x, "toarray"):
+        require_memory(
+            math.prod(x.shape) * (x.dtype.itemsize + 4),
+            f"Making the sparse {name} of shape {x.shape} dense",
+            "Reduce its columns first, or pass it in batches to fit_stream.",
+        )
+        return np.asarray(x.toarray())
+    if hasattr(x, "detach"):
+        x = x.detach().cpu()
+        return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+    if np.ma.is_masked(x):
+        raise ValueError(f"{name} has a masked value at {place(np.argwhere(x.mask)[0])}.")
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+
+
+def place(index: Any, columns: Any = None) -> str:
+    row, *rest = map(int, index)
+    if not rest:
+        return f"row {row}"
+    column = rest[0] if len(rest) == 1 else tuple(rest)
+    return f"row {row}, column {column if columns is None else repr(columns[column])}"
+
+
+def _numeric(x: Any, name: str) -> np.ndarray:
+    array = to_numpy(x, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must be an array with one row an example, got {x!r}.")
+    if array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    if array.dtype.kind not in "OUS":
+        raise ValueError(f"{name} must hold real numbers, got {array.dtype}.")
+    array = array if array.dtype == object else np.asarray(x, dtype=object)
+    for index, value in np.ndenumerate(array):
+        if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+            where = place(index, getattr(x, "columns", None))
+            raise ValueError(f"{name} must hold numbers, but has {value!r} at {where}.")
+    return array.astype(np.float64)
+
+
+def _require_finite(x: Any, name: str, columns: Any) -> None:
+    if x.dtype.kind in "biu" or is_traced(x):
+        return
+    if isinstance(x, jax.Array):
+        with jax.ensure_compile_time_eval():
+            if _all_finite(x):
+                return
+        if not x.is_fully_addressable:
+            raise ValueError(f"{name} has NaN or infinity.")
+        x = np.asarray(x)
+    largest = np.finfo(float_type(x)).max
+    # Two reductions need no temporary array, and NaN fails both.
+    if not (x.min() >= -largest and x.max() <= largest):
+        index = tuple(np.argwhere(~(np.abs(x) <= largest))[0])
+        cause = "too large for float32" if np.isfinite(x[index]) else "not finite"
+        found = "NaN" if np.isnan(x[index]) else x[index]
+        raise ValueError(f"{name} has {found} at {place(index, columns)}, which is {cause}.")
+
+
+def numbers(x: Any, name: str) -> Any:
+    """A non-empty, finite array. JAX arrays stay where they are; all else becomes NumPy, in its own type."""
+    if isinstance(x, list | tuple) and x and isinstance(x[0], jax.Array) and is_traced(x):
+        x = jnp.asarray(x)
+    array = x if isinstance(x, jax.Array) and x.ndim and x.dtype.kind != "c" else _numeric(x, name)
+    if array.size == 0:
+        raise ValueError(
+            f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed."
+        )
+    _require_finite(array, name, getattr(x, "columns", None))
+    return array
+
+
+def rows(x: Any, name: str = "x") -> Any:
+    """Examples along the first axis."""
+    array = numbers(x, name)
+    if array.ndim == 1:
+        raise ValueError(
+            f"{name} must have one row an example, but its shape is {array.shape}. "
+            f"For a single feature, use {name}.reshape(-1, 1)."
+        )
+    return array
+
+
+def columns(x: Any, name: str) -> Any:
+    """A matrix, where a vector stands for one column."""
+    return flat(numbers(x, name))
+
+
+def flat(x: Any) -> Any:
+    return x if x.ndim == 2 else x.reshape(len(x), -1)
+
+
+def float_type(x: Any) -> np.dtype:
+    """float32, or float64 if x64 is on and `x` is float64 or has no float type."""
+    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4:
+        return np.dtype(np.float32)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """A concrete pytree on the host, with its real leaves in `dtype`."""
+    on_host = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(lambda leaf: cast(leaf, dtype) if leaf.dtype.kind == "f" else leaf, on_host)
+
+
+def same_length(a: Any, a_name: str, b: Any, b_name: str) -> None:
+    if len(a) != len(b):
+        raise ValueError(f"{a_name} has {len(a)} rows but {b_name} has {len(b)}.")
+
+
+def paired(a: Any, b: Any) -> None:
+    """Row i of one goes with row i of the other, unless one is a single row."""
+    if a.ndim == b.ndim == 2 and 1 not in (len(a), len(b)):
+        same_length(a, "a", b, "b")
+
+
+def same_width(a: Any, a_name: str, b: Any, b_name: str) -> None:
+    if math.prod(a.shape[1:]) != math.prod(b.shape[1:]):
+        raise ValueError(
+            f"{a_name} has {math.prod(a.shape[1:])} features but {b_name} has {math.prod(b.shape[1:])}."
+        )
+
+
+def frequencies(weights: Any, x: Any, x_name: str = "x") -> Any:
+    """Non-negative weights as they are, or None."""
+    if weights is None:
+        return None
+    weights = numbers(weights, "sample_weight")
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight must have one number a row, but its shape is {weights.shape}.")
+    same_length(x, x_name, weights, "sample_weight")
+    if not is_traced(weights) and getattr(weights, "is_fully_addressable", True):
+        weights = np.asarray(weights)
+        if weights.min() < 0:
+            raise ValueError(f"sample_weight is negative at row {np.argmax(weights < 0)}.")
+    return cast(weights, float_type(x))
+
+
+def sample_weights(weights: Any, x: Any, x_name: str = "x") -> tuple[Any, Any]:
+    """Weights with mean 1, or None, and whether they are valid."""
+    weights = frequencies(weights, x, x_name)
+    if weights is None:
+        return None, True
+    valid = settings.require(
+        (weights.min() >= 0) & (weights.max() > 0), "sample_weight is zero in every row."
+    )
+    return weights / weights.mean(), valid
+
+
+def large_offset(x: Any) -> np.ndarray | None:
+    """A typical row, if `x` is on the host in a wide type and so far from 0 that float32 would blur it.
+
+    Each entry is a value from its column, so subtracting it keeps integers and their ties exact.
+    """
+    if not isinstance(x, np.ndarray) or x.dtype.itemsize < (8 if x.dtype.kind == "f" else 4):
+        return None
+    sample = np.sort(flat(x[:: max(len(x) // 256, 1)]).astype(np.float64), axis=0)
+    median, spread = sample[len(sample) // 2], sample[-1 - len(sample) // 10] - sample[len(sample) // 10]
+    return median if np.any(np.abs(median) > 16 * spread) else None
+
+
+def subtract_on_host(x: np.ndarray, offset: np.ndarray, dtype: Any) -> np.ndarray:
+    """`x - offset` in float64, rounded to `dtype` without a float64 copy of `x`."""
+    return np.subtract(
+        flat(x), offset, out=np.empty(flat(x).shape, dtype), dtype=np.float64, casting="unsafe"
+    )
+
+
+def distinct_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One index for each distinct row, in an order that ignores theirs, and each row's place among them."""
+    table = np.ascontiguousarray(flat(x))
+    as_bytes = table.view(np.dtype((np.void, table.shape[1] * table.itemsize))).ravel()
+    _, first, place = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return first, place.astype(np.int32)

@@ -1,0 +1,70 @@
+"""Checks on hyperparameters and other small arguments."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._pytree import is_traced
+
+
+def require(holds: Any, message: str) -> Any:
+    """Raise unless `holds`. A traced condition is returned for the caller to carry."""
+    if is_traced(holds):
+        return holds
+    if not holds:
+        raise ValueError(message)
+    return True
+
+
+def number(value: Any, name: str, dtype: Any = float, *, zero_ok: bool = False) -> tuple[Any, Any]:
+    """A positive, finite scalar of type `dtype`, and whether it is one."""
+    if is_traced(value) and jnp.ndim(value) == 0:
+        return value.astype(dtype), jnp.isfinite(value) & ((value >= 0) if zero_ok else (value > 0))
+    if is_traced(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise ValueError(f"{name} must be a single number, got {value!r}.")
+    value = float(value)
+    if not (np.isfinite(value) and (value >= 0 if zero_ok else value > 0)):
+        raise ValueError(f"{name} must be finite and {'at least 0' if zero_ok else 'positive'}, got {value}.")
+    return np.asarray(value, dtype), True
+
+
+def share(value: Any, name: str) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must lie strictly between 0 and 1, got {value!r}.")
+    return float(value)
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    if is_traced(value):
+        raise ValueError(f"{name} sets a shape, so it must be a Python integer, not a traced value.")
+    if isinstance(value, bool) or np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def choice(value: Any, name: str, options: Collection[Any]) -> None:
+    if not isinstance(value, str | bool | None) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
+
+
+def random_key(key: Any, purpose: str = "This function") -> jax.Array:
+    """A typed key, from a typed or a legacy one."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+        return key
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"{purpose} needs key=, one random key such as jax.random.key(0); got {key!r}.")
+
+
+def host_generator(key: jax.Array) -> np.random.Generator:
+    """NumPy's generator, seeded by `key`, for choices made on the host."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+
+
+def not_traced(what: str, *values: Any) -> None:
+    if is_traced(values):
+        raise ValueError(f"{what} makes choices on the host, so it cannot run under jit, vmap or grad.")

@@ -1,0 +1,125 @@
+"""What LMNN and NCA share: a mean over query rows, each compared with all rows, descended in blocks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxml import _anchors, _coordinates, _examples, _training
+from jaxml._blocks import sample_index, sum_rows
+from jaxml._coordinates import Coordinates
+from jaxml._examples import Examples
+from jaxml._inputs import labels, settings
+from jaxml._neighbors import nearest
+from jaxml._numerics import dot, nonzero, outer_gram
+from jaxml._pytree import compiled, pytree, static
+from jaxml._result import Fit
+
+DEFAULT_RANK = 128
+_QUERIES_A_BATCH = 256
+
+RowLoss = Callable[[Array, Array, Array], Array]
+"""A callable pytree from all embeddings, all labels and some row numbers to those rows' losses."""
+
+
+def _summed(shared: tuple[RowLoss, Array, Array], counted: Array, rows: Array) -> Array:
+    row_loss, z, codes = shared
+    return jnp.sum(counted * row_loss(z, codes, rows))
+
+
+def mean_loss(row_loss: RowLoss, z: Array, codes: Array, rows: Array | None = None) -> Array:
+    rows = jnp.arange(len(z)) if rows is None else rows
+    return sum_rows(_summed, (row_loss, z, codes), rows, width=len(z), least=_QUERIES_A_BATCH) / len(rows)
+
+
+@pytree
+class Neighborhoods:
+    coordinates: Coordinates
+    codes: Array
+    row_loss: RowLoss
+    draws: int = static(default=0)
+
+    def loss(self, operator: Array, bits: Any = ()) -> Array:
+        rows = _training.pick(bits, len(self.codes)) if len(bits) else None
+        return mean_loss(self.row_loss, self.coordinates.embed(operator), self.codes, rows)
+
+
+@compiled("k", "same")
+def neighbors_by_class(z: Array, codes: Array, k: int, same: bool) -> tuple[Array, Array]:
+    """Each row's `k` nearest rows of its own class, or of others, and which of them exist."""
+    squares, index = nearest(z, z, k, jnp.arange(len(z), dtype=jnp.int32), classes=(codes, codes, same))
+    return index, jnp.isfinite(squares)
+
+
+@compiled("rank")
+def principal_operator(coordinates: Coordinates, rank: int) -> Array:
+    """The identity or, at lower rank, the projection on the principal axes of a sample."""
+    if rank >= coordinates.dimension:
+        return jnp.eye(coordinates.dimension, rank, dtype=coordinates.rows.dtype)
+    sample = lax.stop_gradient(coordinates.at(sample_index(len(coordinates.rows), max(1024, 2 * rank))))
+    sample = sample - sample.mean(axis=0)
+    if sample.shape[1] <= len(sample):
+        return jnp.linalg.eigh(outer_gram(sample.T))[1][:, ::-1][:, :rank]
+    values, vectors = (each[..., ::-1][..., :rank] for each in jnp.linalg.eigh(outer_gram(sample)))
+    lengths = jnp.sqrt(jnp.maximum(values, 1e-5 * nonzero(values[0])))
+    return jnp.pad(dot(sample.T, vectors / lengths), ((0, 0), (0, rank - len(values))))
+
+
+def check(x: Any, y: Any, **shared: Any) -> Examples:
+    examples = _examples.check(x, y, **shared)
+    labels.require_same_pairs(examples.codes)
+    return examples
+
+
+def plan_for(
+    n: int, optimizer: Any, batch_size: int | None, max_steps: int, tol: float
+) -> tuple[_training.Schedule, int]:
+    """The schedule, and the queries a step: 0 for all of them."""
+    if batch_size is None:
+        batch_size = n if _training.wants_whole_batch(optimizer) else _QUERIES_A_BATCH
+    return _training.schedule(optimizer, max_steps, tol), batch_size if settings.count(
+        batch_size, "batch_size"
+    ) < n else 0
+
+
+def space_for(
+    examples: Examples, anchors: Any, rank: int | None, key: Array, progress: bool | None
+) -> tuple[Coordinates, Array]:
+    """The coordinates, and the operator to start from."""
+    rank = None if rank is None else settings.count(rank, "rank")
+    coordinates = _coordinates.build(examples, anchors, key, _anchors.NOMINAL_LAM, progress)
+    return coordinates, principal_operator(coordinates, rank or min(DEFAULT_RANK, coordinates.dimension))
+
+
+@compiled()
+def _finish(problem: Neighborhoods, operator: Array) -> tuple[Any, Array, Array]:
+    return *problem.coordinates.model(operator), problem.loss(operator)
+
+
+@compiled()
+def _typical_entry(operator: Array) -> Array:
+    return jnp.sqrt(jnp.mean(operator**2))
+
+
+def descend(
+    examples: Examples,
+    problem: Neighborhoods,
+    operator: Array,
+    plan: _training.Schedule,
+    rate: float,
+    **options: Any,
+) -> Fit:
+    """`rate` is the default optimiser's, relative to the operator's typical entry."""
+    descent = _training.minimize(
+        jax.device_put(problem), operator, plan, rate=rate * _typical_entry(operator), **options
+    )
+    features, weights, objective = _finish(problem, descent.weights)
+    return Fit(
+        examples.metric(features, weights),
+        objective,
+        descent.converged & examples.valid,
+        None,
+        descent.history,
+    )

@@ -1,0 +1,80 @@
+"""Loading a data set from a folder, a cache, or its original address."""
+
+import os
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from jaxml._extras import needs_extra
+from jaxml._files import replacing
+from jaxml.datasets._originals import ORIGINALS, Arrays
+
+_UNREADABLE = (ValueError, OSError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
+
+
+def _read(path: Path) -> Arrays:
+    try:
+        with path.open("rb") as file, np.load(file) as archive:
+            return dict(archive)
+    except (*_UNREADABLE, TypeError) as error:
+        raise ValueError(f"{path} is not a readable .npz archive: {error}") from error
+
+
+def _download(name: str, cache: str | os.PathLike[str] | None, mirror: str | None) -> Path:
+    with needs_extra("datasets"):
+        import pooch
+
+    folder = Path(pooch.os_cache("jaxml") if cache is None else cache).expanduser()
+    converted = folder / f"{name}.npz"
+    if converted.exists():
+        return converted
+    files = []
+    for address in ORIGINALS[name].addresses:
+        file_name = address.rsplit("/", 1)[1]
+        address = address if mirror is None else f"{mirror.rstrip('/')}/{file_name}"
+        try:
+            files.append(Path(pooch.retrieve(address, known_hash=None, fname=file_name, path=folder)))
+        except OSError as error:
+            raise OSError(
+                f"Could not download {address}: {error}. Put {name}.npz in a folder and set JAXML_DATA to it."
+            ) from error
+    try:
+        arrays = ORIGINALS[name].read(*files)
+    except _UNREADABLE as error:
+        for file in files:  # Or the cache would serve the bad copy forever.
+            file.unlink()
+        raise ValueError(f"The download of {name} is not in the expected format: {error}") from error
+    with replacing(converted) as output:
+        np.savez_compressed(output, allow_pickle=False, **arrays)
+    return converted
+
+
+def load(
+    name: str,
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    cache: str | os.PathLike[str] | None = None,
+    mirror: str | None = None,
+) -> Arrays:
+    """Raw arrays by name: `x_train`, `y_train`, `x_test`, `y_test` if there is an official split, else `x`, `y`.
+
+    It reads `name.npz` from `folder`, or from the folder in the environment variable `JAXML_DATA`.
+    Failing that, it downloads the original into `cache`, by default the user's cache folder. `mirror`
+    is the address of a folder that holds the original files.
+
+    It can download amazon, caltech, dslr, webcam, isolet, letter, splice, svmguide1, att_faces and coil100.
+    """
+    folder = folder or os.environ.get("JAXML_DATA")
+    if folder:
+        folder = Path(folder).expanduser()
+        if not folder.is_dir():
+            raise FileNotFoundError(f"The data folder {folder} does not exist.")
+        if (path := folder / f"{name}.npz").exists():
+            return _read(path)
+    if name not in ORIGINALS:
+        raise ValueError(
+            f"There is no {name}.npz in a data folder, and only these can be downloaded: {', '.join(ORIGINALS)}."
+        )
+    return _read(_download(name, cache, mirror))

@@ -1,0 +1,109 @@
+"""Counting same and different pairs at each distance."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxml import distances
+from jaxml._progress import bar
+from jaxml._pytree import compiled, under_transform
+
+# Up to this many rows, every distinct distance is its own level.
+_EXACT_ROWS = 2048
+_TILE = 1024
+# A float32's leading bits order it, so they make bins 2⁻¹⁴ wide in relative terms over 32 octaves.
+_DROPPED_BITS = 9
+_BINS = 2**19
+
+
+class Tally(NamedTuple):
+    levels: Any
+    """Distances, ascending. A bin's level is its lower edge."""
+    same: Any
+    different: Any
+
+
+def of_listed(values: np.ndarray, same: np.ndarray) -> Tally:
+    levels, place = np.unique(values, return_inverse=True)
+    return Tally(levels, *(np.bincount(place[kind], minlength=len(levels)) for kind in (same, ~same)))
+
+
+@compiled()
+def _squared_differences(a: Array, b: Array) -> Array:
+    return jnp.sum((a[:, None] - b) ** 2, axis=-1)
+
+
+def _of_few(z: Any, codes: np.ndarray) -> Tally:
+    squares, same, size = [], [], min(len(z), 256)
+    z = np.asarray(z)
+    for start in range(0, len(z), size):
+        rows = np.minimum(np.arange(start, start + size), len(z) - 1)
+        later = np.arange(len(z)) > rows[:, None]
+        squares.append(np.asarray(_squared_differences(z[rows], z))[later])
+        same.append((codes[rows, None] == codes)[later])
+    tally = of_listed(np.concatenate(squares), np.concatenate(same))
+    return tally._replace(levels=np.sqrt(tally.levels))
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) >> _DROPPED_BITS
+
+
+@compiled()
+def _lowest_bin(z: Array) -> Array:
+    return jnp.maximum(_bits(4.1 * jnp.sum((z - z.mean(axis=0)) ** 2, axis=1).max()) - _BINS + 1, 0)
+
+
+@compiled()
+def _count_strip(z: Array, codes: Array, lowest: Array, strip: Array) -> Array:
+    """A histogram of the pairs from one tile of rows to all later rows."""
+    size = min(_TILE, len(z))
+
+    def tile(index: Array) -> tuple[Array, ...]:
+        start = jnp.minimum(index * size, len(z) - size)
+        rows = start + jnp.arange(size)
+        return (
+            *(lax.dynamic_slice_in_dim(each, start, size) for each in (z, codes)),
+            rows,
+            rows >= index * size,
+        )
+
+    a, a_codes, a_rows, a_fresh = tile(strip)
+
+    def add(index: Array, counts: Array) -> Array:
+        b, b_codes, b_rows, b_fresh = tile(index)
+        # Subtracting a row, not a mean, keeps integer data and their ties exact.
+        left, right = a - b[0], b - b[0]
+        products = jnp.matmul(2 * left, right.T, precision="highest")
+        squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - products
+        squares = distances.squared_euclidean(a, b) if z.shape[1] <= 4 else squares
+        bins = 2 * jnp.clip(_bits(squares) - lowest, 0, _BINS - 1) + (a_codes[:, None] != b_codes)
+        counted = (a_rows[:, None] < b_rows) & a_fresh[:, None] & b_fresh
+        return counts.at[jnp.where(counted, bins, 2 * _BINS).ravel()].add(1, mode="promise_in_bounds")
+
+    counts = lax.fori_loop(strip, -(-len(z) // size), add, jnp.zeros(2 * _BINS + 1, jnp.uint32))
+    return counts[:-1].reshape(-1, 2)
+
+
+def of_labelled(z: Any, codes: Any, progress: bool | None) -> Tally:
+    """Every unordered pair of rows. Under a transformation, only the counts are filled in."""
+    strips = -(-len(z) // _TILE)
+    if under_transform(z, codes):
+        z = lax.stop_gradient(z)
+
+        def add(strip: Array, total: Array) -> Array:
+            return total + _count_strip(z, codes, _lowest_bin(z), strip)
+
+        return Tally(None, *lax.fori_loop(0, strips, add, jnp.zeros((_BINS, 2), jnp.float32)).T)
+    if len(z) <= _EXACT_ROWS:
+        return _of_few(z, codes)
+    z, codes = jax.device_put((z, codes))
+    lowest, counts = _lowest_bin(z), np.zeros((_BINS, 2), np.int64)
+    for strip in bar("pairs", progress, range(strips)):
+        counts += np.asarray(_count_strip(z, codes, lowest, strip))
+    used = np.flatnonzero(counts.any(axis=1))
+    edges = ((used + int(lowest)).astype(np.int32) << _DROPPED_BITS).view(np.float32)
+    return Tally(np.sqrt(np.where(used == 0, 0, edges)), *counts[used].T)

@@ -1,0 +1,69 @@
+"""Maurer's generalisation bound."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml import _kernel, distances, losses
+from jaxml._blocks import map_rows
+from jaxml._bounds import Bound
+from jaxml._inputs import arrays, settings
+from jaxml._metric import before_kernel, kernel_columns
+from jaxml._pairs import ListedPairs
+from jaxml._pytree import Function
+from jaxml.maurer import _problem
+from jaxml.maurer._problem import MaurerFit
+
+
+def _farthest(shared: tuple[Any, Array], rows: Array) -> Array:
+    columns, inputs = shared
+    if columns is None:
+        return distances.squared_euclidean(rows, inputs).max(axis=1)
+    norms = _kernel.diagonal(columns.kernel, rows)[:, None] + _kernel.diagonal(columns.kernel, inputs)
+    return columns.scale * (norms - 2 * _kernel.gram(columns.kernel, rows, inputs)).max(axis=1)
+
+
+def risk_bound(fit: MaurerFit, *data: Any, delta: float = 0.05) -> Bound:
+    """A bound on the share of new pairs that the metric gets wrong, with probability 1 - `delta`.
+
+    It is mean hinge + (8 ‖T*T‖_F / γ + √ln(2 ‖T*T‖_F / δ)) / √m. `data` is what `fit` was fitted on:
+    `x, y` or `xa, xb, same`. With two margins, γ is the smaller. At ordinary sizes it is `vacuous`: above 1.
+
+    >>> import jax
+    >>> from jaxml import maurer
+    >>> data = [[0.0], [0.1], [1.0], [1.1]], [0, 0, 1, 1]
+    >>> bound = risk_bound(maurer.fit(*data, key=jax.random.key(0)), *data)
+    >>> bound.vacuous, bound.violated
+    (True, ('the pairs share points, so they are not independent',))
+    """
+    delta, (x, pairs) = settings.share(delta, "delta"), _problem.revisit(fit, data)
+    norm = float(jnp.linalg.norm(fit.metric.spectrum().singular_values ** 2))
+    inputs = before_kernel(fit.metric, x)
+    diameter = (
+        float(
+            map_rows(
+                _farthest, (kernel_columns(fit.metric), inputs), inputs, width=len(inputs), least=256
+            ).max()
+        )
+        ** 0.5
+    )
+    violated = []
+    if not isinstance(pairs, ListedPairs) or len(arrays.distinct_rows(np.asarray(x))[0]) < len(x):
+        violated.append("the pairs share points, so they are not independent")
+    if diameter > 1 + 1e-4:
+        violated.append(f"the feature space has diameter {diameter:.4g}, above 1")
+    if norm < 1:
+        violated.append(f"‖T*T‖_F is {norm:.4g}, below 1, so 1 stands in for it")
+    hinge = dataclasses.replace(fit._terms, loss=Function.of(losses.hinge, "loss"))
+    margin, size, counted = float(min(fit.margin)), len(pairs), max(norm, 1)
+    terms = {
+        "empirical_risk": float(pairs.mean(hinge, fit.metric(x))),
+        "complexity": 8 * counted / margin / math.sqrt(size),
+        "confidence": math.sqrt(math.log(2 * counted / delta) / size),
+    }
+    constants = {"gram_norm": norm, "margin": margin, "diameter": diameter, "m": size, "delta": delta}
+    return Bound(sum(terms.values()), terms, constants, sum(terms.values()) >= 1, tuple(violated))

@@ -1,0 +1,202 @@
+"""The convex problem in M, by an augmented Lagrangian whose multipliers certify the result.
+
+The hinge is max over α in [0, 1] of α u, with u = 1 - t/γ. Each round smooths it around the current
+α, minimises, and moves α to the new slopes. Any α gives a lower bound on the optimum.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxml import _training, distances, regularizers
+from jaxml._numerics import dot, nonzero, safe_sqrt
+from jaxml._progress import bar
+from jaxml._pytree import compiled, pytree, static
+
+METHODS = ("lbfgs", "projection")
+REGULARIZERS = ("gram_norm", "squared_gram_norm", "trace")
+ROUND_STEPS = 100
+_FIRST_RANK = 96
+_WIDTHS = (0.3, 0.5, 0.01)  # The first smoothing width, its factor a round, and the least.
+_LBFGS = optax.lbfgs(memory_size=12)
+
+
+@pytree
+class Program:
+    """`rows` are pair differences if the other arrays are vectors, and points if they are matrices."""
+
+    rows: Array
+    weights: Array
+    slopes: Array
+    """r / γ, so that u = 1 - slope (1 - d²)."""
+    strength: Array
+    regularizer: str = static()
+
+    def squared(self, operator: Array) -> Array:
+        z = dot(self.rows, operator)
+        return jnp.sum(z**2, axis=1) if self.weights.ndim == 1 else distances.squared_euclidean(z, z)
+
+    def scatter(self, coefficients: Array) -> Array:
+        """The sum of coefficient · δδᵀ over the pairs."""
+        if coefficients.ndim == 1:
+            return dot(self.rows.T * coefficients, self.rows)
+        both = coefficients + coefficients.T
+        return dot(self.rows.T, both.sum(axis=1)[:, None] * self.rows - dot(both, self.rows))
+
+    def violations(self, operator: Array) -> Array:
+        return 1 - self.slopes * (1 - self.squared(operator))
+
+    def penalty(self, operator: Array) -> Array:
+        return self.strength * getattr(regularizers, self.regularizer)(operator)
+
+
+class Certified(NamedTuple):
+    operator: np.ndarray
+    objective: float
+    lower_bound: float
+    history: np.ndarray
+    steps: int
+
+
+@compiled()
+def _lower_bound(program: Program, alpha: Array) -> Array:
+    pull = jax.nn.relu(-jnp.linalg.eigvalsh(program.scatter(program.weights * alpha * program.slopes)))
+    gain = jnp.sum(program.weights * alpha * (1 - program.slopes))
+    if program.regularizer == "squared_gram_norm":
+        return gain - jnp.sum(pull**2) / (4 * program.strength)
+    norm = pull.max() if program.regularizer == "trace" else jnp.linalg.norm(pull)
+    return gain * jnp.minimum(1, program.strength / norm)
+
+
+def _slopes_at(violations: Array, alpha: Array, width: Array) -> Array:
+    return jnp.clip(alpha + violations / width, 0, 1)
+
+
+@compiled()
+def _lbfgs_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
+    """On a factor of M, in whitened coordinates. At full rank it has no spurious local minimum."""
+    scale = lax.rsqrt(variances + program.strength)[:, None]
+
+    def smoothed(whitened: Array) -> Array:
+        violations = program.violations(scale * whitened)
+        slopes = lax.stop_gradient(_slopes_at(violations, alpha, width))
+        costs = slopes * violations - width / 2 * (slopes - alpha) ** 2
+        return jnp.sum(program.weights * costs) + program.penalty(scale * whitened)
+
+    def one_step(_: Array, state: _training.State) -> _training.State:
+        return _training.advance(smoothed, state, _LBFGS, same_loss=True)[0]
+
+    found = scale * lax.fori_loop(0, ROUND_STEPS, one_step, _training.start(operator / scale, _LBFGS)).weights
+    return jnp.where(jnp.isfinite(found).all(), found, operator)
+
+
+def _proximal_root(program: Program, matrix: Array, step: Array) -> Array:
+    """Project on the semidefinite cone, shrink by the regulariser, and take the square root."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    values, shrink = jax.nn.relu(values), step * program.strength
+    if program.regularizer == "trace":
+        values = jax.nn.relu(values - shrink)
+    elif program.regularizer == "gram_norm":
+        values = values * jax.nn.relu(1 - shrink / nonzero(jnp.linalg.norm(values)))
+    else:
+        values = values / (1 + 2 * shrink)
+    return vectors * safe_sqrt(values)
+
+
+@compiled()
+def _projection_round(
+    program: Program, operator: Array, alpha: Array, width: Array, variances: Array
+) -> Array:
+    """Accelerated projected gradient steps on M, each as long as the curvature along it allows."""
+
+    def one_step(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        root, matrix, violations, matrix_before, violations_before, step = state
+        momentum = index / (index + 3)
+        ahead = matrix + momentum * (matrix - matrix_before)
+        violations_ahead = violations + momentum * (violations - violations_before)
+        slopes = _slopes_at(violations_ahead, alpha, width)
+        gradient = program.scatter(program.weights * slopes * program.slopes)
+
+        def attempt(trial: tuple[Array, ...]) -> tuple[Array, ...]:
+            step = trial[0] / 2
+            root = _proximal_root(program, ahead - step * gradient, step)
+            matrix, violations = dot(root, root.T), program.violations(root)
+            turn = (_slopes_at(violations, alpha, width) - slopes) * (violations - violations_ahead)
+            return (
+                step,
+                step * jnp.sum(program.weights * turn) > jnp.sum((matrix - ahead) ** 2),
+                root,
+                matrix,
+                violations,
+            )
+
+        step, _, root, *reached = lax.while_loop(
+            lambda trial: trial[1], attempt, (2.2 * step, jnp.array(True), root, matrix, violations)
+        )
+        return root, *reached, matrix, violations, step
+
+    here = dot(operator, operator.T), program.violations(operator)
+    return lax.fori_loop(0, ROUND_STEPS, one_step, (operator, *here, *here, 1 / variances.max() ** 2))[0]
+
+
+@compiled()
+def _review(program: Program, operator: Array, alpha: Array, width: Array) -> tuple[Array, Array, Array]:
+    violations = program.violations(operator)
+    alpha = _slopes_at(violations, alpha, width)
+    return (
+        alpha,
+        jnp.sum(program.weights * jax.nn.relu(violations)) + program.penalty(operator),
+        _lower_bound(program, alpha),
+    )
+
+
+def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
+    """The directions in which the pairs differ, and their variances. The optimum lies in that span."""
+    rows, span = np.asarray(program.rows), None
+    if rows.shape[1] > len(rows):
+        span, upper = np.linalg.qr(rows.T)
+        program = dataclasses.replace(program, rows=jnp.asarray(upper.T))
+    variances, axes = np.linalg.eigh(jax.jit(Program.scatter)(program, program.weights))
+    kept = variances >= min(1e-14 * variances[-1], variances[-1])
+    return (axes if span is None else span @ axes)[:, kept], np.maximum(variances[kept], 1e-100)
+
+
+def solve(program: Program, method: str, tol: float, max_steps: int, progress: bool | None) -> Certified:
+    """Iterate until the relative gap is within `tol`. It needs float64."""
+    axes, variances = _principal_axes(program)
+    program = jax.device_put(dataclasses.replace(program, rows=np.asarray(program.rows) @ axes))
+    size, random = len(variances), np.random.default_rng(0)
+
+    def noise(columns: int) -> np.ndarray:
+        return random.standard_normal((size, columns)) / np.sqrt(
+            (variances[:, None] + float(program.strength)) * size * columns
+        )
+
+    operator: Any = noise(size if method == "projection" else min(size, _FIRST_RANK))
+    alpha, width = np.asarray(program.slopes >= 0, np.float64), _WIDTHS[0]
+    best = np.zeros((size, 1))
+    upper, lower, history = float(_review(program, best, alpha, np.float64(width))[1]), 0.0, []  # type: ignore[arg-type]
+    run_round = _lbfgs_round if method == "lbfgs" else _projection_round
+    with bar("convex", progress, unit=" steps") as shown:
+        while upper - lower > tol * upper and ROUND_STEPS * len(history) < max_steps:
+            operator = run_round(program, operator, alpha, np.float64(width), variances)  # type: ignore[arg-type]
+            alpha, value, bound = _review(program, operator, alpha, np.float64(width))  # type: ignore[arg-type,assignment]
+            operator = np.asarray(operator)
+            if value < upper:
+                best, upper = operator, float(value)
+            lower, width = max(lower, float(bound)), max(width * _WIDTHS[1], _WIDTHS[2])
+            history.append(upper)
+            if method == "lbfgs":
+                singular, rank = np.linalg.svd(operator, compute_uv=False), operator.shape[1]
+                if rank < size and len(history) > 2 and singular[-1] > 0.01 * singular[0]:
+                    operator = np.hstack([operator, np.zeros((size, min(rank, size - rank)))])
+                # A column that has shrunk to 0 has no gradient, even when it is wanted again.
+                operator = operator + 0.01 * min(1 - lower / upper, 1) * noise(operator.shape[1])
+            shown.set_postfix(gap=f"{1 - lower / upper:.1e}", refresh=False)
+            shown.update(ROUND_STEPS)
+    return Certified(axes @ best, upper, lower, np.array(history), ROUND_STEPS * len(history))

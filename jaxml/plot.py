@@ -1,0 +1,187 @@
+"""Pictures of metrics and fits. Each function draws on matplotlib axes, new unless given, and returns them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxml import evaluate
+from jaxml._blocks import sample_index
+from jaxml._extras import needs_extra
+from jaxml._inputs import arrays, labels, settings
+from jaxml._metric import ESSENTIAL_SHARE, Metric
+
+with needs_extra("plot"):
+    import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
+    from matplotlib.collections import LineCollection
+    from matplotlib.patches import Rectangle
+
+__all__ = [
+    "before_after",
+    "embedding",
+    "lam_path",
+    "one_shot_gallery",
+    "roc",
+    "spectrum",
+    "training_curve",
+    "transport",
+]
+
+_MOST_POINTS = 5000
+_MOST_LEGEND_ENTRIES = 12
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return ax or plt.subplots(layout="constrained")[1]
+
+
+def _plane(z: np.ndarray) -> Any:
+    """A function to two dimensions: the first two principal axes of `z`, if it has more."""
+    if z.shape[1] <= 2:
+        return lambda rows: np.pad(rows, ((0, 0), (0, 2 - z.shape[1])))
+    mean = z.mean(axis=0)
+    axes = np.linalg.svd(z - mean, full_matrices=False)[2][:2]
+    return lambda rows: (rows - mean) @ axes.T
+
+
+def _colours(count: int) -> Any:
+    return plt.get_cmap("tab10" if count <= 10 else "tab20")(np.arange(count) % 20)
+
+
+def _scatter(ax: Axes, points: np.ndarray, codes: np.ndarray, classes: Any, **style: Any) -> None:
+    for code, (name, colour) in enumerate(zip(classes, _colours(len(classes)), strict=True)):
+        ax.scatter(*points[codes == code].T, color=colour, label=str(name), linewidths=0, **style)
+    ax.set(xticks=[], yticks=[])
+    ax.set_aspect("equal", "datalim")
+
+
+def _labelled_sample(z: Any, y: Any) -> tuple[np.ndarray, np.ndarray, Any, np.ndarray]:
+    z = arrays.columns(z, "z")
+    encoded, index = labels.encode(y, z, x_name="z"), sample_index(len(z), _MOST_POINTS)
+    return np.asarray(z)[index].astype(float), encoded.codes[index], encoded.classes, index
+
+
+def embedding(z: Any, y: Any, *, ax: Axes | None = None, legend: bool = True) -> Axes:
+    """Up to 5000 rows on their first two principal axes, coloured by class."""
+    (z, codes, classes, _), ax = _labelled_sample(z, y), _axes(ax)
+    _scatter(ax, _plane(z)(z), codes, classes, s=12, alpha=0.8)
+    if legend and len(classes) <= _MOST_LEGEND_ENTRIES:
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, handletextpad=0, markerscale=1.5)
+    return ax
+
+
+def before_after(metric: Metric, x: Any, y: Any, *, axes: Any = None) -> Any:
+    """`embedding` of the raw rows and of `metric(x)`, side by side."""
+    axes = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")[1] if axes is None else axes
+    embedding(x, y, ax=axes[0], legend=False).set_title("Input space")
+    embedding(metric(x), y, ax=axes[1]).set_title("Learned space")
+    return axes
+
+
+def roc(z: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """The ROC curve over all pairs, with its area. `z` is embeddings, or a dict of them by name."""
+    ax = _axes(ax)
+    for name, each in z.items() if isinstance(z, Mapping) else [("distance", z)]:
+        false_accepts, true_accepts, _ = evaluate.roc_curve(each, y)
+        area = np.trapezoid(true_accepts, false_accepts)
+        drawn = np.searchsorted(false_accepts + true_accepts, np.linspace(0, 2, 2000))
+        ax.plot(false_accepts[drawn], true_accepts[drawn], label=f"{name} (area {area:.4f})")
+    ax.plot([0, 1], [0, 1], ":", color="grey")
+    ax.set(xlabel="different pairs accepted", ylabel="same pairs accepted")
+    ax.legend(loc="lower right")
+    return ax
+
+
+def spectrum(metric: Metric, *, ax: Axes | None = None) -> Axes:
+    """The operator's singular values, and the level that defines its essential rank."""
+    ax, found = _axes(ax), metric.spectrum()
+    ax.plot(np.arange(len(found.singular_values)) + 1, found.singular_values, ".-")
+    level = ESSENTIAL_SHARE * float(found.spectral_norm)
+    ax.axhline(level, linestyle=":", color="grey", label=f"essential rank {found.essential_rank}")
+    ax.set(xlabel="index", ylabel="singular value")
+    ax.locator_params(axis="x", integer=True)
+    ax.legend()
+    return ax
+
+
+def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
+    """The objective over the chunks of an iterative fit."""
+    if fit.history is None:
+        raise ValueError("This fit is a closed form, so it has no training curve.")
+    ax, history = _axes(ax), np.asarray(fit.history)
+    ax.plot(np.arange(len(history)) + 1, history, ".-")
+    ax.set(xlabel="chunk of steps", ylabel="objective")
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def lam_path(fit: Any, *, ax: Axes | None = None) -> Axes:
+    """Validation accuracy against λ, for a result of `rvml.cross_validate` or `rvml.search`."""
+    if not (hasattr(fit, "scores") or hasattr(fit, "trials")):
+        raise ValueError("lam_path needs a result of rvml.cross_validate or rvml.search.")
+    ax = _axes(ax)
+    if hasattr(fit, "scores"):
+        scores = np.asarray(fit.scores)
+        ax.errorbar(
+            fit.lams, scores.mean(axis=1), scores.std(axis=1), marker=".", capsize=3, label="mean over folds"
+        )
+    # The trials are sorted best first, so each kernel is drawn at its best width.
+    for kernel, gamma in reversed(
+        {trial.kernel: trial.gamma for trial in reversed(getattr(fit, "trials", ()))}.items()
+    ):
+        path = sorted((trial.lam, trial.accuracy) for trial in fit.trials if trial[:2] == (kernel, gamma))
+        ax.plot(
+            *zip(*path, strict=True), ".-", label=kernel if gamma is None else f"{kernel}, γ = {gamma:.3g}"
+        )
+    ax.axvline(float(fit.lam), linestyle=":", color="grey", label="chosen")
+    ax.set(xscale="log", xlabel="λ", ylabel="1-NN accuracy")
+    ax.legend()
+    return ax
+
+
+def transport(result: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """The rows, their virtual points and the landmarks, for `result = virtual_points.transport(x, y)`."""
+    (rows, codes, classes, index), ax = _labelled_sample(x, y), _axes(ax)
+    arrays.same_length(x, "x", result.points, "the transport")
+    to_plane = _plane(rows)
+    start, end = to_plane(rows), to_plane(np.asarray(result.points)[index])
+    colours = _colours(len(classes))[codes]
+    ax.add_collection(
+        LineCollection(list(np.stack([start, end], axis=1)), colors=colours, linewidths=0.4, alpha=0.25)
+    )
+    _scatter(ax, start, codes, classes, s=8, alpha=0.5)
+    points = ax.scatter(*end.T, c=colours, s=30, marker="D", edgecolors="white", linewidths=0.4)
+    marks = ax.scatter(*to_plane(np.asarray(result.landmarks)).T, marker="x", color="black")
+    ax.legend([points, marks], ["virtual points", "landmarks"])
+    return ax
+
+
+def one_shot_gallery(
+    images: Any, y: Any, z: Any, *, key: Array, count: int = 8, ax: Axes | None = None
+) -> Axes:
+    """One random image of each of up to 10 classes, beside its `count` nearest in `z`. Mistakes are framed in red."""
+    images, z = np.asarray(arrays.rows(images, "images")), np.asarray(arrays.columns(z, "z"))
+    if images.ndim != 3:
+        raise ValueError(f"images must have shape (n, height, width), got {images.shape}.")
+    arrays.same_length(images, "images", z, "z")
+    codes, random = (
+        labels.encode(y, images, x_name="images").codes,
+        settings.host_generator(settings.random_key(key)),
+    )
+    shots = np.array([random.choice(np.flatnonzero(codes == code)) for code in np.unique(codes)[:10]])
+    others = np.setdiff1d(np.arange(len(z)), shots)
+    shown = np.column_stack([shots, others[np.asarray(evaluate.knn_search(z[others], z[shots], count)[1])]])
+    ax, (height, width) = _axes(ax), images.shape[1:]
+    ax.imshow(np.block([list(row) for row in images[shown]]), cmap="gray_r")
+    for row, column in np.argwhere(codes[shown] != codes[shots, None]):
+        ax.add_patch(
+            Rectangle(
+                (column * width, row * height), width - 1, height - 1, fill=False, color="red", linewidth=0.8
+            )
+        )
+    ax.axvline(width - 0.5, color="black", linewidth=1)
+    ax.set(xticks=[width / 2, width * (1 + count / 2)], xticklabels=["example", "nearest"], yticks=[])
+    ax.tick_params(length=0)
+    return ax

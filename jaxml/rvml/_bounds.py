@@ -1,0 +1,132 @@
+"""The paper's two generalisation bounds."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml import distances, virtual_points
+from jaxml._blocks import map_rows, sum_rows
+from jaxml._bounds import Bound
+from jaxml._inputs import arrays, labels, settings
+from jaxml._metric import squared_feature_norms
+from jaxml.rvml._result import RVMLFit
+
+
+def _points(fit: RVMLFit, x: Any, y: Any, targets: Any) -> np.ndarray:
+    if not isinstance(fit, RVMLFit):
+        raise TypeError(f"fit must be a result of rvml, got {type(fit).__name__}.")
+    if targets is None:
+        targets = fit.virtual_points
+    if targets is None:
+        targets = virtual_points.classes(labels.values(y), fit.metric.weights.shape[1])
+    points = arrays.columns(targets, "targets")
+    arrays.same_length(x, "x", points, "the virtual points")
+    arrays.same_width(points, "targets", fit.metric.weights, "the embedding")
+    return np.asarray(points)
+
+
+def _consistency(fit: RVMLFit, x: Any, v: np.ndarray, delta: float, x_norm: Any, v_norm: Any) -> Bound:
+    delta, n, lam = settings.share(delta, "delta"), len(v), float(fit.lam)  # type: ignore[arg-type]
+    seen = {
+        "x_norm": float(squared_feature_norms(fit.metric, x).max()) ** 0.5,
+        "v_norm": float(np.linalg.norm(v, axis=1).max()),
+    }
+    given = {"x_norm": x_norm, "v_norm": v_norm}
+    used = {
+        name: seen[name] if value is None else float(settings.number(value, name)[0])
+        for name, value in given.items()
+    }
+    violated = [
+        f"a row has norm {seen[name]:.4g}, above {name}"
+        for name in used
+        if seen[name] > used[name] * (1 + 1e-5)
+    ]
+    if not fit.converged:
+        violated.append("the fit did not reach the optimum")
+    cx, cv = used["x_norm"], used["v_norm"]
+    growth = (1 + cx / math.sqrt(lam)) ** 2 if lam else math.inf
+    terms = {
+        "empirical_risk": float(np.sum((np.asarray(fit.metric(x), np.float64) - v) ** 2) / n),
+        "stability": 8 * cv**2 * cx**2 * growth / (lam * n) if lam else math.inf,
+        "confidence": (16 * cx**2 / lam + 1) * cv**2 * growth * math.sqrt(-math.log(delta) / (2 * n))
+        if lam
+        else math.inf,
+    }
+    value = sum(terms.values())
+    # The zero map has risk at most cv².
+    return Bound(value, terms, used | {"n": n, "lam": lam, "delta": delta}, value >= cv**2, tuple(violated))
+
+
+def consistency_bound(
+    fit: RVMLFit,
+    x: Any,
+    y: Any = None,
+    *,
+    targets: Any = None,
+    delta: float = 0.05,
+    x_norm: float | None = None,
+    v_norm: float | None = None,
+) -> Bound:
+    """A bound on the expected ‖metric(x) - v‖², from the training data of an unweighted fit.
+
+    `x_norm` and `v_norm` must bound the norms of all features and virtual points, unseen ones too.
+    By default they are the largest in the sample. The bound is `vacuous` if the zero map does as well.
+
+    >>> from jaxml import rvml
+    >>> x, y = [[0.0], [1.0]], [0, 1]
+    >>> consistency_bound(rvml.fit(x, y, lam=0.1), x, y).vacuous
+    True
+    """
+    x = arrays.rows(x)
+    return _consistency(fit, x, _points(fit, x, y, targets), delta, x_norm, v_norm)
+
+
+def _extremes(shared: tuple[Array, Array], v: Array, codes: Array) -> tuple[Array, Array]:
+    squares, same = distances.euclidean(v, shared[0]) ** 2, codes[:, None] == shared[1]
+    return jnp.where(same, squares, 0).max(axis=1), jnp.where(same, jnp.inf, squares).min(axis=1)
+
+
+def _pair_costs(shared: tuple[Array, ...], counted: Array, z: Array, codes: Array) -> Array:
+    all_z, all_codes, same_margin, different_margin = shared
+    squares = distances.squared_euclidean(z, all_z)
+    excess = jnp.where(codes[:, None] == all_codes, squares - same_margin, different_margin - squares)
+    return jnp.sum(counted * jnp.maximum(excess, 0).mean(axis=1))
+
+
+def pair_bound(
+    fit: RVMLFit,
+    x: Any,
+    y: Any,
+    *,
+    targets: Any = None,
+    delta: float = 0.05,
+    x_norm: float | None = None,
+    v_norm: float | None = None,
+) -> Bound:
+    """8 times `consistency_bound`, which bounds the pair risk E[r (d² - margin_r)]₊ of Jin, Wang and Zhou.
+
+    `constants` adds `same_margin` and `different_margin`, which come from the virtual points, and
+    `pair_risk`, the mean over all ordered pairs of `x`. That is at most `terms["empirical_risk"]`.
+
+    >>> from jaxml import rvml
+    >>> x, y = [[0.0], [1.0]], [0, 1]
+    >>> round(pair_bound(rvml.fit(x, y, lam=0.1), x, y).constants["different_margin"], 3)
+    1.0
+    """
+    x = arrays.rows(x)
+    v, codes = _points(fit, x, y, targets), labels.encode(y, x).codes
+    labels.require_two_classes(codes)
+    base, z = _consistency(fit, x, v, delta, x_norm, v_norm), fit.metric(x)
+    v = v.astype(z.dtype)
+    within, across = map_rows(_extremes, (v, codes), v, codes, width=v.size)
+    margins = 2 * within.max(), across.min() / 2
+    risk = float(sum_rows(_pair_costs, (z, codes, *margins), z, codes, width=len(z))) / len(z)
+    constants = {"same_margin": float(margins[0]), "different_margin": float(margins[1]), "pair_risk": risk}
+    terms = {name: 8 * term for name, term in base.terms.items()}
+    # The zero map pays the margin on different pairs, and nothing on the others.
+    return Bound(
+        8 * base.value, terms, base.constants | constants, 8 * base.value >= float(margins[1]), base.violated
+    )
