@@ -15,9 +15,7 @@ OUTPUT = Path(__file__).parent / "output"
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument(
-        "--quick", action="store_true", help="a small run that only shows the command works"
-    )
+    arguments.add_argument("--quick", action="store_true", help="a small run that only shows the command works")
     arguments.add_argument("--output", type=Path, help="the JSON file; results already in it are kept")
     arguments.add_argument("--fresh", action="store_true", help="ignore results already in the JSON file")
     return arguments
@@ -27,11 +25,7 @@ def machine() -> dict[str, Any]:
     import jax
 
     cpuinfo = Path("/proc/cpuinfo")
-    names = (
-        [line for line in cpuinfo.read_text().splitlines() if "model name" in line]
-        if cpuinfo.exists()
-        else []
-    )
+    names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []
     return {
         "cpu": names[0].split(": ")[1] if names else platform.processor(),
         "cores": os.cpu_count(),
@@ -50,9 +44,7 @@ class Results:
         if self.path.exists() and not options.fresh:
             self.content = json.loads(self.path.read_text())
             if self.content["quick"] != options.quick:
-                raise SystemExit(
-                    f"{self.path} holds a run of the other size: pass --fresh or another --output."
-                )
+                raise SystemExit(f"{self.path} holds a run of the other size: pass --fresh or another --output.")
 
     def get(self, name: str) -> Any:
         return self.content["results"].get(name)
@@ -71,22 +63,15 @@ def split(data: dict[str, np.ndarray], seed: int = 0) -> tuple[np.ndarray, ...]:
     """x_train, y_train, x_test, y_test: the official split, or a random 70/30 one."""
     if "x" not in data:
         return tuple(data[name] for name in ("x_train", "y_train", "x_test", "y_test"))
-    train, test = np.split(
-        np.random.default_rng(seed).permutation(len(data["y"])), [int(0.7 * len(data["y"]))]
-    )
+    train, test = np.split(np.random.default_rng(seed).permutation(len(data["y"])), [int(0.7 * len(data["y"]))])
     return data["x"][train], data["y"][train], data["x"][test], data["y"][test]
 
 
 def standardized(train: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     """(x - mean) / 3σ in float32, with the training rows' statistics."""
     mean, deviation = train.mean(axis=0, dtype=float), train.std(axis=0, dtype=float)
-    return [
-        ((x - mean) / (3 * np.where(deviation > 0, deviation, 1))).astype(np.float32)
-        for x in (train, *others)
-    ]
+    return [((x - mean) / (3 * np.where(deviation > 0, deviation, 1))).astype(np.float32) for x in (train, *others)]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return "\n".join(
-        "| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)
-    )
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))

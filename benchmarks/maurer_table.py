@@ -39,6 +39,12 @@ TASKS = {
 }
 
 
+def unit_length(images):
+    """The paper's input space, which its kernel sees."""
+    rows = images.reshape(len(images), -1).astype(np.float32)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
 def scores(z, y):
     return [evaluate.pair_auc(z, y), evaluate.one_shot_error(z, y, key=jax.random.key(1))]
 
@@ -53,14 +59,12 @@ def measure(task, regularizer):
     seconds = time.perf_counter() - started
     spectrum = fit.metric.spectrum()
     return {
-        "input": scores(x_test, y_test),
+        "input": scores(unit_length(x_test), y_test),
         "learned": scores(fit.metric(x_test), y_test),
         "seconds": seconds,
         "objective": float(fit.objective),
         "essential_rank": int(spectrum.essential_rank),
-        "norms": [
-            float(norm) for norm in (spectrum.trace_norm, spectrum.frobenius_norm, spectrum.spectral_norm)
-        ],
+        "norms": [float(norm) for norm in (spectrum.trace_norm, spectrum.frobenius_norm, spectrum.spectral_norm)],
         "singular_values": np.asarray(spectrum.singular_values).tolist(),
     }
 
@@ -71,9 +75,7 @@ def main():
     options = arguments.parse_args()
     results, rows = harness.Results("maurer", options), []
     tasks = options.tasks or (["att_faces"] if options.quick else list(TASKS))
-    for task, regularizer in tqdm(
-        [(task, name) for task in tasks for name in REGULARIZERS], leave=False, disable=None
-    ):
+    for task, regularizer in tqdm([(task, name) for task in tasks for name in REGULARIZERS], leave=False, disable=None):
         try:
             record = results.measure(f"{task}/{regularizer}", measure, task, regularizer)
         except ValueError as error:
@@ -82,8 +84,7 @@ def main():
             print(f"Skipping {task}: {error}")
             continue
         before, after = (
-            " ({:.3f} / {:.3f})".format(*pair) if pair else ""
-            for pair in published.MAURER.get(task, ((), ()))
+            " ({:.3f} / {:.3f})".format(*pair) if pair else "" for pair in published.MAURER.get(task, ((), ()))
         )
         rows.append(
             [

@@ -1,9 +1,7 @@
 """The figures that the two papers report."""
 
 # Perrot and Habrard, NIPS 2015: 1-NN accuracy in percent, ± the deviation over splits.
-_COLUMNS = (
-    "1NN LMNN SCML RVML-Lin-OT RVML-Lin-Class 1NN-KPCA LMNN-KPCA GBLMNN SCML-Local RVML-RBF-OT RVML-RBF-Class"
-)
+_COLUMNS = "1NN LMNN SCML RVML-Lin-OT RVML-Lin-Class 1NN-KPCA LMNN-KPCA GBLMNN SCML-Local RVML-RBF-OT RVML-RBF-Class"
 _ROWS = {
     "amazon": "41.51±3.24 65.50±2.28 71.68±1.86 71.62±1.34 73.09±2.49 "
     "20.27±2.42 53.16±3.73 65.53±2.32 69.14±1.74 73.51±0.83 76.22±2.09",

@@ -25,12 +25,26 @@ def cross_validated(x, y, key, *, kernel, targets):
     return rvml.fit(x, y, kernel=kernel, targets=points, lam=fit.lam, solver="cholesky")
 
 
-def kernel_pca(x, y, key):
-    return jaxml.baselines.kpca.fit(x, key=key, anchors=1000 if len(x) > LARGE else None)
+def kernel_pca(x, y, key, whiten=False):
+    return jaxml.baselines.kpca.fit(x, key=key, whiten=whiten, anchors=1000 if len(x) > LARGE else None)
+
+
+def stopped_early(function, x, y, key, **options):
+    """LMNN has no regulariser, so with few rows for its columns its steps are chosen on held-out training rows."""
+    if len(x) > 10 * x.shape[1]:
+        return function(x, y, key=key, **options)
+    fitted, labels, *held_out = harness.split({"x": x, "y": y})
+
+    def accuracy(steps):
+        metric = jaxml.baselines.lmnn.fit(fitted, labels, key=key, max_steps=steps, tol=0, **options).metric
+        return evaluate.knn_accuracy(metric(fitted), labels, metric(held_out[0]), held_out[1])
+
+    return function(x, y, key=key, max_steps=max((25, 50, 200), key=accuracy), tol=0, **options)
 
 
 def lmnn_after_kernel_pca(x, y, key):
-    return jaxml.baselines.lmnn.fit(x, y, key=key, features=kernel_pca(x, y, key).metric, standardize=False)
+    features = kernel_pca(x, y, key).metric
+    return stopped_early(jaxml.baselines.lmnn.fit, x, y, key, features=features, standardize=False)
 
 
 PAPER = {
@@ -42,11 +56,11 @@ PAPER = {
     "search": lambda x, y, key: rvml.search(x, y, key=key),
 }
 BASELINES = {
-    "LMNN": lambda x, y, key: jaxml.baselines.lmnn.fit(x, y, key=key),
+    "LMNN": functools.partial(stopped_early, jaxml.baselines.lmnn.fit),
     "SCML": lambda x, y, key: jaxml.baselines.scml.fit(x, y, key=key),
-    "1NN-KPCA": kernel_pca,
+    "1NN-KPCA": functools.partial(kernel_pca, whiten=True),
     "LMNN-KPCA": lmnn_after_kernel_pca,
-    "GBLMNN": lambda x, y, key: jaxml.baselines.gblmnn.fit(x, y, key=key),
+    "GBLMNN": functools.partial(stopped_early, jaxml.baselines.gblmnn.fit),
     "SCML-Local": lambda x, y, key: jaxml.baselines.scml.fit_local(x, y, key=key),
     "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key),
     "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key),

@@ -72,9 +72,7 @@ def choose(
 
 
 def _require_room_for(count: int, dtype: Any) -> None:
-    require_memory(
-        2 * exact_bytes(count, dtype), f"A kernel on {count} anchors", "Pass a smaller count as anchors=."
-    )
+    require_memory(2 * exact_bytes(count, dtype), f"A kernel on {count} anchors", "Pass a smaller count as anchors=.")
 
 
 @compiled()
@@ -105,9 +103,7 @@ def rounding_level(gram: np.ndarray) -> float:
     return float(16 * np.finfo(gram.dtype).eps * np.diagonal(gram).max())
 
 
-def _pivots(
-    examples: Examples, random: np.random.Generator, lam: float, most: int, progress: bool | None
-) -> Any:
+def _pivots(examples: Examples, random: np.random.Generator, lam: float, most: int, progress: bool | None) -> Any:
     """Grow a Cholesky factor by pivoting within fresh random rows, until what is left is small beside λ.
 
     Fresh rows give an unbiased estimate of the Frobenius norm of the residual kernel over n. That
@@ -142,9 +138,7 @@ def _pivots(
             if not len(best):
                 break
             corner = part[: len(best), : len(best)]
-            factor = np.block(
-                [[factor, np.zeros((len(factor), len(best)), factor.dtype)], [known[:, best].T, corner]]
-            )
+            factor = np.block([[factor, np.zeros((len(factor), len(best)), factor.dtype)], [known[:, best].T, corner]])
             chosen = np.concatenate([chosen, index[best]])
             blocks.append(rows[best])
             shown.update(len(best))
@@ -155,6 +149,4 @@ def _typical_entry(residual: np.ndarray, n: int) -> float:
     """The RMS entry of the n × n matrix of which `residual` is a random principal block."""
     size, squares = len(residual), residual.astype(np.float64) ** 2
     on_diagonal = np.trace(squares)
-    return float(
-        np.sqrt((squares.sum() - on_diagonal) / max(size * (size - 1), 1) + on_diagonal / (size * n))
-    )
+    return float(np.sqrt((squares.sum() - on_diagonal) / max(size * (size - 1), 1) + on_diagonal / (size * n)))

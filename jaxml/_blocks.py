@@ -76,13 +76,9 @@ def _scan_map(function: Callable[..., Any], size: int, shared: Any, rows: tuple[
     if n <= size:
         return function(shared, *rows)
     count = -(-n // size)
-    blocks = lax.map(
-        jax.checkpoint(lambda i: function(shared, *_window(rows, i, size)[1])), jnp.arange(count)
-    )
+    blocks = lax.map(jax.checkpoint(lambda i: function(shared, *_window(rows, i, size)[1])), jnp.arange(count))
     overlap = count * size - n
-    return jax.tree.map(
-        lambda b: jnp.concatenate([b[:-1].reshape(-1, *b.shape[2:]), b[-1, overlap:]]), blocks
-    )
+    return jax.tree.map(lambda b: jnp.concatenate([b[:-1].reshape(-1, *b.shape[2:]), b[-1, overlap:]]), blocks)
 
 
 def _scan_sum(function: Callable[..., Any], size: int, shared: Any, rows: tuple[Any, ...]) -> Any:
@@ -124,7 +120,17 @@ def _on_devices(
         in_specs=(whole, sharding.spec),
         out_specs=whole if summed else sharding.spec,
         check_vma=False,
-    )(shared, rows)
+    )(shared, _split(rows, sharding))
+
+
+def _split(rows: Any, sharding: NamedSharding) -> Any:
+    """On explicit axes, `shard_map` will not split a replicated array by itself."""
+    return jax.sharding.reshard(rows, sharding) if sharding.mesh.explicit_axes else rows
+
+
+def to_device(tree: Any) -> Any:
+    """Move the host's leaves once, ahead of many calls. The rest may span hosts, and stay put."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), tree)
 
 
 def shard_like(rows: Any, sharding: NamedSharding | None) -> Any:
@@ -152,7 +158,7 @@ def map_rows(
     if not _on_host(shared, rows):
         sharding = sharding or row_sharding(rows[0])
         return _on_devices(function, shared, shard_like(rows, sharding), size, sharding, summed=False)
-    shared = jax.device_put(shared)
+    shared = to_device(shared)
     parts = [
         jax.tree.map(lambda out, count=count: np.asarray(out)[:count], _call(function, shared, block))
         for count, block in _host_blocks(rows, round_up(size), progress)
@@ -177,7 +183,7 @@ def sum_rows(
     if not _on_host(shared, rows):
         sharding = sharding or row_sharding(rows[0])
         return _on_devices(function, shared, shard_like(rows, sharding), size, sharding, summed=True)
-    total, size, shared = None, round_up(size), jax.device_put(shared)
+    total, size, shared = None, round_up(size), to_device(shared)
     for count, block in _host_blocks(rows, size, progress):
         term = _call(function, shared, (np.arange(size) < count, *block))
         # Waiting for the block before keeps one block queued, not all of them.
@@ -229,4 +235,4 @@ def gather(x: Any, sharding: NamedSharding | None) -> Any:
         in_specs=sharding.spec,
         out_specs=PartitionSpec(),
         check_vma=False,
-    )(x)
+    )(_split(x, sharding))

@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxml import _anchors, _kernel
-from jaxml._blocks import map_rows, on_every_device, row_sharding, sample_index, take_rows
+from jaxml._blocks import map_rows, on_every_device, sample_index, take_rows
 from jaxml._examples import Examples
 from jaxml._features import KernelColumns, Standardize, chain
 from jaxml._inputs import settings
@@ -36,9 +36,7 @@ class Basis:
         """Coordinates, one example a column."""
         if self.columns is None or self.whitener is None:
             return self.scaler(x).T
-        return lower_dot(
-            self.whitener, _kernel.gram(self.columns.kernel, self.columns.anchors, self.scaler(x))
-        )
+        return lower_dot(self.whitener, _kernel.gram(self.columns.kernel, self.columns.anchors, self.scaler(x)))
 
     def __call__(self, x: Array) -> Array:
         return self.transposed(x).T
@@ -55,9 +53,7 @@ class Basis:
 @compiled()
 def anchored_basis(scaler: Any, columns: KernelColumns) -> Basis:
     factor, _ = jittered_cholesky(columns(columns.anchors))
-    return Basis(
-        scaler, columns, solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
-    )
+    return Basis(scaler, columns, solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True))
 
 
 @pytree
@@ -131,9 +127,9 @@ def build(examples: Examples, anchors: Any, key: Any, lam: Any, progress: bool |
 
 
 def in_basis(examples: Examples, columns: KernelColumns | None) -> Coordinates:
-    x, one = examples.x, examples.x.dtype.type(1)
+    x, one = on_every_device(examples.x), examples.x.dtype.type(1)
     if examples.kernel is not None and columns is None:
-        coordinates = _exact(examples.kernel, examples.scaler, on_every_device(x))
+        coordinates = _exact(examples.kernel, examples.scaler, x)
         _require_definite(coordinates.rows)
         return coordinates
     basis = Basis(examples.scaler) if columns is None else anchored_basis(examples.scaler, columns)
@@ -148,9 +144,7 @@ _ends_finite = jax.jit(lambda factor: jnp.isfinite(factor[-1, -1]))
 
 
 def _require_definite(factor: Array) -> None:
-    settings.require(
-        _ends_finite(factor), "kernel gives a Gram matrix that is not finite and positive semidefinite."
-    )
+    settings.require(_ends_finite(factor), "kernel gives a Gram matrix that is not finite and positive semidefinite.")
 
 
 def _squared_radius(shared: tuple[Coordinates, Array], rows: Array) -> Array:
@@ -161,19 +155,17 @@ def _squared_radius(shared: tuple[Coordinates, Array], rows: Array) -> Array:
 def to_unit_diameter(coordinates: Coordinates) -> Coordinates:
     """Scale the space so that no two points are more than 1 apart."""
     columns = coordinates.basis.columns
-    bound = _kernel.traits(columns and columns.kernel).squared_diameter
+    bound = _kernel.traits(None if columns is None else columns.kernel).squared_diameter
     if bound is not None:
         return dataclasses.replace(coordinates, scale=coordinates.rows.dtype.type(bound**-0.5))
-    return dataclasses.replace(
-        coordinates, scale=_inverse_diameter(coordinates, row_sharding(coordinates.rows))
-    )
+    return dataclasses.replace(coordinates, scale=_inverse_diameter(coordinates))
 
 
-@compiled("sharding")
-def _inverse_diameter(coordinates: Coordinates, sharding: Any) -> Array:
+@compiled()
+def _inverse_diameter(coordinates: Coordinates) -> Array:
     """From a ball around the points, which takes one pass where the true diameter takes all pairs."""
     rows = coordinates.rows
     centre = coordinates.at(sample_index(len(rows), 512)).mean(axis=0)
     shared = (dataclasses.replace(coordinates, rows=None), centre)  # type: ignore[arg-type]
-    radii = map_rows(_squared_radius, shared, rows, width=len(centre), least=512, sharding=sharding)
+    radii = map_rows(_squared_radius, shared, rows, width=len(centre), least=512)
     return 0.5 / jnp.sqrt(nonzero(radii.max()))

@@ -84,9 +84,7 @@ class Examples:
             return self
         assert isinstance(self.kernel, _kernel.BuiltInKernel)
         source = self.sample() if sampled else self
-        bound = dataclasses.replace(
-            self, kernel=_kernel.with_width(self.kernel, self.scaler, source.x, source.weights)
-        )
+        bound = dataclasses.replace(self, kernel=_kernel.with_width(self.kernel, self.scaler, source.x, source.weights))
         vars(bound).update(scaler=self.scaler, rough_scaler=self.rough_scaler)
         return bound
 
@@ -137,9 +135,7 @@ def check(
         front = chain(shift := Shift.by(offset))
         x = arrays.subtract_on_host(x, shift.offset, dtype)
     x = arrays.cast(arrays.flat(x), dtype)
-    examples = Examples(
-        x, encoded, weights, bound, front, scaled, input_shape, len(x), None, valid & valid_kernel
-    )
+    examples = Examples(x, encoded, weights, bound, front, scaled, input_shape, len(x), None, valid & valid_kernel)
     if isinstance(weights, np.ndarray) and not weights.all() and row_sharding(x) is None:
         kept = np.flatnonzero(weights)
         examples = dataclasses.replace(examples.take(kept), kept=kept)

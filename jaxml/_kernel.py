@@ -68,7 +68,8 @@ def bind(kernel: Callable[..., Array] | None, dtype: Any) -> tuple[Kernel | None
         return kernel, True
     if isinstance(kernel, str):
         raise TypeError(f"kernel must be a function such as jaxml.kernels.rbf, got the string {kernel!r}.")
-    function, given = kernel, {}
+    function: Any = kernel
+    given: dict[str, Any] = {}
     while isinstance(function, functools.partial) and not function.args:
         function, given = function.func, function.keywords | given
     name = next((name for name in _TRAITS if getattr(kernels, name) is function), None)
@@ -91,9 +92,7 @@ def lacks_width(kernel: Kernel | None) -> bool:
 
 
 @compiled()
-def with_width(
-    kernel: BuiltInKernel, scaler: Callable[[Array], Array], x: Array, weights: Any
-) -> BuiltInKernel:
+def with_width(kernel: BuiltInKernel, scaler: Callable[[Array], Array], x: Array, weights: Any) -> BuiltInKernel:
     default_gamma = _TRAITS[kernel.name].default_gamma
     assert default_gamma is not None
     gamma = default_gamma(scaler(x), weights)

@@ -121,9 +121,7 @@ class Metric(FeatureMap):
         """
         factor = linear_part(self)[1]
         size = len(factor) ** 2 * factor.dtype.itemsize
-        require_memory(
-            size, f"A {len(factor)} × {len(factor)} matrix", "Call the metric for embeddings instead."
-        )
+        require_memory(size, f"A {len(factor)} × {len(factor)} matrix", "Call the metric for embeddings instead.")
         return dot(factor, factor.T)
 
     def spectrum(self) -> Spectrum:
@@ -161,9 +159,7 @@ def _as_batch(x: Any, shape: tuple[int, ...] | None, name: str) -> tuple[Any, bo
     width = math.prod(shape)
     single = x.shape in (shape, (width,))
     # Flattening is harmless, but images of another height and width would be scrambled.
-    fits = x.shape[1:] == shape or (
-        math.prod(x.shape[1:]) == width and x.ndim > 1 and 1 in (len(shape), x.ndim - 1)
-    )
+    fits = x.shape[1:] == shape or (math.prod(x.shape[1:]) == width and x.ndim > 1 and 1 in (len(shape), x.ndim - 1))
     if not (single or fits):
         got = x.shape if x.ndim == 1 else x.shape[1:]
         raise ValueError(
@@ -228,10 +224,10 @@ def linear_part(metric: Metric) -> tuple[bool, Array]:
 def _around_kernel(metric: Metric) -> tuple[Chain, KernelColumns | None]:
     """The stages before the operator's kernel, and that kernel. Kernel PCA centres its columns afterwards."""
     all_stages = stages(metric.features)
-    for end in (-1, -2):
-        if len(all_stages) >= -end and isinstance(all_stages[end], KernelColumns):
-            if end == -1 or isinstance(all_stages[-1], Standardize):
-                return Chain(all_stages[:end]), all_stages[end]
+    kinds = [type(stage) for stage in all_stages]
+    for ending in ([KernelColumns], [KernelColumns, Standardize]):
+        if kinds[-len(ending) :] == ending:
+            return Chain(all_stages[: -len(ending)]), all_stages[-len(ending)]
     return Chain(all_stages), None
 
 
@@ -240,9 +236,7 @@ def kernel_columns(metric: Metric) -> KernelColumns | None:
     return _around_kernel(metric)[1]
 
 
-def _operator_gram_term(
-    shared: tuple[KernelColumns, Array], counted: Array, anchors: Array, rows: Array
-) -> Array:
+def _operator_gram_term(shared: tuple[KernelColumns, Array], counted: Array, anchors: Array, rows: Array) -> Array:
     columns, weights = shared
     return dot((rows * counted[:, None]).T, dot(columns(anchors), weights))
 
@@ -267,11 +261,7 @@ def before_kernel(metric: Metric, x: Any) -> Array:
 def squared_feature_norms(metric: Metric, x: Any) -> Array:
     """‖φ(x)‖² in the space where the metric's operator acts."""
     columns, inputs = kernel_columns(metric), before_kernel(metric, x)
-    return (
-        jnp.sum(inputs**2, axis=1)
-        if columns is None
-        else columns.scale * _kernel.diagonal(columns.kernel, inputs)
-    )
+    return jnp.sum(inputs**2, axis=1) if columns is None else columns.scale * _kernel.diagonal(columns.kernel, inputs)
 
 
 @compiled()

@@ -41,9 +41,7 @@ def _largest(scores: Array, k: int) -> tuple[Array, Array]:
 def _smallest(values: Array, index: Array, k: int) -> tuple[Array, Array]:
     if k == 1:
         least = values.min(axis=-1, keepdims=True)
-        return least, jnp.where(values == least, index, jnp.iinfo(index.dtype).max).min(
-            axis=-1, keepdims=True
-        )
+        return least, jnp.where(values == least, index, jnp.iinfo(index.dtype).max).min(axis=-1, keepdims=True)
     values, index = lax.sort((values, index), num_keys=2)
     return values[..., :k], index[..., :k]
 
@@ -68,12 +66,8 @@ def _search_block(
     points, columns = gallery.points, jnp.arange(len(gallery.points), dtype=jnp.int32)
 
     def eligible(row: Any, index: Array) -> Array:
-        allowed = (
-            gallery.allowed[index] if excluded is None else gallery.allowed[index] & (index != excluded[row])
-        )
-        return (
-            allowed if wanted is None else allowed & ((gallery.codes[index] == wanted[row]) == gallery.same)
-        )
+        allowed = gallery.allowed[index] if excluded is None else gallery.allowed[index] & (index != excluded[row])
+        return allowed if wanted is None else allowed & ((gallery.codes[index] == wanted[row]) == gallery.same)
 
     def true_distances(row: Array, index: Array) -> Array:
         return jnp.where(eligible(row, index), jnp.sum((points[index] - queries[row]) ** 2, axis=-1), jnp.inf)
@@ -94,9 +88,7 @@ def _search_block(
     index, rest = _shortlist(scores, k + _SPARE + (excluded is not None))
     found = _smallest(jax.vmap(true_distances)(rows, index), index, k)
     last = found[0][:, -1]
-    rounding = (
-        (2 + points.shape[1] ** 0.5) * jnp.finfo(jnp.float32).eps * (jnp.sqrt(norms) + jnp.sqrt(last)) ** 2
-    )
+    rounding = (2 + points.shape[1] ** 0.5) * jnp.finfo(jnp.float32).eps * (jnp.sqrt(norms) + jnp.sqrt(last)) ** 2
     doubtful = ~(norms - rest > last + 2 * rounding)
 
     def search_again(carry: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
@@ -153,21 +145,15 @@ def nearest(
         jnp.vstack([2 * centred.T, penalty]),
     )
     width = max(len(gallery), k * gallery.shape[1])
-    squares, index = map_rows(
-        _with_k(_search_block, k), shared, queries, excluded, wanted, width=width, least=64
-    )
+    squares, index = map_rows(_with_k(_search_block, k), shared, queries, excluded, wanted, width=width, least=64)
     return squares, jnp.minimum(index, n - 1)
 
 
-def _dissimilar_block(
-    k: int, shared: tuple[Any, Array], queries: Array, excluded: Any
-) -> tuple[Array, Array]:
+def _dissimilar_block(k: int, shared: tuple[Any, Array], queries: Array, excluded: Any) -> tuple[Array, Array]:
     dissimilarity, gallery = shared
     values = jnp.asarray(dissimilarity(queries, gallery))
     if values.shape != (len(queries), len(gallery)):
-        raise ValueError(
-            f"dissimilarity must return shape {(len(queries), len(gallery))}, got {values.shape}."
-        )
+        raise ValueError(f"dissimilarity must return shape {(len(queries), len(gallery))}, got {values.shape}.")
     columns = jnp.arange(len(gallery), dtype=jnp.int32)
     if excluded is not None:
         values = jnp.where(columns == excluded[:, None], jnp.inf, values)
@@ -177,9 +163,7 @@ def _dissimilar_block(
     return -negated, index
 
 
-def least_dissimilar(
-    queries: Any, gallery: Any, k: int, excluded: Any, dissimilarity: Any
-) -> tuple[Array, Array]:
+def least_dissimilar(queries: Any, gallery: Any, k: int, excluded: Any, dissimilarity: Any) -> tuple[Array, Array]:
     """Like `nearest`, under any function from two sets of rows to a matrix."""
     shared = (dissimilarity, gallery)
     return map_rows(_with_k(_dissimilar_block, k), shared, queries, excluded, width=len(gallery), least=256)

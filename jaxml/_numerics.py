@@ -1,6 +1,7 @@
 """Array arithmetic that is safe on every backend."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,6 @@ def jittered_cholesky(gram: Array) -> tuple[Array, Array]:
 
 
 @jittered_cholesky.defjvp
-def _jittered_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[object, object]:
+def _jittered_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     _, jitter = jittered_cholesky(lax.stop_gradient(primals[0]))
     return jax.jvp(lambda gram: (jnp.linalg.cholesky(add_diagonal(gram, jitter)), jitter), primals, tangents)

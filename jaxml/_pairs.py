@@ -29,6 +29,10 @@ class ListedPairs:
     def __len__(self) -> int:
         return len(self.same)
 
+    @property
+    def has_different(self) -> bool:
+        return not self.same.all()
+
     def squared_distances(self, z: Array) -> Array:
         return jnp.sum((z[self.left] - z[self.right]) ** 2, axis=1)
 
@@ -130,6 +134,10 @@ class LabelledPairs:
 
     def __len__(self) -> int:
         return len(self.points)
+
+    @property
+    def has_different(self) -> bool:
+        return bool(self.classes.size[0] < len(self))
 
     def mean(self, cost: Cost, z: Array) -> Array:
         return self.points.mean(cost, z)

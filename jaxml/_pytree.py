@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -23,9 +22,9 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
 
 
-def compiled(*static_names: str) -> Callable[[F], F]:
-    """`jax.jit` that keeps the function's signature for type checkers."""
-    return lambda function: jax.jit(function, static_argnames=static_names)  # type: ignore[return-value]
+def compiled(*static_names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jax.jit` for private functions. Any array may stand for an `Array`, so only the result keeps its type."""
+    return lambda function: jax.jit(function, static_argnames=static_names)
 
 
 def is_traced(*trees: Any) -> bool:

@@ -25,7 +25,5 @@ class Fit:
     _shown: ClassVar[tuple[str, ...]] = ()
 
     def __repr__(self) -> str:
-        fields = {
-            name: getattr(self, name) for name in ("objective", "converged", "lam", *self._shown, "metric")
-        }
+        fields = {name: getattr(self, name) for name in ("objective", "converged", "lam", *self._shown, "metric")}
         return describe("Fit", **{name: value for name, value in fields.items() if value is not None})

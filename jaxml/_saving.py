@@ -59,9 +59,7 @@ def _encode(value: Any, name: str, tensors: dict[str, np.ndarray], owner: Any = 
                 field: _encode(getattr(value, field), f"{name}.{field}", tensors, value) for field in fields
             }
     if isinstance(value, dict):
-        return {"type": "parameters"} | {
-            key: _encode(each, f"{name}.{key}", tensors) for key, each in value.items()
-        }
+        return {"type": "parameters"} | {key: _encode(each, f"{name}.{key}", tensors) for key, each in value.items()}
     if isinstance(value, tuple):
         return [_encode(each, f"{name}.{index}", tensors) for index, each in enumerate(value)]
     if value is None or type(value) in (str, int, float):
@@ -86,13 +84,9 @@ def save(path: str | os.PathLike[str], metric: Metric | LocalMetric) -> None:
     A kernel or encoder of your own is not stored: `load` asks for it again.
     """
     if not isinstance(metric, Metric | LocalMetric):
-        raise TypeError(
-            f"save(path, metric) takes a metric, such as fit.metric; got {type(metric).__name__}."
-        )
+        raise TypeError(f"save(path, metric) takes a metric, such as fit.metric; got {type(metric).__name__}.")
     if is_traced(metric) or np.ndim(metric.weights if isinstance(metric, Metric) else metric.slopes) != 2:
-        raise ValueError(
-            "save takes one concrete metric: call it outside jit, and pick one from a vmap batch."
-        )
+        raise ValueError("save takes one concrete metric: call it outside jit, and pick one from a vmap batch.")
     tensors: dict[str, np.ndarray] = {}
     structure = json.dumps(_encode(metric, "metric", tensors))
     header = {
@@ -124,9 +118,7 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], supplied: dict[str, list[
     if node["type"] == "tensor":
         tensor = tensors[node["name"]]
         # With x64 off, float64 stays on the host, where it keeps all its digits.
-        return (
-            jax.device_put(tensor) if jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype else tensor
-        )
+        return jax.device_put(tensor) if jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype else tensor
     if node["type"] == "external":
         return _supply(node, supplied)
     if node["type"] == "parameters":
@@ -135,9 +127,7 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], supplied: dict[str, list[
     built = cls(*(_decode(node[field], tensors, supplied) for field in fields))
     if isinstance(built, KernelColumns) and isinstance(built.kernel, Function):
         expected = tensors[node["kernel"]["probe"]["name"]]
-        if not np.allclose(
-            _probe(built.kernel, built.anchors), expected, rtol=0, atol=1e-3 * np.abs(expected).max()
-        ):
+        if not np.allclose(_probe(built.kernel, built.anchors), expected, rtol=0, atol=1e-3 * np.abs(expected).max()):
             raise _ArgumentError(
                 f"kernel= gives other values than {node['kernel']['name']} did at saving: check its parameters."
             )
@@ -193,7 +183,5 @@ def load(path: str | os.PathLike[str], *, kernel: _Supplied = None, features: _S
         raise ValueError(f"{path} does not describe a metric.")
     for role, left in supplied.items():
         if left:
-            raise _ArgumentError(
-                f"{role}= was passed, but this metric has no further {role} of your own to replace."
-            )
+            raise _ArgumentError(f"{role}= was passed, but this metric has no further {role} of your own to replace.")
     return metric

@@ -14,9 +14,7 @@ def batches_of(
     number = -1
     for number, batch in enumerate(bar(name, progress, batches, unit=" batches")):
         if not isinstance(batch, tuple | list) or len(batch) not in sizes:
-            raise ValueError(
-                f"batches must yield tuples {' or '.join(sizes.values())}, but batch {number} is not one."
-            )
+            raise ValueError(f"batches must yield tuples {' or '.join(sizes.values())}, but batch {number} is not one.")
         yield number, batch
     if number < 0:
         raise ValueError("batches is empty: it gave 0 batches, and at least 1 is needed.")

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jaxml._blocks import to_device
 from jaxml._inputs import settings
 from jaxml._progress import bar
 from jaxml._pytree import compiled, describe, pytree, static, under_transform
@@ -20,6 +21,8 @@ from jaxml._pytree import compiled, describe, pytree, static, under_transform
 UNIT_ADAM = optax.adam(1.0, b2=0.99, eps=1e-12)
 _ANNEALING = 0.3
 _PATIENCE = 5
+# Adam can find its way back from any distance, but a rate that throws it this far is a mistake.
+_BLOW_UP = 1000
 
 
 @pytree
@@ -48,7 +51,7 @@ def advance(
     rate: Any = None,
     same_loss: bool = False,
 ) -> tuple[State, Array]:
-    """One step, and the loss before it. If the last step had the `same_loss`, a line search's values are reused."""
+    """One step, and the loss before it. With the `same_loss` as last time, it reuses a line search's values."""
     if same_loss and _holds(state.opt_state, optax.ScaleByZoomLinesearchState):
         value, grad = optax.value_and_grad_from_state(loss)(state.weights, state=state.opt_state)
     else:
@@ -147,6 +150,7 @@ class _Run(NamedTuple):
     plateau: Plateau
     rate: Array
     value: Array
+    baseline: Array
     done: Array
 
 
@@ -162,13 +166,12 @@ def _choose(condition: Array, a: Any, b: Any) -> Any:
 
 
 @compiled()
-def _begin(weights: Any, rate: Any, plan: Schedule) -> _Run:
+def _begin(weights: Any, rate: Any, baseline: Any, plan: Schedule) -> _Run:
     dtype = jax.tree.leaves(weights)[0].dtype
     inf = jnp.full((), jnp.inf, dtype)
     plateau = Plateau(inf, inf, jnp.zeros((), jnp.int32))
-    return _Run(
-        start(weights, plan.optimizer), weights, inf, plateau, jnp.asarray(rate, dtype), inf, jnp.array(False)
-    )
+    rate, baseline = jnp.asarray(rate, dtype), jnp.asarray(baseline, dtype)
+    return _Run(start(weights, plan.optimizer), weights, inf, plateau, rate, inf, baseline, jnp.array(False))
 
 
 @compiled("project")
@@ -176,9 +179,7 @@ def _run_chunk(run: _Run, problem: Problem, plan: Schedule, key: Array | None, p
     bits = jnp.zeros((plan.chunk, 0), jnp.uint32)
     if problem.draws:
         assert key is not None
-        bits = jax.random.bits(
-            jax.random.fold_in(key, run.state.steps), (plan.chunk, problem.draws), jnp.uint32
-        )
+        bits = jax.random.bits(jax.random.fold_in(key, run.state.steps), (plan.chunk, problem.draws), jnp.uint32)
 
     def one_step(index: Array, carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
         run, total = carry
@@ -192,9 +193,7 @@ def _run_chunk(run: _Run, problem: Problem, plan: Schedule, key: Array | None, p
         if project is not None:
             state = dataclasses.replace(state, weights=project(state.weights))
         value = value.astype(total.dtype)
-        run = run._replace(
-            plateau=run.plateau._replace(first=jnp.where(state.steps == 1, value, run.plateau.first))
-        )
+        run = run._replace(plateau=run.plateau._replace(first=jnp.where(state.steps == 1, value, run.plateau.first)))
         if not problem.draws:
             kept = _choose(value < run.kept_value, run.state.weights, run.kept)
             run = run._replace(kept=kept, kept_value=jnp.fmin(value, run.kept_value))
@@ -204,19 +203,18 @@ def _run_chunk(run: _Run, problem: Problem, plan: Schedule, key: Array | None, p
     run, total = lax.fori_loop(jnp.int32(0), count, one_step, (run, jnp.zeros_like(run.value)))
     value = total / count
     plateau, stalled = run.plateau.after(value, plan.tol, cumulative=plan.annealed)
+    blown_up = ~_is_below(_BLOW_UP, value, plateau.first, run.baseline)
     return run._replace(
         kept=run.state.weights if problem.draws else run.kept,
         plateau=plateau,
         rate=jnp.where(stalled & (plan.tol > 0), _ANNEALING * run.rate, run.rate),
         value=value,
-        done=(plateau.stalls >= plan.stalls) | (run.state.steps >= plan.max_steps) | ~jnp.isfinite(value),
+        done=(plateau.stalls >= plan.stalls) | (run.state.steps >= plan.max_steps) | blown_up,
     )
 
 
 @compiled("project", "chunks")
-def _run_all(
-    run: _Run, problem: Problem, plan: Schedule, key: Any, project: Any, chunks: int
-) -> tuple[_Run, Array]:
+def _run_all(run: _Run, problem: Problem, plan: Schedule, key: Any, project: Any, chunks: int) -> tuple[_Run, Array]:
     def one_chunk(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
         run, history = carry
         after = _run_chunk(run, problem, plan, key, project)
@@ -226,10 +224,14 @@ def _run_all(
     return lax.while_loop(lambda carry: ~carry[0].done, one_chunk, (run, history))
 
 
-def require_stable(value: Any, first: Any, baseline: Any) -> Any:
+def _is_below(factor: float, value: Any, first: Any, baseline: Any) -> Any:
+    return (value <= factor * abs(first)) | (value <= factor * baseline)
+
+
+def require_stable(value: Any, first: Any, baseline: Any, ended: bool = True) -> Any:
     """`baseline` is a level of the objective that any working descent ends below."""
     return settings.require(
-        (value <= 2 * abs(first)) | (value <= 2 * baseline),
+        _is_below(2 if ended else _BLOW_UP, value, first, baseline),
         "The objective grew or became NaN, so the descent diverged: lower the optimizer's learning rate.",
     )
 
@@ -247,7 +249,8 @@ def minimize(
     project: Callable[[Any], Any] | None = None,
 ) -> Descent:
     """Descend until the objective levels off. `rate` is the first rate of the default optimiser."""
-    run = _begin(weights, rate, plan)
+    problem = to_device(problem)
+    run = _begin(weights, rate, baseline, plan)
     if under_transform(run, problem, key):
         run, history = _run_all(run, problem, plan, key, project, -(-plan.max_steps // plan.chunk))
         stable = require_stable(run.value, run.plateau.first, baseline)

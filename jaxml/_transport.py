@@ -42,7 +42,8 @@ def _ott() -> _Ott:
         """ott's own geometry raises the whole kernel to a power at every iteration."""
 
         def apply_kernel(self, vec: Array, eps: Any = None, axis: int = 0) -> Array:
-            return dot(self._kernel_matrix, vec) if axis == 1 else dot(vec, self._kernel_matrix)
+            kernel: Any = self._kernel_matrix
+            return dot(kernel, vec) if axis == 1 else dot(vec, kernel)
 
     return _Ott(Geometry, FixedKernel, LinearProblem, Sinkhorn)
 
@@ -60,7 +61,7 @@ def _log(mass: Array) -> Array:
 
 
 def _balance(
-    closeness: Array, penalty: Array, masses: _Masses, warm: tuple[Array, Array], tol: Array, cycles: Array
+    closeness: Array, penalty: Array, masses: _Masses, warm: tuple[Array, Array], tol: Array, cycles: int
 ) -> tuple[Array, Array, Array]:
     """The plan for log-kernel `closeness - penalty[class]`, its column potential, and its marginal error."""
     ott = _ott()
@@ -72,9 +73,7 @@ def _balance(
 
     def cycle(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, potential, log_mass, *_ = state
-        coarse = on_classes(
-            ott.problem(ott.costs(cost_matrix=-log_mass, epsilon=1.0), class_masses, masses.columns)
-        )
+        coarse = on_classes(ott.problem(ott.costs(cost_matrix=-log_mass, epsilon=1.0), class_masses, masses.columns))
         potential = potential + coarse.g - coarse.g.mean()
         # The potentials live in the log domain and are absorbed here, so no ε is too small for the kernel.
         logits = closeness + (potential - penalty)[masses.codes]
@@ -133,14 +132,12 @@ def class_regularized_plan(
     """
     closeness = -cost / epsilon
     membership = jax.nn.one_hot(codes, num_classes, axis=0, dtype=cost.dtype)
-    masses = lax.stop_gradient(
-        _Masses(weights / weights.sum(), 1 / copies / jnp.sum(1 / copies), membership, codes)
-    )
+    masses = lax.stop_gradient(_Masses(weights / weights.sum(), 1 / copies / jnp.sum(1 / copies), membership, codes))
     cycles = -(-max_iterations // _ROW_ITERATIONS)
 
     def one_round(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
         penalty, warm, _ = state
-        plan, potential, error = _balance(*lax.stop_gradient((closeness, penalty, masses, warm, tol)), cycles)  # type: ignore[call-arg]
+        plan, potential, error = _balance(*lax.stop_gradient((closeness, penalty, masses, warm, tol)), cycles)
         plan = _as_function_of(closeness - penalty[codes], plan)
         mass = dot(membership, plan)
         following = eta / epsilon * 0.5 / jnp.sqrt(mass * copies + _MASS_FLOOR)
@@ -149,7 +146,5 @@ def class_regularized_plan(
     # Every column starts with an entry of 1 in the kernel, so none begins empty.
     potential = -(closeness - closeness.max(axis=1, keepdims=True)).max(axis=0)
     balanced = _log(jnp.outer(dot(membership, masses.rows), masses.columns))
-    (_, _, plan), errors = lax.scan(
-        one_round, (jnp.zeros_like(balanced), (potential, balanced), cost), length=rounds
-    )
+    (_, _, plan), errors = lax.scan(one_round, (jnp.zeros_like(balanced), (potential, balanced), cost), length=rounds)
     return plan, errors.max()

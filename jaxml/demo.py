@@ -30,9 +30,7 @@ def _handwritten_digits(progress: bool) -> None:
     x, x_test, y, y_test = train_test_split(x, y, test_size=0.5, random_state=0, stratify=y)
     print(f"RVML with an RBF kernel: {len(x)} handwritten digits to train, {len(x_test)} to test", flush=True)
     started = time.perf_counter()
-    metric = jax.block_until_ready(
-        rvml.fit(x, y, kernel=kernels.rbf, standardize=False, progress=progress)
-    ).metric
+    metric = jax.block_until_ready(rvml.fit(x, y, kernel=kernels.rbf, standardize=False, progress=progress)).metric
     seconds, z, z_test = time.perf_counter() - started, metric(x), metric(x_test)
     accuracy = evaluate.knn_accuracy(x, y, x_test, y_test), evaluate.knn_accuracy(z, y, z_test, y_test)
     _report(

@@ -1,19 +1,29 @@
 """Distances between every row of `a` and every row of `b`."""
 
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._numerics import as_float, dot, safe_sqrt
-from jaxml._pytree import compiled
 
 __all__ = ["euclidean", "manhattan", "squared_euclidean"]
 
 # Up to this many columns, differences are as fast as a matrix product.
 _FEW_COLUMNS = 4
 
+_F = TypeVar("_F", bound=Callable[..., Array])
 
-@compiled()
+
+def _jit(function: _F) -> _F:
+    """`jax.jit` would erase a public signature for type checkers."""
+    return cast(_F, jax.jit(function))
+
+
+@_jit
 def squared_euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """‖a - b‖², by a matrix product: fast, and accurate relative to the spread of the data.
 
@@ -29,7 +39,7 @@ def squared_euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[A
     return jnp.maximum((a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - dot(2 * a, b.T), 0)
 
 
-@compiled()
+@_jit
 def euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """‖a - b‖, from differences: exactly 0 between equal rows, where its gradient is 0 too.
 
@@ -39,7 +49,7 @@ def euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n
     return safe_sqrt(((as_float(a)[:, None] - as_float(b)) ** 2).sum(axis=-1))
 
 
-@compiled()
+@_jit
 def manhattan(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """‖a - b‖₁.
 

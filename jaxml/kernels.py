@@ -40,9 +40,7 @@ def polynomial(
     return (gamma * linear(a, b) + coef0) ** degree
 
 
-def rbf(
-    a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None
-) -> Float[Array, "n m"]:
+def rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None) -> Float[Array, "n m"]:
     """exp(-γ ‖a - b‖²). By default γ = 1 / 2σ², with σ the mean distance (Perrot and Habrard 2015).
 
     >>> round(rbf(jnp.array([[0.0]]), jnp.array([[2.0]]), gamma=0.25).item(), 4)
@@ -52,9 +50,7 @@ def rbf(
     return jnp.exp(-distances.squared_euclidean(a, b) * gamma)
 
 
-def laplacian(
-    a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None
-) -> Float[Array, "n m"]:
+def laplacian(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None) -> Float[Array, "n m"]:
     """exp(-γ ‖a - b‖₁). By default 1/γ is the mean L1 distance.
 
     >>> round(laplacian(jnp.array([[0.0]]), jnp.array([[2.0]]), gamma=0.5).item(), 4)
@@ -64,9 +60,7 @@ def laplacian(
     return jnp.exp(-distances.manhattan(a, b) * gamma)
 
 
-def normalized_rbf(
-    a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike = 4.0
-) -> Float[Array, "n m"]:
+def normalized_rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike = 4.0) -> Float[Array, "n m"]:
     """½ exp(-γ ‖a/‖a‖ - b/‖b‖‖²), whose feature space has diameter at most 1 (Maurer 2008).
 
     The rows are normalised, so the paper's γ = 4 needs no data.

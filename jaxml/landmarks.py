@@ -23,7 +23,7 @@ def _greedy(x: Array, least: int, most: int, radius: Array | None, method: str) 
         count, _, _, nearest = state
         return (count < most) & ((count < least) | (nearest.max() > radius))
 
-    def add(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add(state: Any) -> Any:
         count, index, score, nearest = state
         row = jnp.argmax(score).astype(index.dtype)
         away = jnp.sqrt(jnp.sum((x - x[row]) ** 2, axis=1))
@@ -36,9 +36,7 @@ def _greedy(x: Array, least: int, most: int, radius: Array | None, method: str) 
     return index, count
 
 
-def select(
-    x: Any, min_count: int = 1, *, count: int | None = None, radius: Any = None, method: str = "sum"
-) -> Array:
+def select(x: Any, min_count: int = 1, *, count: int | None = None, radius: Any = None, method: str = "sum") -> Array:
     """The indices of landmarks, starting from the row of largest norm (after Kar and Jain 2011).
 
     "sum", the paper's method, adds the row with the largest sum of distances to those chosen.

@@ -80,6 +80,4 @@ def all_pairs_loss(
     same = jnp.asarray(y)[:, None] == jnp.asarray(y)
     costs = pair_loss(distances.squared_euclidean(z, z), same, margin, loss)
     alike, unlike = same & ~jnp.eye(len(z), dtype=bool), ~same
-    return (
-        costs.sum(where=alike) / nonzero(alike.sum()) + costs.sum(where=unlike) / nonzero(unlike.sum())
-    ) / 2
+    return (costs.sum(where=alike) / nonzero(alike.sum()) + costs.sum(where=unlike) / nonzero(unlike.sum())) / 2

@@ -124,17 +124,13 @@ def lam_path(fit: Any, *, ax: Axes | None = None) -> Axes:
     ax = _axes(ax)
     if hasattr(fit, "scores"):
         scores = np.asarray(fit.scores)
-        ax.errorbar(
-            fit.lams, scores.mean(axis=1), scores.std(axis=1), marker=".", capsize=3, label="mean over folds"
-        )
+        ax.errorbar(fit.lams, scores.mean(axis=1), scores.std(axis=1), marker=".", capsize=3, label="mean over folds")
     # The trials are sorted best first, so each kernel is drawn at its best width.
     for kernel, gamma in reversed(
         {trial.kernel: trial.gamma for trial in reversed(getattr(fit, "trials", ()))}.items()
     ):
         path = sorted((trial.lam, trial.accuracy) for trial in fit.trials if trial[:2] == (kernel, gamma))
-        ax.plot(
-            *zip(*path, strict=True), ".-", label=kernel if gamma is None else f"{kernel}, γ = {gamma:.3g}"
-        )
+        ax.plot(*zip(*path, strict=True), ".-", label=kernel if gamma is None else f"{kernel}, γ = {gamma:.3g}")
     ax.axvline(float(fit.lam), linestyle=":", color="grey", label="chosen")
     ax.set(xscale="log", xlabel="λ", ylabel="1-NN accuracy")
     ax.legend()
@@ -148,19 +144,15 @@ def transport(result: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     to_plane = _plane(rows)
     start, end = to_plane(rows), to_plane(np.asarray(result.points)[index])
     colours = _colours(len(classes))[codes]
-    ax.add_collection(
-        LineCollection(list(np.stack([start, end], axis=1)), colors=colours, linewidths=0.4, alpha=0.25)
-    )
+    ax.add_collection(LineCollection(list(np.stack([start, end], axis=1)), colors=colours, linewidths=0.4, alpha=0.25))
     _scatter(ax, start, codes, classes, s=8, alpha=0.5)
-    points = ax.scatter(*end.T, c=colours, s=30, marker="D", edgecolors="white", linewidths=0.4)
+    points = ax.scatter(end[:, 0], end[:, 1], c=colours, s=30, marker="D", edgecolors="white", linewidths=0.4)
     marks = ax.scatter(*to_plane(np.asarray(result.landmarks)).T, marker="x", color="black")
     ax.legend([points, marks], ["virtual points", "landmarks"])
     return ax
 
 
-def one_shot_gallery(
-    images: Any, y: Any, z: Any, *, key: Array, count: int = 8, ax: Axes | None = None
-) -> Axes:
+def one_shot_gallery(images: Any, y: Any, z: Any, *, key: Array, count: int = 8, ax: Axes | None = None) -> Axes:
     """One random image of each of up to 10 classes, beside its `count` nearest in `z`. Mistakes are framed in red."""
     images, z = np.asarray(arrays.rows(images, "images")), np.asarray(arrays.columns(z, "z"))
     if images.ndim != 3:
@@ -177,9 +169,7 @@ def one_shot_gallery(
     ax.imshow(np.block([list(row) for row in images[shown]]), cmap="gray_r")
     for row, column in np.argwhere(codes[shown] != codes[shots, None]):
         ax.add_patch(
-            Rectangle(
-                (column * width, row * height), width - 1, height - 1, fill=False, color="red", linewidth=0.8
-            )
+            Rectangle((column * width, row * height), width - 1, height - 1, fill=False, color="red", linewidth=0.8)
         )
     ax.axvline(width - 0.5, color="black", linewidth=1)
     ax.set(xticks=[width / 2, width * (1 + count / 2)], xticklabels=["example", "nearest"], yticks=[])

@@ -130,6 +130,9 @@ def transport(
     )
     converged = (error <= tol) & (valid_epsilon & valid_eta & valid_weights)
     if not is_traced(converged) and not converged:
-        message = f"The transport did not converge: its marginals miss tol={tol}. Standardise x, or raise epsilon or max_iterations."
+        message = (
+            f"The transport did not converge: its marginals are off by {float(error):.1e}, above tol={tol}. "
+            "Standardise x, or raise epsilon or max_iterations."
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return Transport(_barycentres(plan, points), points, plan, error, converged)

@@ -83,9 +83,7 @@ def numbers(x: Any, name: str) -> Any:
         x = jnp.asarray(x)
     array = x if isinstance(x, jax.Array) and x.ndim and x.dtype.kind != "c" else _numeric(x, name)
     if array.size == 0:
-        raise ValueError(
-            f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed."
-        )
+        raise ValueError(f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed.")
     _require_finite(array, name, getattr(x, "columns", None))
     return array
 
@@ -140,9 +138,7 @@ def paired(a: Any, b: Any) -> None:
 
 def same_width(a: Any, a_name: str, b: Any, b_name: str) -> None:
     if math.prod(a.shape[1:]) != math.prod(b.shape[1:]):
-        raise ValueError(
-            f"{a_name} has {math.prod(a.shape[1:])} features but {b_name} has {math.prod(b.shape[1:])}."
-        )
+        raise ValueError(f"{a_name} has {math.prod(a.shape[1:])} features but {b_name} has {math.prod(b.shape[1:])}.")
 
 
 def frequencies(weights: Any, x: Any, x_name: str = "x") -> Any:
@@ -165,9 +161,7 @@ def sample_weights(weights: Any, x: Any, x_name: str = "x") -> tuple[Any, Any]:
     weights = frequencies(weights, x, x_name)
     if weights is None:
         return None, True
-    valid = settings.require(
-        (weights.min() >= 0) & (weights.max() > 0), "sample_weight is zero in every row."
-    )
+    valid = settings.require((weights.min() >= 0) & (weights.max() > 0), "sample_weight is zero in every row.")
     return weights / weights.mean(), valid
 
 
@@ -185,9 +179,7 @@ def large_offset(x: Any) -> np.ndarray | None:
 
 def subtract_on_host(x: np.ndarray, offset: np.ndarray, dtype: Any) -> np.ndarray:
     """`x - offset` in float64, rounded to `dtype` without a float64 copy of `x`."""
-    return np.subtract(
-        flat(x), offset, out=np.empty(flat(x).shape, dtype), dtype=np.float64, casting="unsafe"
-    )
+    return np.subtract(flat(x), offset, out=np.empty(flat(x).shape, dtype), dtype=np.float64, casting="unsafe")
 
 
 def distinct_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -61,11 +61,9 @@ def values(y: Any, name: str = "y") -> np.ndarray:
         array = np.asarray(array.tolist())
     if array.dtype.kind == "f":
         if not np.isfinite(array).all():
-            raise ValueError(
-                f"{name} has a missing or infinite label at row {np.argmin(np.isfinite(array))}."
-            )
+            raise ValueError(f"{name} has a missing or infinite label at row {np.argmin(np.isfinite(array))}.")
         if (fractional := array != np.round(array)).any():
-            row = np.argmax(fractional)
+            row = int(np.argmax(fractional))
             raise ValueError(
                 f"{name} must hold class labels, but has the continuous value {array[row]} at row {row}. "
                 "For regression targets, use rvml.fit(x, targets=...)."
@@ -74,7 +72,7 @@ def values(y: Any, name: str = "y") -> np.ndarray:
 
 
 def _unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if y.dtype.kind == "i" and len(y) and 0 <= y.min() and y.max() < len(y):
+    if y.dtype.kind == "i" and len(y) and y.min() >= 0 and y.max() < len(y):
         present = np.bincount(y) > 0  # Linear time, where sorting would dominate a large linear fit.
         return np.flatnonzero(present).astype(y.dtype), (np.cumsum(present, dtype=np.int32) - 1)[y]
     classes, codes = np.unique(y, return_inverse=True)
@@ -92,9 +90,7 @@ def encode(y: Any, x: Any, name: str = "y", x_name: str = "x", num_classes: int 
             raise ValueError(f"{name} must hold integers when it is traced or spans hosts, got {y.dtype}.")
         codes = y.astype(jnp.int32)
         in_range = True if num_classes is None else (codes.min() >= 0) & (codes.max() < num_classes)
-        return Labels(
-            codes, None, num_classes, settings.require(in_range, f"{name} must lie in 0..num_classes-1.")
-        )
+        return Labels(codes, None, num_classes, settings.require(in_range, f"{name} must lie in 0..num_classes-1."))
     array = values(y, name)
     arrays.same_length(x, x_name, array, name)
     classes, codes = _unique(array)
@@ -133,9 +129,7 @@ def require_two_classes(codes: Any, name: str = "y") -> Any:
 
 def require_same_pairs(codes: Any, name: str = "y") -> None:
     if not _stays_on_device(codes) and np.bincount(codes).max() < 2:
-        raise ValueError(
-            f"{name} has {len(codes)} classes in {len(codes)} rows, so no two rows are the same class."
-        )
+        raise ValueError(f"{name} has {len(codes)} classes in {len(codes)} rows, so no two rows are the same class.")
 
 
 def same_flags(same: Any, x: Any, x_name: str) -> Any:

@@ -28,9 +28,7 @@ def _discriminants(x: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return directions / np.maximum(np.linalg.norm(directions, axis=0), 1e-300)
 
 
-def local_discriminants(
-    x: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator
-) -> np.ndarray:
+def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """Up to `count` unit vectors, as columns, from regions of a few sizes around k-means centres."""
     from scipy.cluster.vq import kmeans2
 
@@ -38,9 +36,7 @@ def local_discriminants(
     per_region = min(len(members) - 1, x.shape[1]) * len(_SCALES)
     seeds = x[random.choice(len(x), min(-(-count // per_region), len(x)), replace=False)]
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", message="One of the clusters is empty"
-        )  # It keeps its place, which is fine.
+        warnings.filterwarnings("ignore", message="One of the clusters is empty")  # It keeps its place, which is fine.
         centres = kmeans2(x, seeds, iter=_LLOYD_ROUNDS, minit="matrix")[0]
     norms, bases = np.sum(x**2, axis=1), []
     for centre in centres:

@@ -46,9 +46,7 @@ class Forest(FeatureMap):
         def add(total: Array, tree: Tree) -> tuple[Array, None]:
             return total + tree.leaves[leaf_of(tree.columns, tree.thresholds, x)], None
 
-        return lax.scan(
-            add, dot(jnp.asarray(x), self.linear), Tree(self.columns, self.thresholds, self.leaves)
-        )[0]
+        return lax.scan(add, dot(jnp.asarray(x), self.linear), Tree(self.columns, self.thresholds, self.leaves))[0]
 
 
 class Grower:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -112,9 +111,7 @@ def descend(
     **options: Any,
 ) -> Fit:
     """`rate` is the default optimiser's, relative to the operator's typical entry."""
-    descent = _training.minimize(
-        jax.device_put(problem), operator, plan, rate=rate * _typical_entry(operator), **options
-    )
+    descent = _training.minimize(problem, operator, plan, rate=rate * _typical_entry(operator), **options)
     features, weights, objective = _finish(problem, descent.weights)
     return Fit(
         examples.metric(features, weights),

@@ -16,7 +16,7 @@ from jaxml.baselines._neighborhoods import neighbors_by_class
 @jax.custom_jvp
 def _hinges(reach: Array, squares: Array) -> Array:
     """Σⱼ Σₗ [reach[i, j] - squares[i, l]]₊ for each i."""
-    return sum(jnp.maximum(each[:, None] - squares, 0) for each in reach.T).sum(axis=1)  # type: ignore[attr-defined]
+    return jnp.sum(sum(jnp.maximum(each[:, None] - squares, 0) for each in reach.T), axis=1)
 
 
 @_hinges.defjvp

@@ -40,6 +40,8 @@ def fit(
     rank: int | None = None,
     k: int = 3,
     push: float = 0.5,
+    max_steps: int = 5000,
+    tol: float = 0.02,
     standardize: bool | str = "auto",
     features: Callable[..., Array] | None = None,
     progress: bool | None = None,
@@ -47,7 +49,8 @@ def fit(
     """Start from LMNN's map and add `num_trees` trees, each fitted to the negative gradient of its loss.
 
     `learning_rate` multiplies the gradient of the loss summed over rows, and is halved whenever a
-    tree would raise the loss. Fitting needs the `trees` extra; the metric is plain arrays and does not.
+    tree would raise the loss. `max_steps` and `tol` are LMNN's. Fitting needs the `trees` extra; the
+    metric is plain arrays and does not.
 
     >>> x = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
     >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0), num_trees=3).history.shape
@@ -62,7 +65,16 @@ def fit(
     scaled = np.asarray(embed(examples.scaler, examples.x))
     grower = Grower(scaled, depth, settings.host_generator(key))
     start = lmnn.fit(
-        scaled, examples.codes, key=key, rank=rank, k=k, push=push, standardize=False, progress=progress
+        scaled,
+        examples.codes,
+        key=key,
+        rank=rank,
+        k=k,
+        push=push,
+        max_steps=max_steps,
+        tol=tol,
+        standardize=False,
+        progress=progress,
     )
     linear = np.asarray(start.metric.weights)
     row_loss = LargeMargin(*target_neighbors(examples, k), scaled.dtype.type(push))

@@ -18,6 +18,10 @@ from jaxml._result import Fit
 __all__ = ["fit"]
 
 
+_Components = tuple[Any, Array, Array, Array]
+"""The feature map, the matrix, the components' variances and the variance left out."""
+
+
 def _leading(matrix: Array, rank: int, size: Array) -> tuple[Array, Array, Array]:
     """The top eigenvalues and vectors, with those lost in rounding set to 0, and the sum of the rest."""
     values, vectors = jnp.linalg.eigh(matrix)
@@ -29,13 +33,13 @@ def _leading(matrix: Array, rank: int, size: Array) -> tuple[Array, Array, Array
 
 
 @compiled("rank")
-def _exact(kernel: Any, scaler: Any, x: Array, rank: int) -> tuple[Any, Array, Array]:
+def _exact(kernel: Any, scaler: Any, x: Array, rank: int) -> _Components:
     columns = _anchors.columns_at(kernel, scaler, x)
     gram = columns(columns.anchors)
     means = gram.mean(axis=0)
     values, vectors, rest = _leading(gram - means - means[:, None] + means.mean(), rank, jnp.trace(gram))
     weights = (vectors - vectors.mean(axis=0)) / jnp.sqrt(nonzero(values))
-    return chain(scaler, columns, Standardize(means, jnp.ones_like(means))), weights, rest / len(x)
+    return chain(scaler, columns, Standardize(means, jnp.ones_like(means))), weights, values / len(x), rest / len(x)
 
 
 def _scatter(shared: tuple[Basis, Array], counted: Array, x: Array) -> Array:
@@ -47,15 +51,16 @@ def _summed_columns(basis: Basis, counted: Array, x: Array) -> Array:
     return (basis.features(x) * counted[:, None]).sum(axis=0)
 
 
-def _anchored(basis: Basis, x: Any, rank: int) -> tuple[Any, Array, Array]:
+def _anchored(basis: Basis, x: Any, rank: int) -> _Components:
     assert basis.whitener is not None
     means = sum_rows(_summed_columns, basis, x, width=basis.width(x), least=1024) / len(x)
     origin = dot(basis.whitener, means)
     covariance = sum_rows(_scatter, (basis, origin), x, width=basis.width(x), least=1024) / len(x)
-    _, axes, rest = _leading(covariance, rank, jnp.trace(covariance))
+    variances, axes, rest = _leading(covariance, rank, jnp.trace(covariance))
     return (
         chain(basis.scaler, basis.columns, Standardize(means, jnp.ones_like(means))),
         basis.weights(axes),
+        variances,
         rest,
     )
 
@@ -65,8 +70,9 @@ def fit(
     y: Any = None,
     *,
     key: Array | None = None,
-    kernel: Callable[..., Array] = kernels.rbf,
+    kernel: Callable[..., Array] | None = kernels.rbf,
     rank: int | None = None,
+    whiten: bool = False,
     anchors: Any = None,
     standardize: bool | str = "auto",
     features: Callable[..., Array] | None = None,
@@ -77,7 +83,7 @@ def fit(
 
     The metric can be any learner's `features=`. `y` only sets its threshold, and `objective` is the
     variance left out. The default `rank` is Perrot and Habrard's: 4d for d < 5 columns, 3d up to 100,
-    then d, and at most the number of rows or anchors.
+    then d, and at most the number of rows or anchors. `whiten` gives each component variance 1.
 
     >>> fit(jnp.arange(20.0).reshape(10, 2), rank=3).metric(jnp.zeros((5, 2))).shape
     (5, 3)
@@ -97,12 +103,13 @@ def fit(
     examples = examples.with_width(sampled=anchors is not None)
     columns = _anchors.choose(examples, anchors, key, _anchors.NOMINAL_LAM, progress)
     if columns is None:
-        feature_map, weights, rest = _exact(
+        feature_map, weights, variances, rest = _exact(
             examples.kernel, examples.scaler, on_every_device(examples.x), rank
         )
     else:
-        feature_map, weights, rest = _anchored(
+        feature_map, weights, variances, rest = _anchored(
             _coordinates.anchored_basis(examples.scaler, columns), examples.x, rank
         )
+    weights = weights / jnp.sqrt(nonzero(variances)) if whiten else weights
     finite = settings.require(jnp.isfinite(rest), "kernel gives a Gram matrix that is not finite.")
     return Fit(examples.metric(feature_map, weights), rest, jnp.asarray(finite & examples.valid), None, None)

@@ -26,9 +26,7 @@ def objective(z: Array, y: Array, neighbors: Array, push: float = 0.5) -> Array:
     0.333...
     """
     neighbors = jnp.asarray(neighbors)
-    return _neighborhoods.mean_loss(
-        LargeMargin(neighbors, neighbors >= 0, push), jnp.asarray(z), jnp.asarray(y)
-    )
+    return _neighborhoods.mean_loss(LargeMargin(neighbors, neighbors >= 0, push), jnp.asarray(z), jnp.asarray(y))
 
 
 def fit(
@@ -68,6 +66,4 @@ def fit(
     coordinates, operator = _neighborhoods.space_for(examples, anchors, rank, key, progress)
     row_loss = LargeMargin(*target_neighbors(examples, k), examples.x.dtype.type(push))
     problem = _neighborhoods.Neighborhoods(coordinates, examples.codes, row_loss, draws)
-    return _neighborhoods.descend(
-        examples, problem, operator, plan, _RATE, name="LMNN", key=key, progress=progress
-    )
+    return _neighborhoods.descend(examples, problem, operator, plan, _RATE, name="LMNN", key=key, progress=progress)

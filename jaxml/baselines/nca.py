@@ -26,9 +26,7 @@ _FIRST_SQUARED_DISTANCE = 16.0
 @pytree
 class _SoftError:
     def __call__(self, z: Array, codes: Array, rows: Array) -> Array:
-        squares = jnp.where(
-            rows[:, None] == jnp.arange(len(z)), jnp.inf, distances.squared_euclidean(z[rows], z)
-        )
+        squares = jnp.where(rows[:, None] == jnp.arange(len(z)), jnp.inf, distances.squared_euclidean(z[rows], z))
         odds = jnp.exp(lax.stop_gradient(squares).min(axis=1, keepdims=True) - squares)
         return jnp.where(codes[rows, None] == codes, 0, odds).sum(axis=1) / odds.sum(axis=1)
 
@@ -82,6 +80,4 @@ def fit(
     coordinates, operator = _neighborhoods.space_for(examples, anchors, rank, key, progress)
     problem = _neighborhoods.Neighborhoods(coordinates, examples.codes, _SoftError(), draws)
     operator = _at_working_scale(coordinates, operator)
-    return _neighborhoods.descend(
-        examples, problem, operator, plan, _RATE, name="NCA", key=key, progress=progress
-    )
+    return _neighborhoods.descend(examples, problem, operator, plan, _RATE, name="NCA", key=key, progress=progress)

@@ -54,14 +54,10 @@ class _Triplets:
 
 def _hinges(shared: tuple[_Triplets, Array], counted: Array, rows: Array) -> Array:
     triplets, parameters = shared
-    weights = (
-        parameters if triplets.location is None else dot(triplets.location[rows], parameters)[:, None] ** 2
-    )
+    weights = parameters if triplets.location is None else dot(triplets.location[rows], parameters)[:, None] ** 2
 
     def squares(others: Array) -> Array:
-        return jnp.sum(
-            weights * (triplets.projections[rows, None] - triplets.projections[others[rows]]) ** 2, axis=-1
-        )
+        return jnp.sum(weights * (triplets.projections[rows, None] - triplets.projections[others[rows]]) ** 2, axis=-1)
 
     (friends, has_friend), (impostors, has_impostor) = triplets.friends, triplets.impostors
     exist = counted[:, None, None] & has_friend[rows, :, None] & has_impostor[rows, None]
@@ -115,8 +111,7 @@ def _fit_global(
         np.asarray(scaled), np.asarray(examples.codes), num_bases, settings.host_generator(key)
     ).astype(dtype)
     near = (
-        _neighborhoods.neighbors_by_class(scaled, examples.codes, *kind)
-        for kind in ((k, True), (impostors, False))
+        _neighborhoods.neighbors_by_class(scaled, examples.codes, *kind) for kind in ((k, True), (impostors, False))
     )
     triplets = _Triplets(dot(scaled, bases), next(near), next(near), jax.device_put(ridge), None, draws)
     even = _even_weights(triplets)
@@ -126,9 +121,7 @@ def _fit_global(
         "rate": _GLOBAL_RATE * even[0],
         "project": jax.nn.relu,
     }
-    return _Global(
-        examples, bases, triplets, plan, _training.minimize(triplets, even, plan, name="SCML", **options)
-    )
+    return _Global(examples, bases, triplets, plan, _training.minimize(triplets, even, plan, name="SCML", **options))
 
 
 def fit(

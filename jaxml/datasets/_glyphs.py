@@ -62,8 +62,6 @@ def glyphs(
             angle, zoom = 2 * np.pi * turn * rotate, 2 ** ((growth - 0.5) * scale)
             inverse = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) / zoom
             affine = np.column_stack([inverse, centroid - inverse.sum(axis=1) * side / 2]).ravel().tolist()
-            image = template.transform(
-                (side, side), Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR
-            )
+            image = template.transform((side, side), Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR)
             images.append(np.asarray(image.reduce(_OVERSAMPLING)))
     return np.stack(images), np.repeat(np.arange(len(characters)), per_class)

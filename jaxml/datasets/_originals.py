@@ -67,11 +67,9 @@ def _isolet(archive: Path) -> Arrays:
     with needs_extra("datasets"):
         from unlzw3 import unlzw
 
-    arrays = {}
+    arrays: Arrays = {}
     for part, name in (("train", "isolet1+2+3+4.data.Z"), ("test", "isolet5.data.Z")):
-        table = np.loadtxt(
-            io.BytesIO(unlzw(_member(archive, name).read())), np.float32, delimiter=",", ndmin=2
-        )
+        table = np.loadtxt(io.BytesIO(unlzw(_member(archive, name).read())), np.float32, delimiter=",", ndmin=2)
         arrays |= {f"x_{part}": table[:, :-1], f"y_{part}": table[:, -1].astype(int)}
     return arrays
 
@@ -80,10 +78,7 @@ def _grey_images(archive: Path, pattern: str, reduction: int = 1) -> tuple[np.nd
     with needs_extra("datasets"):
         from PIL import Image
 
-    found = [
-        (numbers, Image.open(file).convert("L").reduce(reduction))
-        for numbers, file in _members(archive, pattern)
-    ]
+    found = [(numbers, Image.open(file).convert("L").reduce(reduction)) for numbers, file in _members(archive, pattern)]
     return np.stack([np.asarray(image) for _, image in found]), np.array([numbers for numbers, _ in found])
 
 
@@ -110,9 +105,7 @@ ORIGINALS = {
     "svmguide1": Original((f"{_LIBSVM}/svmguide1", f"{_LIBSVM}/svmguide1.t"), _libsvm),
     "letter": Original((f"{_UCI}/59/letter+recognition.zip",), _letter),
     "isolet": Original((f"{_UCI}/54/isolet.zip",), _isolet),
-    "att_faces": Original(
-        ("https://www.cl.cam.ac.uk/research/dtg/attarchive/pub/data/att_faces.zip",), _faces
-    ),
+    "att_faces": Original(("https://www.cl.cam.ac.uk/research/dtg/attarchive/pub/data/att_faces.zip",), _faces),
     "coil100": Original(
         ("https://www.cs.columbia.edu/CAVE/databases/SLAM_coil-20_coil-100/coil-100/coil-100.zip",), _coil
     ),

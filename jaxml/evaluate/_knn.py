@@ -27,16 +27,12 @@ def _search(z_train: Any, z_test: Any, k: int, dissimilarity: Any) -> tuple[Arra
     if dissimilarity is None:
         gallery, *rest = embeddings(**named)
     else:
-        gallery, *rest = (
-            arrays.cast(z, arrays.float_type(z)) for z in map(arrays.rows, named.values(), named)
-        )
+        gallery, *rest = (arrays.cast(z, arrays.float_type(z)) for z in map(arrays.rows, named.values(), named))
     queries, excluded = (rest[0], None) if rest else (gallery, np.arange(len(gallery), dtype=np.int32))
     available = len(gallery) - (not rest)
     if settings.count(k, "k") > available:
         raise ValueError(f"k is {k}, but there are only {available} rows to choose from.")
-    require_memory(
-        24 * len(queries) * k, f"Listing {k} neighbours of {len(queries)} rows", "Pass a smaller k."
-    )
+    require_memory(24 * len(queries) * k, f"Listing {k} neighbours of {len(queries)} rows", "Pass a smaller k.")
     if dissimilarity is None:
         return nearest(queries, gallery, k, excluded)
     owner = getattr(dissimilarity, "__self__", None)
@@ -140,7 +136,5 @@ def one_shot_error(z: Any, y: Any, *, key: Array, trials: int = 100) -> float:
     labels.require_two_classes(codes)
     labels.require_same_pairs(codes)
     sizes, order = np.bincount(codes), np.argsort(codes, kind="stable")
-    errors = _one_shot_errors(
-        z, codes, order, sizes, settings.random_key(key), settings.count(trials, "trials")
-    )
+    errors = _one_shot_errors(z, codes, order, sizes, settings.random_key(key), settings.count(trials, "trials"))
     return mean(errors) / (len(z) - len(sizes))

@@ -54,9 +54,7 @@ def retrieval_scores(
     settings.not_traced("retrieval_scores", z_gallery, y_gallery, z_query, y_query)
     within = z_query is None
     gallery, queries = embeddings(z_gallery=z_gallery, z_query=z_gallery if within else z_query)
-    codes, wanted = labels.encode_together(
-        y_gallery, "y_gallery", y_gallery if within else y_query, "y_query"
-    )
+    codes, wanted = labels.encode_together(y_gallery, "y_gallery", y_gallery if within else y_query, "y_query")
     arrays.same_length(gallery, "z_gallery", codes, "y_gallery")
     arrays.same_length(queries, "z_query", wanted, "y_query")
     if settings.count(k, "k") > len(gallery) - within:
@@ -72,9 +70,7 @@ def retrieval_scores(
     for start in bar("retrieval", progress, range(0, len(scored), size)):
         rows = scored[start : start + size]
         padded = pad_rows(rows, size)
-        index = np.asarray(nearest(queries[padded], gallery, depth, padded if within else None)[1])[
-            : len(rows)
-        ]
+        index = np.asarray(nearest(queries[padded], gallery, depth, padded if within else None)[1])[: len(rows)]
         matches, r = codes[index] == wanted[rows, None], relevant[rows]
         found, early = matches[:, :k].sum(axis=1), matches & (ranks <= r[:, None])
         average_precision = (early * early.cumsum(axis=1) / ranks).sum(axis=1) / r

@@ -46,9 +46,7 @@ def _check(z: Any, y: Any, distances: Any, same: Any, both_kinds: bool = True) -
 
 
 def _count(listed: bool, values: Any, kinds: Any, progress: bool | None) -> _tally.Tally:
-    return (
-        _tally.of_listed(np.asarray(values), kinds) if listed else _tally.of_labelled(values, kinds, progress)
-    )
+    return _tally.of_listed(np.asarray(values), kinds) if listed else _tally.of_labelled(values, kinds, progress)
 
 
 def pair_auc(
@@ -76,9 +74,7 @@ def _curve(tally: _tally.Tally) -> RocCurve:
     # Midway between levels, unless they are neighbouring floats.
     between = np.maximum((levels[:-1] + levels[1:]) / 2, np.nextafter(levels[:-1], np.inf))
     thresholds = np.concatenate([[min(levels[0], 0)], between, [np.inf]])
-    rates = (
-        np.concatenate([[0], counts.cumsum() / counts.sum()]) for counts in (tally.different, tally.same)
-    )
+    rates = (np.concatenate([[0], counts.cumsum() / counts.sum()]) for counts in (tally.different, tally.same))
     return RocCurve(next(rates), next(rates), thresholds)
 
 
@@ -128,10 +124,7 @@ def calibrate_threshold(
     settings.not_traced("calibrate_threshold", z, y, distances, same)
     settings.choice(strategy, "strategy", ("accuracy", "f_beta"))
     beta = float(settings.number(beta, "beta")[0])
-    if (
-        false_accept_rate is not None
-        and settings.number(false_accept_rate, "false_accept_rate", zero_ok=True)[0] > 1
-    ):
+    if false_accept_rate is not None and settings.number(false_accept_rate, "false_accept_rate", zero_ok=True)[0] > 1:
         raise ValueError(f"false_accept_rate must be at most 1, got {false_accept_rate}.")
     listed, values, kinds = _check(z, y, distances, same)
     tally = _count(listed, values, kinds, progress)
@@ -158,9 +151,7 @@ def _balanced_risk(pairs: AllPairs, z: Array, threshold: Array) -> Array:
     return pairs.mean(_Mistakes(threshold**2), z)
 
 
-def pair_risk(
-    z: Any = None, y: Any = None, *, distances: Any = None, same: Any = None, threshold: Any = 1.0
-) -> float:
+def pair_risk(z: Any = None, y: Any = None, *, distances: Any = None, same: Any = None, threshold: Any = 1.0) -> float:
     """Maurer's risk: the share of pairs on the wrong side of `threshold`, or on it.
 
     From labels, same and different pairs weigh half each.

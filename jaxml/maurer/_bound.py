@@ -44,11 +44,7 @@ def risk_bound(fit: MaurerFit, *data: Any, delta: float = 0.05) -> Bound:
     norm = float(jnp.linalg.norm(fit.metric.spectrum().singular_values ** 2))
     inputs = before_kernel(fit.metric, x)
     diameter = (
-        float(
-            map_rows(
-                _farthest, (kernel_columns(fit.metric), inputs), inputs, width=len(inputs), least=256
-            ).max()
-        )
+        float(map_rows(_farthest, (kernel_columns(fit.metric), inputs), inputs, width=len(inputs), least=256).max())
         ** 0.5
     )
     violated = []

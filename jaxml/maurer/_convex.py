@@ -27,7 +27,7 @@ from jaxml.maurer._problem import MaurerFit
 @contextlib.contextmanager
 def _in_float64() -> Iterator[None]:
     """A gap near 1e-4 is a difference of sums that float32 cannot resolve. TPUs have no float64."""
-    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else jax.config.jax_default_device
+    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else jax.config.values["jax_default_device"]
     with jax.enable_x64(True), jax.default_device(device):
         yield
 
@@ -106,21 +106,17 @@ def solve_convex(
         precise = dataclasses.replace(examples, x=x, weights=weights)
         coordinates = _problem.coordinates_for(precise, terms, anchors, rescale, key, progress)
         _require_room(pairs, coordinates.dimension)
-        found = _semidefinite.solve(
-            _program(coordinates.at(), pairs, terms), method, tol, max_steps, progress
-        )
+        found = _semidefinite.solve(_program(coordinates.at(), pairs, terms), method, tol, max_steps, progress)
         feature_map, weights, objective = cast_floats(
             _problem.finish(_problem.PairProblem(coordinates, pairs, terms), found.operator), np.float64
-        )  # type: ignore[arg-type]
+        )
     gap = max(objective - found.lower_bound, 0.0)
     converged = gap <= tol * objective
     if not converged:
         message = f"solve_convex stopped at a relative gap of {gap / objective:.1e}: raise max_steps or tol."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     result = (feature_map, weights, objective, converged, found.history, np.int32(found.steps), terms, gap)
-    feature_map, weights, objective, converged, history, steps, terms, gap = jax.device_put(
-        cast_floats(result, dtype)
-    )
+    feature_map, weights, objective, converged, history, steps, terms, gap = jax.device_put(cast_floats(result, dtype))
     return MaurerFit(
         examples.metric(feature_map, weights, 1.0),
         objective,
@@ -167,7 +163,5 @@ def certify(
         penalty = terms.strength * getattr(regularizers, name)(jnp.diag(singular_values))
         objective = float(pairs.mean(terms, z) + penalty)
         bound = _semidefinite.solve(_program(points, pairs, terms), "lbfgs", *limits, progress).lower_bound
-    objective, gap = jax.device_put(
-        cast_floats((objective, max(objective - bound, 0.0)), fit.metric.weights.dtype)
-    )
+    objective, gap = jax.device_put(cast_floats((objective, max(objective - bound, 0.0)), fit.metric.weights.dtype))
     return dataclasses.replace(fit, objective=objective, gap=gap)

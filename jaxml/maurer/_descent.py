@@ -70,19 +70,13 @@ def _descend(
     batch_size = settings.count(batch_size, "batch_size", 2 if labelled else 1)
     whole = batch_size >= len(pairs)
     # The stopping rule compares means over chunks, which need enough pairs to be steady.
-    chunk = (
-        25
-        if whole
-        else max(25, _PAIRS_A_CHUNK // (batch_size * (batch_size - 1) // 2 if labelled else batch_size))
-    )
+    chunk = 25 if whole else max(25, _PAIRS_A_CHUNK // (batch_size * (batch_size - 1) // 2 if labelled else batch_size))
     tol = (1e-4 if whole else 2e-2) if tol is None else tol
     plan = _training.schedule(optimizer, 800 * chunk if max_steps is None else max_steps, tol, chunk)
 
     coordinates = _problem.coordinates_for(examples, terms, anchors, rescale, key, progress)
-    problem = jax.device_put(PairProblem(coordinates, pairs, terms, None if whole else batch_size))
-    operator, rate = first_operator(
-        coordinates, key, min(chosen_rank, coordinates.dimension) if rank is None else rank
-    )
+    problem = PairProblem(coordinates, pairs, terms, None if whole else batch_size)
+    operator, rate = first_operator(coordinates, key, min(chosen_rank, coordinates.dimension) if rank is None else rank)
     descent = _training.minimize(
         problem, operator, plan, name="Maurer", key=key, progress=progress, rate=rate, baseline=terms.ceiling
     )
@@ -153,8 +147,8 @@ def fit(
     )
     return _descend(
         examples, pairs, key=key, rank=rank, lam=lam, margin=margin, loss=loss, regularizer=regularizer,
-        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, anchors=anchors, rescale=rescale,
-        progress=progress,
+        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, anchors=anchors,
+        rescale=rescale, progress=progress,
     )  # fmt: skip
 
 
@@ -194,6 +188,6 @@ def fit_pairs(
     )
     return _descend(
         examples, pairs, key=key, rank=rank, lam=lam, margin=margin, loss=loss, regularizer=regularizer,
-        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, anchors=anchors, rescale=rescale,
-        progress=progress,
+        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, anchors=anchors,
+        rescale=rescale, progress=progress,
     )  # fmt: skip

@@ -48,18 +48,14 @@ class Terms:
         return self.strength * self.regularizer(operator)
 
 
-def check_terms(
-    lam: Any, num_examples: Any, margin: Any, loss: Any, regularizer: Any, dtype: Any
-) -> tuple[Terms, Any]:
+def check_terms(lam: Any, num_examples: Any, margin: Any, loss: Any, regularizer: Any, dtype: Any) -> tuple[Terms, Any]:
     margins = tuple(margin) if isinstance(margin, tuple | list) else (margin, margin)
     if len(margins) != 2:
         raise ValueError(f"margin must be one number, or two for (same, different); got {margin!r}.")
     lam, valid = settings.number(lam, "lam", dtype, zero_ok=True)
     (same, valid_same), (different, valid_different) = (settings.number(m, "margin", dtype) for m in margins)
     size = settings.number(num_examples, "num_examples", dtype)[0]
-    terms = Terms(
-        lam, size, (same, different), Function.of(loss, "loss"), Function.of(regularizer, "regularizer")
-    )
+    terms = Terms(lam, size, (same, different), Function.of(loss, "loss"), Function.of(regularizer, "regularizer"))
     return terms, valid & valid_same & valid_different
 
 
@@ -155,6 +151,4 @@ def step(
     >>> state
     State(weights=<2×2>, steps=1)
     """
-    return _step(
-        state, optimizer, *_prepare(state.weights, batch, lam, num_examples, margin, loss, regularizer)
-    )
+    return _step(state, optimizer, *_prepare(state.weights, batch, lam, num_examples, margin, loss, regularizer))

@@ -53,7 +53,7 @@ class PairProblem:
     def draws(self) -> int:
         return 0 if self.batch_size is None else self.pairs.draws(self.batch_size)
 
-    def loss(self, operator: Array, bits: Array) -> Array:
+    def loss(self, operator: Array, bits: Any = ()) -> Array:
         rows, pairs = self.pairs.batch(bits) if len(bits) else (None, self.pairs)
         return pairs.mean(self.terms, self.coordinates.embed(operator, rows)) + self.terms.penalty(operator)
 
@@ -80,9 +80,7 @@ def stack_pairs(xa: Any, xb: Any, same: Any, sample_weight: Any = None) -> tuple
     return x, ListedPairs(place, place + len(xa), same, weights / len(xa)), valid  # type: ignore[arg-type]
 
 
-def from_pairs(
-    xa: Any, xb: Any, same: Any, sample_weight: Any = None, **shared: Any
-) -> tuple[Examples, ListedPairs]:
+def from_pairs(xa: Any, xb: Any, same: Any, sample_weight: Any = None, **shared: Any) -> tuple[Examples, ListedPairs]:
     x, pairs, valid = stack_pairs(xa, xb, same, sample_weight)
     row_weights = None
     if sample_weight is not None and not is_traced(pairs):

@@ -109,9 +109,7 @@ def _proximal_root(program: Program, matrix: Array, step: Array) -> Array:
 
 
 @compiled()
-def _projection_round(
-    program: Program, operator: Array, alpha: Array, width: Array, variances: Array
-) -> Array:
+def _projection_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
     """Accelerated projected gradient steps on M, each as long as the curvature along it allows."""
 
     def one_step(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -122,7 +120,7 @@ def _projection_round(
         slopes = _slopes_at(violations_ahead, alpha, width)
         gradient = program.scatter(program.weights * slopes * program.slopes)
 
-        def attempt(trial: tuple[Array, ...]) -> tuple[Array, ...]:
+        def attempt(trial: Any) -> Any:
             step = trial[0] / 2
             root = _proximal_root(program, ahead - step * gradient, step)
             matrix, violations = dot(root, root.T), program.violations(root)
@@ -178,14 +176,15 @@ def solve(program: Program, method: str, tol: float, max_steps: int, progress: b
         )
 
     operator: Any = noise(size if method == "projection" else min(size, _FIRST_RANK))
-    alpha, width = np.asarray(program.slopes >= 0, np.float64), _WIDTHS[0]
-    best = np.zeros((size, 1))
-    upper, lower, history = float(_review(program, best, alpha, np.float64(width))[1]), 0.0, []  # type: ignore[arg-type]
+    alpha: Any = np.asarray(program.slopes >= 0, np.float64)
+    best, width = np.zeros((size, 1)), _WIDTHS[0]
+    history: list[float] = []
+    upper, lower = float(_review(program, best, alpha, np.float64(width))[1]), 0.0
     run_round = _lbfgs_round if method == "lbfgs" else _projection_round
     with bar("convex", progress, unit=" steps") as shown:
         while upper - lower > tol * upper and ROUND_STEPS * len(history) < max_steps:
-            operator = run_round(program, operator, alpha, np.float64(width), variances)  # type: ignore[arg-type]
-            alpha, value, bound = _review(program, operator, alpha, np.float64(width))  # type: ignore[arg-type,assignment]
+            operator = run_round(program, operator, alpha, np.float64(width), variances)
+            alpha, value, bound = _review(program, operator, alpha, np.float64(width))
             operator = np.asarray(operator)
             if value < upper:
                 best, upper = operator, float(value)

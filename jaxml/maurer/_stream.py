@@ -66,9 +66,7 @@ def _begin(
         first, _anchors.choose(first, anchors, key, terms.strength, False, exact_ok=False)
     )
     coordinates = _coordinates.to_unit_diameter(coordinates) if rescale else coordinates
-    operator, rate = _descent.first_operator(
-        coordinates, key, rank or min(chosen_rank, coordinates.dimension)
-    )
+    operator, rate = _descent.first_operator(coordinates, key, rank or min(chosen_rank, coordinates.dimension))
     training = _training.start(operator, optimizer or _training.UNIT_ADAM)
     empty = dataclasses.replace(coordinates, rows=None, cached=False)  # type: ignore[arg-type]
     return StreamState(training, first.front, empty, terms, rate, first.input_shape, True, optimizer is None)
@@ -90,12 +88,8 @@ def _padded(x: np.ndarray, pairs: Pairs) -> tuple[np.ndarray, Any]:
 def _step(state: StreamState, x: Array, pairs: Any, optimizer: Any) -> tuple[_training.State, Array]:
     problem = PairProblem(dataclasses.replace(state.coordinates, rows=x), pairs, state.terms)
     # The stream's length is unknown, so the default rate decays without a horizon.
-    rate = (
-        state.rate * (1 + state.training.steps.astype(x.dtype) / 50) ** -0.75 if optimizer is None else None
-    )
-    return _training.advance(
-        lambda operator: problem.loss(operator, ()), state.training, optimizer or _training.UNIT_ADAM, rate
-    )  # type: ignore[arg-type]
+    rate = state.rate * (1 + state.training.steps.astype(x.dtype) / 50) ** -0.75 if optimizer is None else None
+    return _training.advance(problem.loss, state.training, optimizer or _training.UNIT_ADAM, rate)
 
 
 def _with_settings(earlier: Terms | None, given: dict[str, Any], dtype: Any) -> Terms:
@@ -154,15 +148,11 @@ def fit_stream(
     }
     if optimizer is not None:
         _training.check_optimizer(optimizer)
-    if state is not None and (
-        not isinstance(state, StreamState) or state.default_optimizer != (optimizer is None)
-    ):
-        raise ValueError(
-            "state must be the .state of an earlier fit_stream, with the same optimizer= as then."
-        )
+    if state is not None and (not isinstance(state, StreamState) or state.default_optimizer != (optimizer is None)):
+        raise ValueError("state must be the .state of an earlier fit_stream, with the same optimizer= as then.")
     seen = float(state.terms.num_examples) if state is not None else 0.0
     recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)
-    history = []
+    history, contrasted = [], state is not None
     for number, batch in _streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", progress):
         with _streams.in_batch(number):
             x, pairs = _problem.check_batch(
@@ -189,22 +179,23 @@ def fit_stream(
                     terms=_with_settings(state.terms, given, dtype),
                     counts_rows=state.counts_rows and num_examples is None,
                 )
-            seen += len(pairs)
+            seen, contrasted = seen + len(pairs), contrasted or pairs.has_different
             if state.counts_rows:
                 state = dataclasses.replace(
                     state, terms=dataclasses.replace(state.terms, num_examples=np.asarray(seen, dtype))
                 )
-            rows, padded = _padded(
-                np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs
-            )
-            training, value = _step(state, rows, arrays.cast_floats(padded, dtype), optimizer)  # type: ignore[arg-type]
+            rows, padded = _padded(np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs)
+            training, value = _step(state, rows, arrays.cast_floats(padded, dtype), optimizer)
             state = dataclasses.replace(state, training=training)
             recent.append(float(value))
-            first = recent[0] if number == 0 else first
-            _training.require_stable(recent[-1], first, np.finfo(dtype).max / 4)
+            if number == 0:
+                first = recent[0]
+            _training.require_stable(recent[-1], first, state.terms.ceiling, ended=False)
             if number % _CHUNK == _CHUNK - 1:
                 history.append(np.mean(recent))
     assert state is not None
+    if not contrasted:
+        raise ValueError("Each batch has 1 class or only same pairs, and at least 2 classes must meet.")
     _training.require_stable(np.mean(recent), first, 10 * state.terms.ceiling)
     converged = len(history) > 1 and history[-2] - history[-1] <= _LEVEL * history[-1]
     feature_map, weights = state.coordinates.model(state.training.weights)

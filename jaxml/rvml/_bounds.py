@@ -36,13 +36,10 @@ def _consistency(fit: RVMLFit, x: Any, v: np.ndarray, delta: float, x_norm: Any,
     }
     given = {"x_norm": x_norm, "v_norm": v_norm}
     used = {
-        name: seen[name] if value is None else float(settings.number(value, name)[0])
-        for name, value in given.items()
+        name: seen[name] if value is None else float(settings.number(value, name)[0]) for name, value in given.items()
     }
     violated = [
-        f"a row has norm {seen[name]:.4g}, above {name}"
-        for name in used
-        if seen[name] > used[name] * (1 + 1e-5)
+        f"a row has norm {seen[name]:.4g}, above {name}" for name in used if seen[name] > used[name] * (1 + 1e-5)
     ]
     if not fit.converged:
         violated.append("the fit did not reach the optimum")
@@ -127,6 +124,4 @@ def pair_bound(
     constants = {"same_margin": float(margins[0]), "different_margin": float(margins[1]), "pair_risk": risk}
     terms = {name: 8 * term for name, term in base.terms.items()}
     # The zero map pays the margin on different pairs, and nothing on the others.
-    return Bound(
-        8 * base.value, terms, base.constants | constants, 8 * base.value >= float(margins[1]), base.violated
-    )
+    return Bound(8 * base.value, terms, base.constants | constants, 8 * base.value >= float(margins[1]), base.violated)

@@ -66,9 +66,7 @@ def _accuracy(z: Array, regular: Array, codes: Array, train: _Rows, held: _Rows)
 
 
 @compiled()
-def _dual_scores(
-    gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows
-) -> Array:
+def _dual_scores(gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows) -> Array:
     root, columns = jnp.sqrt(train.weights)[:, None], gram[:, train.index]
     block, v = root * columns[train.index] * root.T, root * targets.dense(gram.dtype)
 
@@ -158,9 +156,7 @@ def cross_validate(
         sample_weight=sample_weight,
     )
     dtype = examples.x.dtype
-    lams = np.sort(
-        [settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")]
-    )
+    lams = np.sort([settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")])
     fold_of = _assign_folds(folds, examples, key)
     weights = np.ones(len(fold_of), dtype) if examples.weights is None else np.asarray(examples.weights)
     masks = [fold_of == fold for fold in range(fold_of.max() + 1)]
@@ -177,9 +173,9 @@ def cross_validate(
         points = Targets(pad_rows(np.asarray(points.values), len(train[fold].index)), points.num_classes)
         arguments = (points, lams, examples.codes, train[fold], held[fold])
         if isinstance(form, Coordinates):
-            scores.append(_primal_scores((form, sum(grams[:fold] + grams[fold + 1 :])), *arguments))  # type: ignore[arg-type]
+            scores.append(_primal_scores((form, sum(grams[:fold] + grams[fold + 1 :])), *arguments))
         else:
-            scores.append(_dual_scores(form, *arguments))  # type: ignore[arg-type]
+            scores.append(_dual_scores(form, *arguments))
         valid &= bool(made)
     del form
     table = np.column_stack(scores)

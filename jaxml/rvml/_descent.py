@@ -46,9 +46,7 @@ def objective(weights: Array, batch: tuple[Array, Array], *, lam: ArrayLike) -> 
     )
 
 
-def init(
-    num_features: int, num_targets: int, optimizer: optax.GradientTransformation, dtype: Any = float
-) -> State:
+def init(num_features: int, num_targets: int, optimizer: optax.GradientTransformation, dtype: Any = float) -> State:
     """A state with weights of 0. The objective is convex, so no key is needed."""
     shape = settings.count(num_features, "num_features"), settings.count(num_targets, "num_targets")
     _training.check_optimizer(optimizer)
@@ -84,9 +82,7 @@ class Regression:
 
     def loss(self, operator: Array, bits: Any = ()) -> Array:
         rows = _training.pick(bits, len(self.v)) if len(bits) else slice(None)
-        errors = losses.squared(
-            self.coordinates.embed(operator, rows if len(bits) else None), self.v[rows]
-        ).sum(axis=1)
+        errors = losses.squared(self.coordinates.embed(operator, rows if len(bits) else None), self.v[rows]).sum(axis=1)
         return jnp.mean(
             errors if self.weights is None else errors * self.weights[rows]
         ) + self.lam * regularizers.trace(operator)
@@ -99,9 +95,7 @@ def _as_optimum_of(problem: Regression, operator: Array) -> Array:
 
 
 @_as_optimum_of.defjvp
-def _optimum_jvp(
-    primals: tuple[Regression, Array], tangents: tuple[Regression, Array]
-) -> tuple[Array, Array]:
+def _optimum_jvp(primals: tuple[Regression, Array], tangents: tuple[Regression, Array]) -> tuple[Array, Array]:
     def optimum(problem: Regression) -> Array:
         return solve_rows(problem.coordinates.at(), problem.v, problem.weights, problem.lam, "lu").weights
 
@@ -120,7 +114,7 @@ def descend(
     problem: Regression, plan: _training.Schedule, key: Array | None, progress: bool | None
 ) -> tuple[Any, Array, Array, Descent]:
     """The metric's feature map and matrix, the objective, and how the descent went."""
-    fixed = jax.device_put(lax.stop_gradient(problem))
+    fixed = lax.stop_gradient(problem)
     zero = jnp.zeros((problem.coordinates.dimension, problem.v.shape[1]), problem.v.dtype)
     descent = _training.minimize(
         fixed,

@@ -54,15 +54,13 @@ def closed_form(
     x, weights = examples.x, examples.weights
     if columns is not None or (examples.kernel is None and x.shape[1] <= len(x)):
         basis = (
-            Basis(examples.rough_scaler)
-            if columns is None
-            else _coordinates.anchored_basis(examples.scaler, columns)
+            Basis(examples.rough_scaler) if columns is None else _coordinates.anchored_basis(examples.scaler, columns)
         )
         statistics = _statistics.accumulate(basis, x, targets, weights, progress)
         features, solution, _ = _statistics.solve_in(basis, statistics, lam, examples.standardize, solver)
     else:
         rows = on_every_device((x, targets, weights))
-        features, solution = _solve_exact(examples.kernel, examples.scaler, *rows, lam, solver)  # type: ignore[call-arg]
+        features, solution = _solve_exact(examples.kernel, examples.scaler, *rows, lam, solver)
     converged = jnp.asarray(_solve.require_regular(solution.regular) & valid & examples.valid)
     return RVMLFit(
         examples.metric(features, solution.weights), solution.objective, converged, lam, None, targets.points
@@ -115,9 +113,7 @@ def fit(
         lam, valid = settings.number(lam, "lam", examples.x.dtype, zero_ok=True)
     plan = None if optimizer is None else _training.schedule(optimizer, max_steps, tol, chunk=100)
     if batch_size is not None and plan is None:
-        raise ValueError(
-            "batch_size needs optimizer=: the closed form takes no steps. For batches, see fit_stream."
-        )
+        raise ValueError("batch_size needs optimizer=: the closed form takes no steps. For batches, see fit_stream.")
     if batch_size is not None and settings.count(batch_size, "batch_size") < len(examples.x):
         draws, key = batch_size, settings.random_key(key, "batch_size=")
 
@@ -132,9 +128,7 @@ def fit(
         if plan is None:
             return closed_form(examples, points, columns, lam, valid & made, solver, progress)
     coordinates = _coordinates.in_basis(examples, columns)
-    problem = _descent.Regression(coordinates, points.dense(examples.x.dtype), examples.weights, lam, draws)  # type: ignore[arg-type]
+    problem = _descent.Regression(coordinates, points.dense(examples.x.dtype), examples.weights, lam, draws)
     feature_map, weights, value, descent = _descent.descend(problem, plan, key if draws else None, progress)
     converged = descent.converged & (valid & made & examples.valid)
-    return RVMLFit(
-        examples.metric(feature_map, weights), value, converged, lam, descent.history, points.points
-    )  # type: ignore[arg-type]
+    return RVMLFit(examples.metric(feature_map, weights), value, converged, lam, descent.history, points.points)

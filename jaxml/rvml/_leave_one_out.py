@@ -92,11 +92,7 @@ def _best_lam(scores: Path) -> Array:
 
 def choose_lam(examples: Examples, targets: Targets) -> Array:
     n, d = examples.x.shape
-    index = sample_index(
-        n, _LINEAR_SAMPLE_ROWS if examples.kernel is None and d < SAMPLE_ROWS else SAMPLE_ROWS
-    )
+    index = sample_index(n, _LINEAR_SAMPLE_ROWS if examples.kernel is None and d < SAMPLE_ROWS else SAMPLE_ROWS)
     sample = examples.take(index)
     codes = None if sample.labels is None else sample.codes
-    return _best_lam(
-        path(examples.kernel, examples.scaler, sample.x, targets.take(index), codes, sample.weights, n)
-    )
+    return _best_lam(path(examples.kernel, examples.scaler, sample.x, targets.take(index), codes, sample.weights, n))

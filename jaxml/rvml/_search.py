@@ -52,9 +52,7 @@ def _at_widths(examples: Examples, widths: Any) -> Iterator[Any]:
     kernel = examples.with_width(sampled=True).kernel
     assert isinstance(kernel, _kernel.BuiltInKernel)
     for width in widths:
-        yield dataclasses.replace(
-            kernel, parameters=kernel.parameters | {"gamma": kernel.parameters["gamma"] * width}
-        )
+        yield dataclasses.replace(kernel, parameters=kernel.parameters | {"gamma": kernel.parameters["gamma"] * width})
 
 
 def _trials(kernel: Any, scores: _leave_one_out.Path) -> list[Trial]:
@@ -72,6 +70,7 @@ def search(
     kernels: Sequence[_Kernel] | None = None,
     widths: Sequence[float] = (0.25, 1.0, 4.0, 16.0),
     targets: Any = "classes",
+    criterion: str | None = None,
     max_rows: int = SAMPLE_ROWS,
     anchors: Any = None,
     solver: str = "cholesky",
@@ -80,7 +79,7 @@ def search(
     sample_weight: Any = None,
     progress: bool | None = None,
 ) -> SearchedFit:
-    """Choose kernel, width and λ by leave-one-out 1-NN accuracy, then fit all the rows.
+    """Choose kernel, width and λ by their leave-one-out scores, then fit all the rows.
 
     The result adds `kernel`, `trials` and `rows_searched`.
 
@@ -88,6 +87,9 @@ def search(
         kernels: The candidates, with None for linear. By default linear, RBF, Laplacian and, for
             data with no negative entry, `hellinger_rbf`.
         widths: Factors on the `gamma` that a kernel takes from the data.
+        criterion: "error", the squared distance from the virtual point, or 1-NN "accuracy". The error
+            is less noisy and carries over from a sample, so it is the default. With transport points,
+            whose scale depends on the kernel's standardisation, the default is the accuracy.
         max_rows: Candidates are scored on a random sample of at most this many rows.
         anchors: For the final fit, which is exact without them.
 
@@ -98,12 +100,13 @@ def search(
     """
     settings.not_traced("search", x, y, key)
     key, y, max_rows = settings.random_key(key), labels.values(y), settings.count(max_rows, "max_rows", 2)
+    fixed_points = _targets.are_given(targets) or targets == "classes"
+    criterion = criterion or ("error" if fixed_points else "accuracy")
+    settings.choice(criterion, "criterion", ("error", "accuracy"))
     widths = [float(settings.number(width, "widths")[0]) for width in arrays.numbers(widths, "widths")]
     check = functools.partial(_fit.check, solver=solver, standardize=standardize, sample_weight=sample_weight)
     # An encoder runs once, not once a kernel.
-    outer = (
-        None if features is None else check(x, y, "classes", None, features=features, sample_weight=None)[0]
-    )
+    outer = None if features is None else check(x, y, "classes", None, features=features, sample_weight=None)[0]
     x = arrays.rows(x) if outer is None else outer.x
     if outer is not None and np.ndim(anchors):
         anchors = outer.admit(anchors, "anchors")
@@ -116,9 +119,7 @@ def search(
         ]
     if callable(kernels) or not len(kernels):
         raise ValueError("kernels must be a list of at least one kernel.")
-    families = [
-        check(x, y, targets, None if kernel is None else anchors, kernel=kernel) for kernel in kernels
-    ]
+    families = [check(x, y, targets, None if kernel is None else anchors, kernel=kernel) for kernel in kernels]
 
     n = len(families[0][0].x)
     index = np.sort(settings.host_generator(key).choice(n, min(n, max_rows), replace=False))
@@ -136,10 +137,8 @@ def search(
                 tried += [(trial, examples, rule, kernel) for trial in _trials(kernel, scores)]
                 shown.update()
         if not tried:
-            raise ValueError(
-                "No candidate could be scored: the kernels give Gram matrices that are not finite."
-            )
-        tried.sort(key=lambda entry: (-round(entry[0].accuracy, 6), entry[0].error))
+            raise ValueError("No candidate could be scored: the kernels give Gram matrices that are not finite.")
+        tried.sort(key=lambda entry: (-round(entry[0].accuracy, 6) * (criterion == "accuracy"), entry[0].error))
         winner, examples, rule, kernel = tried[0]
         examples, lam = dataclasses.replace(examples, kernel=kernel), np.asarray(winner.lam, examples.x.dtype)
         points, made = _targets.make(rule, examples)

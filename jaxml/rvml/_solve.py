@@ -25,6 +25,10 @@ class Solution(NamedTuple):
 
 def solve_system(gram: Array, right: Array, ridge: Array, solver: str) -> tuple[Array, Array]:
     """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular."""
+    # A positive ridge smaller than the rounding already in `gram` would leave the matrix indefinite.
+    rounding = len(gram) ** 0.5 * jnp.finfo(gram.dtype).eps
+    floor = 8 * rounding * lax.stop_gradient(jnp.diagonal(gram))
+    ridge = jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
     # Symmetric, so the transpose is free and is the column order that LAPACK wants.
     matrix = add_diagonal(gram, ridge).T
     # Rounding hides singularity from both factorisations. One step of inverse iteration exposes it.
@@ -34,7 +38,7 @@ def solve_system(gram: Array, right: Array, ridge: Array, solver: str) -> tuple[
     solved = jnp.linalg.solve(matrix, right) if solver == "lu" else cho_solve((cholesky(matrix), True), right)
     response = lax.stop_gradient(solved[:, -1] * scale)
     least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
-    regular = jnp.abs(least_eigenvalue) > 2 * len(gram) ** 0.5 * jnp.finfo(gram.dtype).eps
+    regular = jnp.abs(least_eigenvalue) > 2 * rounding
     return solved[:, :-1], regular & jnp.isfinite(solved).all()
 
 
@@ -76,7 +80,7 @@ def require_regular(regular: Array) -> Any:
     return settings.require(
         regular,
         "The system is singular to working precision, or overflows: raise lam. "
-        "A tiny lam needs independent columns or rows, and a kernel must be finite and positive semidefinite.",
+        "lam=0 needs independent columns, and a kernel must be finite and positive semidefinite.",
     )
 
 

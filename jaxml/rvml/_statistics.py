@@ -65,9 +65,7 @@ class Statistics:
     def merge(self, other: "Statistics") -> "Statistics":
         """The statistics of both sets of rows together."""
         if self._xv.shape != other._xv.shape:
-            raise ValueError(
-                f"Cannot merge statistics of (features, targets) {self._xv.shape} and {other._xv.shape}."
-            )
+            raise ValueError(f"Cannot merge statistics of (features, targets) {self._xv.shape} and {other._xv.shape}.")
         return _merge(self, other)
 
     def fit(self, lam: ArrayLike, *, standardize: bool = True, solver: str = "lu") -> RVMLFit:
@@ -88,9 +86,7 @@ class Statistics:
         )
 
     def __repr__(self) -> str:
-        return describe(
-            "Statistics", rows=self._count, features=self._xv.shape[-2], targets=self._xv.shape[-1]
-        )
+        return describe("Statistics", rows=self._count, features=self._xv.shape[-2], targets=self._xv.shape[-1])
 
 
 @compiled()
@@ -133,15 +129,11 @@ def _from_sums(origin: Array, sums: tuple[Array, ...]) -> Statistics:
     return Statistics(sums[0], Shift(origin, jnp.zeros_like(origin)), x, v, *second)
 
 
-def accumulate(
-    basis: Basis, x: Any, targets: Targets, weights: Any, progress: bool | None = False
-) -> Statistics:
+def accumulate(basis: Basis, x: Any, targets: Targets, weights: Any, progress: bool | None = False) -> Statistics:
     """The statistics of the coordinates of `x`."""
     origin = _origin(basis, take_rows(x, pad_rows(sample_index(len(x), _ORIGIN_ROWS), _ORIGIN_ROWS)))
     width = max(basis.width(x), targets.num_classes or 0)
-    sums = sum_rows(
-        _block_sums, (basis, origin), x, targets, weights, width=width, least=1024, progress=progress
-    )
+    sums = sum_rows(_block_sums, (basis, origin), x, targets, weights, width=width, least=1024, progress=progress)
     return _from_sums(origin, sums)
 
 

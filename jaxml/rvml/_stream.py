@@ -30,13 +30,9 @@ def _targets_of(y: Any, x: Any, num_classes: int | None, seen: dict[Any, int]) -
         if label not in seen:
             free = sorted(set(range(num_classes)) - set(seen.values()))
             if not free:
-                raise ValueError(
-                    f"y brings the classes to {num_classes + 1}, but num_classes is {num_classes}."
-                )
+                raise ValueError(f"y brings the classes to {num_classes + 1}, but num_classes is {num_classes}.")
             seen[label] = int(label) if label in free else free[0]
-    return Targets(
-        np.array([seen[label] for label in encoded.classes.tolist()], np.int32)[encoded.codes], num_classes
-    )
+    return Targets(np.array([seen[label] for label in encoded.classes.tolist()], np.int32)[encoded.codes], num_classes)
 
 
 def _basis_from(first: Examples, anchors: Any, key: Any, lam: Any, progress: bool | None) -> Basis:
@@ -85,13 +81,9 @@ def fit_stream(
     ):
         with _streams.in_batch(number):
             if num_classes is None and np.ndim(y) < 2:
-                raise ValueError(
-                    "y is a vector: pass num_classes= if it holds labels, or make it a column of targets."
-                )
+                raise ValueError("y is a vector: pass num_classes= if it holds labels, or make it a column of targets.")
             if total is None:
-                first = _examples.check(
-                    x, kernel=kernel, standardize=standardize, features=features, labelled=False
-                )
+                first = _examples.check(x, kernel=kernel, standardize=standardize, features=features, labelled=False)
                 basis = _basis_from(first, anchors, key, lam, progress)
             x = first.x if total is None else first.admit(x, "x")
             frequencies = arrays.frequencies(weights[0], x) if weights else None

@@ -22,11 +22,7 @@ class Targets:
     num_classes: int | None = static(default=None)
 
     def dense(self, dtype: Any) -> Array:
-        return (
-            self.values
-            if self.num_classes is None
-            else jax.nn.one_hot(self.values, self.num_classes, dtype=dtype)
-        )
+        return self.values if self.num_classes is None else jax.nn.one_hot(self.values, self.num_classes, dtype=dtype)
 
     def take(self, index: Any) -> "Targets":
         return Targets(take_rows(self.values, index), self.num_classes)

@@ -36,12 +36,11 @@ class MetricEstimator(BaseEstimator):
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's arguments unchanged, as `clone` requires."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
 
     def _learn(self, *data: Any, **extra: Any) -> Self:
-        options = {
-            name: value for name, value in self.get_params(deep=False).items() if value is not None
-        } | extra
+        options = {name: value for name, value in self.get_params(deep=False).items() if value is not None} | extra
         seed = check_random_state(options.pop("random_state", None)).randint(2**31 - 1)
         if isinstance(options.get("kernel"), str):
             settings.choice(options["kernel"], "kernel", kernels.__all__)
@@ -123,9 +122,7 @@ class EmbeddingMethods:
     ) -> Self:
         """Set the threshold from held-out pairs. See `evaluate.calibrate_threshold`."""
         options: dict[str, Any] = {"strategy": strategy, "beta": beta, "false_accept_rate": false_accept_rate}
-        return self.set_threshold(
-            evaluate.calibrate_threshold(distances=self.pair_distance(pairs), same=y, **options)
-        )
+        return self.set_threshold(evaluate.calibrate_threshold(distances=self.pair_distance(pairs), same=y, **options))
 
 
 class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MetricEstimator):

@@ -1,0 +1,97 @@
+"""Time jaxml beside its peers, at one float type and with each side's quality. Keep the machine idle."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+
+# This process only prepares data, and must leave an accelerator's memory to the workers.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+from benchmarks import harness
+from benchmarks.speed.rows import ROWS
+
+
+def in_new_process(module, job, path, threads=0, python=sys.executable, timeout=None):
+    command = [python, "-m", "benchmarks.speed.worker", module, job, str(path), str(threads)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=Path(__file__).parents[2])
+    if done.returncode:
+        raise SystemExit(f"{module}.{job} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def peer_at_its_best(job, path, python):
+    """With all cores and with one. The second try is cut off once it can no longer win."""
+    first, second = (1, os.cpu_count()) if job == "printed_loop" else (os.cpu_count(), 1)
+    best = in_new_process("peers", job, path, first, python)
+    try:
+        other = in_new_process(
+            "peers",
+            job,
+            path,
+            second,
+            python,
+            timeout=best["warm"] + 50 if best["warm"] < 8 else best["warm"] + 15,
+        )
+    except subprocess.TimeoutExpired:
+        return best
+    return min(best, other, key=lambda record: record["warm"])
+
+
+def describe(row, ours, peer, rate):
+    share = f"{row.operations / ours['warm'] / rate:.0%}" if row.operations else ""
+    own = [row.title, f"{ours['first']:.3g}", f"{ours['warm']:.3g}"]
+    if peer is None:
+        return [*own, f"{row.quality} {ours['quality']:.4g}", f"{ours['peak_gb']:.2f}", share]
+    ratio, digits = peer["warm"] / ours[row.clock], 7 if row.quality == "area" else 4
+    verdict = f"**{ratio:.3g}×**" + " cold" * (row.clock == "first")
+    goal = "" if row.goal is None else f"{row.goal}×" + " missed" * (ratio < row.goal)
+    quality = f"{row.quality} {ours['quality']:.{digits}g} / {peer['quality']:.{digits}g}"
+    theirs = f"{row.peer_title} ({peer['threads']}): {peer['warm']:.3g}"
+    return [*own, theirs, verdict, goal, quality, f"{ours['peak_gb']:.2f} / {peer['peak_gb']:.2f}", share]
+
+
+def main():
+    arguments = harness.parser(__doc__)
+    arguments.add_argument("--rows", nargs="+", choices=ROWS)
+    arguments.add_argument("--metric-learn-python", help="a Python with metric-learn 0.7.0 and scikit-learn 1.7.2")
+    options = arguments.parse_args()
+    results, compared, alone = harness.Results("speed", options), [], []
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder) / "data.npz")
+        product = results.measure("matrix_product", in_new_process, "ours", "matrix_product", path)
+        rate = product["quality"] / product["warm"]
+        for name in tqdm(options.rows or (["linear"] if options.quick else ROWS), leave=False, disable=None):
+            row = ROWS[name]
+            python = options.metric_learn_python if row.peer_title == "metric-learn" else sys.executable
+            if python is None:
+                print(f"Skipping {name}: it needs --metric-learn-python.")
+                continue
+            np.savez(path, **row.data())
+            ours = results.measure(f"{name}/ours", in_new_process, "ours", row.ours, path)
+            # Both Maurer rows face the same run of the loop.
+            peer = row.peer and results.measure(
+                f"{name.removesuffix('-defaults')}/peer", peer_at_its_best, row.peer, path, python
+            )
+            (compared if peer else alone).append(describe(row, ours, peer, rate))
+    print(f"{results.content['machine']}, float32 matrix products at {rate / 1e9:.0f} GFLOP/s\n")
+    times, use = ["Job", "First call (s)", "Warm (s)"], "Share of product rate"
+    header = [
+        *times,
+        "Peer (threads): s",
+        "Ratio",
+        "Goal",
+        "Quality, jaxml / peer",
+        "Peak GB, jaxml / peer",
+        use,
+    ]
+    print(harness.table(header, compared), harness.table([*times, "Quality", "Peak GB", use], alone), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""The peers' side of each row. Imports are inside the jobs, since metric-learn has an environment of its own."""
+
+import functools
+
+import numpy as np
+import scipy.linalg
+from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+from sklearn.metrics.pairwise import euclidean_distances, rbf_kernel
+from sklearn.neighbors import KNeighborsClassifier, NeighborhoodComponentsAnalysis
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import normalize
+
+
+def accuracy(x, y, x_test, y_test, method="predict"):
+    def score(model):
+        embed = getattr(model, method)
+        return 100 * KNeighborsClassifier(1).fit(embed(x), y).score(embed(x_test), y_test)
+
+    return score
+
+
+def class_points(y):
+    return (y[:, None] == np.unique(y)).astype(np.float32)
+
+
+def printed_loop(x, y, steps):
+    """Maurer's printed algorithm, tuned: float32, pairs drawn ahead, in-place BLAS, the regulariser every 100 steps."""
+    n, theta, strength, random = len(x), 0.01, 0.005 / np.sqrt(len(x)), np.random.default_rng(0)
+    same = y[:, None] == y
+    kinds = [np.argwhere(kind) for kind in (~same, same & ~np.eye(n, dtype=bool))]
+    pairs = (
+        np.stack([kind[random.integers(len(kind), size=steps // 2)] for kind in kinds], axis=1)
+        .reshape(-1, 100, 2)
+        .tolist()
+    )
+    gemv, ger = scipy.linalg.blas.sgemv, scipy.linalg.blas.sger
+
+    def run():
+        gram = 0.5 * rbf_kernel(normalize(x.reshape(n, -1).astype(np.float32)), gamma=4) + np.float32(1e-5) * np.eye(
+            n, dtype=np.float32
+        )
+        points = np.ascontiguousarray(scipy.linalg.cholesky(gram, lower=True, check_finite=False))
+        v = np.asfortranarray(0.01 * np.random.default_rng(1).standard_normal((100, n), np.float32))
+        for hundred in pairs:
+            for index, (i, j) in enumerate(hundred):
+                # The factor is triangular, so columns past the later row are 0.
+                end, r = max(i, j) + 1, 2 * (index % 2) - 1
+                delta, part = points[i, :end] - points[j, :end], v[:, :end]
+                a = gemv(1.0, part, delta)
+                if r * (1 - a @ a) < 1:
+                    ger(-theta * r, a, delta, a=part, overwrite_a=True)
+            small = v @ v.T
+            v -= (v.T @ (np.float32(200 * theta * strength / np.linalg.norm(small)) * small)).T
+        return points, v
+
+    def objective(result):
+        points, v = result
+        squares = euclidean_distances(points @ v.T, squared=True)
+        return (
+            squares[tuple(kinds[1].T)].mean() + np.maximum(2 - squares[~same], 0).mean()
+        ) / 2 + strength * np.linalg.norm(v @ v.T)
+
+    return run, objective
+
+
+def convex(xa, xb, same):
+    """CVXPY's interior-point solver, stopped at the same relative gap."""
+    import cvxpy as cp
+
+    def run():
+        matrix, delta = cp.Variable((xa.shape[1],) * 2, PSD=True), xa - xb
+        t = cp.multiply(2.0 * same - 1, 1 - cp.sum(cp.multiply(delta @ matrix, delta), axis=1))
+        cost = cp.mean(cp.pos(1 - t)) + 0.005 / np.sqrt(len(same)) * cp.norm(matrix, "fro")
+        return cp.Problem(cp.Minimize(cost)).solve(cp.CLARABEL, tol_gap_rel=1e-3, tol_gap_abs=1e-4, tol_feas=1e-3)
+
+    return run, float
+
+
+def kernel_ridge(x, y, x_test, y_test, gamma):
+    model = KernelRidge(alpha=1e-5 * len(x), kernel="rbf", gamma=float(gamma))
+    return lambda: model.fit(x, class_points(y)), accuracy(x, y, x_test, y_test)
+
+
+def nystroem(x, y, x_test, y_test, gamma):
+    model = make_pipeline(
+        Nystroem(gamma=float(gamma), n_components=1000, random_state=0),
+        Ridge(1e-5 * len(x), fit_intercept=False, copy_X=False),
+    )
+    return lambda: model.fit(x, class_points(y)), accuracy(x, y, x_test, y_test)
+
+
+def ridge(x, y):
+    v = class_points(y)
+    return lambda: Ridge(1e-3 * len(x)).fit(x, v), accuracy(x[:5000], y[:5000], x[-5000:], y[-5000:])
+
+
+def cross_validate(x, y, gamma, **_):
+    """The Gram matrix is computed once, not once a fit."""
+
+    def run():
+        gram, v, lams = rbf_kernel(x, gamma=float(gamma)), class_points(y), 10.0 ** np.arange(-5, 2)
+        scores = np.zeros((7, 5))
+        for fold in range(5):
+            train = np.arange(len(x)) % 5 != fold
+            columns = gram[:, train]
+            block = columns[train]
+            for row, lam in enumerate(lams):
+                z = (
+                    KernelRidge(alpha=float(lam * train.sum()), kernel="precomputed")
+                    .fit(block, v[train])
+                    .predict(columns)
+                )
+                scores[row, fold] = KNeighborsClassifier(1).fit(z[train], y[train]).score(z[~train], y[~train])
+        KernelRidge(alpha=float(lams[scores.mean(axis=1).argmax()] * len(x)), kernel="precomputed").fit(gram, v)
+        return scores
+
+    return run, lambda scores: 100 * scores.mean(axis=1).max()
+
+
+def transport(x, y, landmarks):
+    import ot
+
+    def run():
+        a, b = (np.full(len(each), 1 / len(each), np.float32) for each in (x, landmarks))
+        return ot.da.sinkhorn_lpl1_mm(a, y, b, euclidean_distances(x, landmarks), 2.0, 10.0)
+
+    return run, lambda plan: sum(
+        np.abs(plan.sum(axis=1 - axis, dtype=float) - 1 / plan.shape[axis]).sum() for axis in (0, 1)
+    )
+
+
+def nearest(x, y, x_test, y_test, **_):
+    model = KNeighborsClassifier(1, algorithm="brute")
+    return lambda: y[
+        model.fit(x, y).kneighbors(x_test, return_distance=False)[:, 0]
+    ], lambda found: 100 * np.mean(found == y_test)
+
+
+def faiss_nearest(x, y, x_test, y_test, **_):
+    import faiss
+
+    return lambda: y[faiss.knn(x_test, x, 1)[1][:, 0]], lambda found: 100 * np.mean(found == y_test)
+
+
+def pair_auc(x, y):
+    from scipy.spatial.distance import pdist
+
+    return lambda: roc_auc_score(pdist(y[:, None]) == 0, -pdist(x, "sqeuclidean").astype(np.float32)), float
+
+
+def nca(x, y, x_test, y_test, **_):
+    return lambda: NeighborhoodComponentsAnalysis(random_state=0).fit(x, y), accuracy(x, y, x_test, y_test, "transform")
+
+
+def _metric_learn(name, x, y, x_test, y_test, **_):
+    import metric_learn
+
+    return lambda: getattr(metric_learn, name)(random_state=0).fit(x, y), accuracy(x, y, x_test, y_test, "transform")
+
+
+lmnn = functools.partial(_metric_learn, "LMNN")
+scml = functools.partial(_metric_learn, "SCML_Supervised")

@@ -1,0 +1,157 @@
+"""Scores against scikit-learn, SciPy and plain loops, ties included."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist, pdist
+from sklearn import metrics
+from sklearn.neighbors import KNeighborsClassifier
+
+from jaxml import distances, evaluate
+from tests.helpers import KEY, assert_close, blobs
+
+seeds = st.integers(0, 2**20)
+
+
+def on_a_grid(n, d, seed, levels=3):
+    random = np.random.default_rng(seed)
+    y = random.integers(3, size=n)
+    return (random.integers(levels, size=(n, d)) + y[:, None] * (np.arange(d) == 0)).astype(np.float32), y
+
+
+def all_pairs(z, y):
+    return pdist(z), pdist(y[:, None]) == 0
+
+
+@pytest.mark.parametrize(("n", "d", "k"), [(50, 2, 1), (50, 6, 50), (1500, 6, 1), (1500, 6, 4)])
+@given(seed=seeds)
+def test_search_is_exact_and_ties_go_to_the_earlier_row(n, d, k, seed):
+    gallery, queries = on_a_grid(n, d, seed)[0], on_a_grid(40, d, seed + 1)[0]
+    found, index = evaluate.knn_search(gallery, queries, k)
+    np.testing.assert_array_equal(index, np.argsort(cdist(queries, gallery), kind="stable")[:, :k])
+    assert_close(found + 1, np.sort(cdist(queries, gallery))[:, :k] + 1, 1e-6)
+
+
+def test_search_resolves_tight_clusters_far_apart_and_far_from_the_origin():
+    random = np.random.default_rng(0)
+    z = (1000 * np.eye(6)[np.arange(1500) % 6] + 0.01 * random.standard_normal((1500, 6))).astype(np.float32)
+    expected = np.argmin(cdist(z, z) + 1e9 * np.eye(1500), axis=1)
+    np.testing.assert_array_equal(evaluate.knn_search(z)[1][:, 0], expected)
+    np.testing.assert_array_equal(evaluate.knn_search(z.astype(float) + 2**26)[1][:, 0], expected)
+
+
+@pytest.mark.parametrize("k", [1, 4])
+def test_prediction_equals_scikit_learn_in_the_users_labels_with_tied_votes(k):
+    (x, y), (x_test, y_test) = blobs(), blobs(seed=1)
+    for classes in (np.array(["z", "a", "m"]), np.array([1, 2**32 + 1, -5])):
+        reference = KNeighborsClassifier(k).fit(x, classes[y])
+        np.testing.assert_array_equal(evaluate.knn_predict(x, classes[y], x_test, k), reference.predict(x_test))
+        assert evaluate.knn_accuracy(x, classes[y], x_test, classes[y_test], k) == reference.score(
+            x_test, classes[y_test]
+        )
+    manhattan = KNeighborsClassifier(k, metric="manhattan").fit(x, y)
+    np.testing.assert_array_equal(
+        evaluate.knn_predict(x, y, x_test, k, dissimilarity=distances.manhattan), manhattan.predict(x_test)
+    )
+
+
+@given(seed=seeds)
+def test_roc_equals_scikit_learn_with_ties(seed):
+    z, y = on_a_grid(300, 5, seed)
+    values, same = all_pairs(z, y)
+    expected = metrics.roc_curve(same, -values, drop_intermediate=False)
+    for pairs in ({"z": z, "y": y}, {"distances": values, "same": 2 * same - 1}):
+        curve = evaluate.roc_curve(**pairs)
+        assert evaluate.pair_auc(**pairs) == pytest.approx(metrics.roc_auc_score(same, -values), abs=1e-12)
+        assert_close(curve[:2], expected[:2], 1e-12)
+        assert_close(curve.true_accept_rate, [np.mean(values[same] < level) for level in curve.thresholds], 1e-12)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_binned_roc_area_is_within_1e_6(tied):
+    z, y = on_a_grid(2100, 5, 0) if tied else blobs(2100)
+    values, same = all_pairs(z, y)
+    assert evaluate.pair_auc(z, y) == pytest.approx(metrics.roc_auc_score(same, -values), abs=1e-6)
+
+
+@given(seed=seeds)
+def test_calibration_equals_trying_every_threshold(seed):
+    values, same = all_pairs(*on_a_grid(20, 3, seed))
+    candidates = np.append(np.unique(values), np.inf)
+    for options, score in [
+        ({}, lambda accepted: np.mean(accepted == same)),
+        (
+            {"strategy": "f_beta", "beta": 2.0},
+            lambda accepted: 5 * np.sum(accepted & same) / (4 * same.sum() + accepted.sum()),
+        ),
+        (
+            {"false_accept_rate": 0.2},
+            lambda accepted: accepted.sum() if accepted[~same].mean() <= 0.2 else -1,
+        ),
+    ]:
+        threshold = evaluate.calibrate_threshold(distances=values, same=same, **options)
+        assert score(values < threshold) == pytest.approx(max(score(values < each) for each in candidates))
+
+
+def test_equal_error_rate_and_pair_risk():
+    z, y = blobs()
+    values, same = all_pairs(z, y)
+    rates = np.array([(np.mean(values[~same] < level), np.mean(values[same] >= level)) for level in values])
+    assert evaluate.equal_error_rate(z, y) == pytest.approx(
+        rates[np.argmin(abs(rates[:, 0] - rates[:, 1]))].mean(), abs=2e-3
+    )
+    z, y = on_a_grid(60, 2, 0)
+    values, same = all_pairs(z, y)
+    wrong = np.where(same, 1, -1) * (1 - values**2) <= 0
+    assert evaluate.pair_risk(z, y) == pytest.approx((wrong[same].mean() + wrong[~same].mean()) / 2, rel=1e-5)
+    assert evaluate.pair_risk(distances=values, same=same) == wrong.mean()
+
+
+def test_one_shot_error_equals_the_mean_over_all_draws():
+    z, y = blobs(10)[0], np.array([0, 0, 0, 0, 1, 1, 1, 2, 2, 3])
+    errors = []
+    for shots in itertools.product(*(np.flatnonzero(y == code) for code in range(4))):
+        errors.append(np.delete(np.argmin(cdist(z, z[list(shots)]), axis=1) != y, shots).mean())
+    assert evaluate.one_shot_error(z, y, key=KEY, trials=4000) == pytest.approx(np.mean(errors), abs=0.01)
+
+
+@pytest.mark.parametrize("within", [True, False])
+def test_retrieval_equals_a_loop_and_counts_missing_classes(within):
+    (z, y), (queries, wanted) = blobs(), blobs(seed=1)
+    y[0], wanted[:2] = 7, 9
+    queries, wanted, rows = (z, y, []) if within else (queries, wanted, [])
+    for index, (query, label) in enumerate(zip(queries, wanted, strict=True)):
+        order = [row for row in np.argsort(cdist([query], z)[0]) if not (within and row == index)]
+        matches = y[order] == label
+        if r := matches.sum():
+            precisions = [matches[: rank + 1].mean() for rank in range(r) if matches[rank]]
+            rows.append(
+                [
+                    matches[:5].mean(),
+                    matches[:5].sum() / r,
+                    matches[:5].any(),
+                    matches[:r].mean(),
+                    sum(precisions) / r,
+                ]
+            )
+    scores = evaluate.retrieval_scores(z, y, *(() if within else (queries, wanted)), k=5)
+    assert_close(scores[:5], np.mean(rows, axis=0), 1e-12)
+    assert scores.skipped == (1 if within else 2)
+
+
+def test_bad_input_is_named():
+    z, y = blobs()
+    for call, message in [
+        (lambda: evaluate.knn_accuracy(z, y, z[:, :4], y), "z_test has 4 features but z_train has 5"),
+        (lambda: evaluate.knn_accuracy(z, y[1:], z, y), "z_train has 60 rows but y_train has 59"),
+        (lambda: evaluate.knn_accuracy(z, y, z, y.astype(str)), "both be text"),
+        (lambda: evaluate.knn_search(z, z, 61), "k is 61.*only 60"),
+        (lambda: evaluate.pair_auc(z, 0 * y), "1 class"),
+        (lambda: evaluate.pair_auc(z, np.arange(60)), "no two rows"),
+        (lambda: evaluate.pair_auc(z * np.nan, y), "z has NaN at row 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

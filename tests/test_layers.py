@@ -1,0 +1,47 @@
+"""Imports point only downwards, and the public names are the documented ones."""
+
+import ast
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MATHEMATICS = {"distances", "kernels", "losses", "regularizers", "_numerics", "_pytree", "_widths"}
+LEARNERS = {"baselines", "maurer", "rvml"}
+EDGES = {"__init__", "_saving", "datasets", "demo", "plot", "sklearn"}
+SOURCES = sorted((ROOT / "jaxml").rglob("*.py"))
+
+
+def layer(part):
+    return 0 if part in MATHEMATICS else 2 if part in LEARNERS else 3 if part in EDGES else 1
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_imports_point_downwards(path):
+    own = path.relative_to(ROOT / "jaxml").parts[0].removesuffix(".py")
+    for package, *rest in imports(path):
+        assert own in EDGES or package not in ("sklearn", "matplotlib", "PIL")
+        if package == "jaxml":
+            other = rest[0] if rest else "__init__"
+            assert layer(other) <= layer(own)
+            assert other == own or not {own, other} <= LEARNERS
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for path in SOURCES:
+        parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
+        if not any(part.startswith("_") for part in parts):
+            for name in importlib.import_module(".".join(parts)).__all__:
+                assert re.search(rf"[`.]{name}[`(.]", reference), (path, name)

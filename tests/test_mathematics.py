@@ -1,0 +1,108 @@
+"""Distances, kernels, losses and regularisers."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.spatial.distance import cdist
+from sklearn.metrics import pairwise
+from sklearn.preprocessing import normalize
+
+from jaxml import distances, kernels, losses, regularizers
+from jaxml._numerics import lower_dot, outer_gram
+from tests.helpers import assert_close, blobs, paper_gamma
+
+A, B = np.abs(blobs(7)[0]), np.abs(blobs(9, seed=1)[0])
+ROOTS = [np.sqrt(normalize(each, "l1")) for each in (A, B)]
+matrices = arrays(np.float32, (7, 5), elements=st.integers(-800, 800).map(lambda value: value / 8))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (kernels.linear, pairwise.linear_kernel(A, B)),
+        (
+            functools.partial(kernels.polynomial, gamma=0.1, degree=2, coef0=3),
+            pairwise.polynomial_kernel(A, B, 2, 0.1, 3),
+        ),
+        (functools.partial(kernels.rbf, gamma=0.03), pairwise.rbf_kernel(A, B, 0.03)),
+        (kernels.rbf, pairwise.rbf_kernel(A, B, paper_gamma(B))),
+        (kernels.laplacian, pairwise.laplacian_kernel(A, B, 1 / cdist(B, B, "cityblock").mean())),
+        (kernels.normalized_rbf, pairwise.rbf_kernel(normalize(A), normalize(B), 4) / 2),
+        (kernels.hellinger_rbf, pairwise.rbf_kernel(*ROOTS, paper_gamma(ROOTS[1]))),
+    ],
+)
+def test_kernels_equal_scikit_learn(kernel, expected):
+    assert_close(kernel(A, B), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", kernels.__all__)
+@given(x=matrices)
+def test_gram_matrices_are_semidefinite_with_finite_gradients(name, x):
+    gram, gradient = _gram_and_gradient(getattr(kernels, name), x)
+    assert np.linalg.eigvalsh(np.asarray(gram, float)).min() >= -1e-5 * max(gram.max(), 1)
+    assert np.isfinite(gradient).all()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gram_and_gradient(kernel, x):
+    return kernel(x, x), jax.grad(lambda x: kernel(x, x).sum())(x)
+
+
+class TestDistances(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_equal_scipy_far_from_the_origin(self):
+        a, b = np.round(A) + 10_000, np.round(B) + 10_000
+        for function, name in (
+            (distances.squared_euclidean, "sqeuclidean"),
+            (distances.euclidean, "euclidean"),
+            (distances.manhattan, "cityblock"),
+        ):
+            assert_close(self.variant(function)(a, b), cdist(a, b, name), 1e-6)
+
+    def test_integers_do_not_wrap_around(self):
+        assert distances.squared_euclidean(np.uint8([[0]]), np.uint8([[200]])) == 40_000
+
+
+def test_panelled_products_equal_plain_ones():
+    a = np.random.default_rng(0).standard_normal((777, 777), np.float32)
+    assert_close(jax.jit(outer_gram)(a), a @ a.T, 1e-5)
+    assert_close(jax.jit(lower_dot)(np.tril(a), a), np.tril(a) @ a, 1e-5)
+
+
+@given(t=st.floats(-5, 5), margin=st.floats(0.1, 3), width=st.floats(0.01, 1))
+def test_smooth_hinge_is_within_half_its_width_below_the_hinge(t, margin, width):
+    hinge = max(0, 1 - t / margin)
+    assert losses.hinge(t, margin) == pytest.approx(hinge, abs=1e-5)
+    assert hinge - width / 2 - 1e-5 <= losses.smooth_hinge(t, margin, width) <= hinge + 1e-5
+
+
+def test_all_pairs_loss_equals_a_loop():
+    z, y = blobs(9)[0] / 8, np.array([0, 0, 0, 0, 1, 1, 1, 2, 3])
+    same, different = [], []
+    for i, j in zip(*np.triu_indices(9, 1), strict=True):
+        square = np.sum((z[i] - z[j]) ** 2)
+        (same if y[i] == y[j] else different).append(
+            max(0, 1 - (1 - square) / 0.5) if y[i] == y[j] else max(0, 1 + (1 - square) / 2)
+        )
+    assert_close(losses.all_pairs_loss(z, y, margin=(0.5, 2.0)), (np.mean(same) + np.mean(different)) / 2)
+
+
+@pytest.mark.parametrize("operator", [A, A.T])
+def test_regularizers_and_gradients_equal_their_derivation(operator):
+    gram = operator @ operator.T
+    norm = np.linalg.norm(gram)
+    for function, value, gradient in [
+        (regularizers.gram_norm, norm, 2 * gram @ operator / norm),
+        (regularizers.squared_gram_norm, norm**2, 4 * gram @ operator),
+        (regularizers.trace, np.trace(gram), 2 * operator),
+    ]:
+        assert_close(function(operator), value)
+        assert_close(jax.grad(function)(operator), gradient)
+        assert not jax.grad(function)(jnp.zeros_like(operator)).any()

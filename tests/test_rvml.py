@@ -1,0 +1,177 @@
+"""The closed forms, descent, anchors, weights and streams."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from sklearn.datasets import load_digits
+from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+
+from jaxml import kernels, rvml
+from tests.helpers import KEY, assert_close, assert_same_distances, blobs, paper_gamma, standardized
+
+X, Y = blobs(dtype=np.float64)
+S, V = standardized(X), np.eye(3)[Y]
+WEIGHTS = np.random.default_rng(0).integers(0, 4, 60)
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+@pytest.mark.parametrize("solver", ["lu", "cholesky"])
+@pytest.mark.parametrize("d", [5, 100])
+def test_primal_and_dual_equal_ridge_and_each_other(solver, d):
+    x = blobs(d=d, dtype=np.float64)[0]
+    assert_close(rvml.solve(x, V, 0.01, solver=solver), Ridge(0.6, fit_intercept=False).fit(x, V).coef_.T, 1e-9)
+    ridge = Ridge(0.6, fit_intercept=False).fit(standardized(x), V)
+    z = ridge.predict(standardized(x))
+    for kernel in (None, kernels.linear):
+        fit = rvml.fit(x, Y, lam=0.01, solver=solver, kernel=kernel)
+        assert_close(fit.metric(x), z, 1e-9)
+        assert_close(fit.objective, np.sum((z - V) ** 2) / 60 + 0.01 * np.sum(ridge.coef_**2), 1e-9)
+
+
+def test_kernel_form_equals_kernel_ridge_with_the_papers_width():
+    expected = KernelRidge(alpha=0.06, kernel="rbf", gamma=paper_gamma(S)).fit(S, V).predict(S)
+    assert_close(rvml.fit(X, Y, kernel=kernels.rbf, lam=1e-3).metric(X), expected, 1e-9)
+    assert_close(rvml.fit(X, targets=V, kernel=kernels.rbf, lam=1e-3, anchors=X).metric(X), expected, 1e-7)
+
+
+def test_own_kernel_and_standardize_false_leave_the_columns_alone():
+    def own(a, b, power):
+        return (1 + a @ b.T / 100) ** power
+
+    expected = KernelRidge(alpha=0.06, kernel="poly", gamma=0.01, degree=2).fit(X, V).predict(X)
+    assert_close(rvml.fit(X, Y, kernel=functools.partial(own, power=2), lam=1e-3).metric(X), expected, 1e-8)
+    built_in = jax.tree_util.Partial(kernels.polynomial, gamma=0.01, degree=2)
+    assert_close(rvml.fit(X, Y, kernel=built_in, lam=1e-3, standardize=False).metric(X), expected, 1e-8)
+    assert_same_distances(rvml.fit(X, Y, lam=0.01, standardize=False).metric(X), Ridge(0.6).fit(X, V).predict(X), 1e-9)
+
+
+def test_anchors_equal_nystroem_and_ridge():
+    nystroem = Nystroem(gamma=0.5, n_components=20, random_state=0).fit(S)
+    expected = Ridge(0.06, fit_intercept=False).fit(nystroem.transform(S), V).predict(nystroem.transform(S))
+    fit = rvml.fit(
+        X,
+        Y,
+        kernel=functools.partial(kernels.rbf, gamma=0.5),
+        lam=1e-3,
+        anchors=X[nystroem.component_indices_],
+    )
+    assert_close(fit.metric(X), expected, 1e-8)
+
+
+def test_auto_anchors_adapt_to_lam_and_fall_back_to_exact():
+    x, y = blobs(1500, 6, dtype=np.float64)
+    fit = functools.partial(rvml.fit, x, y, kernel=kernels.rbf, key=KEY)
+    loose, tight = (fit(lam=lam, anchors="auto").metric for lam in (1e-3, 1e-6))
+    assert len(loose.weights) < len(tight.weights) <= 600
+    assert np.abs(loose(x) - fit(lam=1e-3).metric(x)).mean() < 1e-3
+    assert len(fit(lam=1e-6, anchors="auto", kernel=functools.partial(kernels.rbf, gamma=30.0)).metric.weights) == 1500
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (optax.adam(1e-2), {}),
+        (optax.lbfgs(), {"kernel": kernels.rbf}),
+        (optax.sgd(0.3, 0.9), {"kernel": kernels.rbf, "anchors": X[:20]}),
+    ],
+)
+def test_descent_reaches_the_closed_form(optimizer, options):
+    closed, descended = (rvml.fit(X, Y, lam=1e-2, optimizer=each, **options) for each in (None, optimizer))
+    assert descended.converged
+    assert_close(descended.objective, closed.objective, 1e-6)
+    assert_close(descended.metric(X), closed.metric(X), 1e-3)
+
+
+def test_descent_in_batches_gets_close_and_a_crawl_is_reported():
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 1000))
+    fit = rvml.fit(X, Y, lam=1e-2, optimizer=optimizer, batch_size=16, key=KEY, max_steps=1000, tol=0)
+    assert_close(fit.objective, rvml.fit(X, Y, lam=1e-2).objective, 5e-3)
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not rvml.fit(X, Y, lam=1e-2, optimizer=optax.sgd(1e-9), max_steps=1000).converged
+
+
+def test_step_follows_the_hand_derived_gradient():
+    optimizer, state = optax.sgd(0.1), rvml.init(5, 3, optax.sgd(0.1))
+    for _ in range(2):
+        before = np.asarray(state.weights)
+        state, value = rvml.step(state, (S, V), optimizer, lam=0.3)
+        assert_close(state.weights, before - 0.1 * (2 * S.T @ (S @ before - V) / 60 + 0.6 * before), 1e-12)
+        assert value == pytest.approx(float(rvml.objective(before, (S, V), lam=0.3)))
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": kernels.rbf}, {"kernel": kernels.laplacian, "anchors": X[:20]}])
+def test_weights_equal_repeated_rows(options):
+    weighted = rvml.fit(X, Y, lam=1e-3, sample_weight=WEIGHTS, **options)
+    repeated = rvml.fit(X.repeat(WEIGHTS, axis=0), Y.repeat(WEIGHTS), lam=1e-3, **options)
+    assert_close(weighted.metric(X), repeated.metric(X), 1e-7)
+    assert_close(weighted.objective, repeated.objective, 1e-7)
+
+
+@pytest.mark.parametrize("solver", ["lu", "cholesky"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_lam_0_works_on_regular_data_and_is_an_error_on_singular(solver, dtype):
+    x = X.astype(dtype)
+    assert_close(rvml.fit(x, Y, lam=0, solver=solver).metric(x), S @ np.linalg.lstsq(S, V)[0])
+    x[:, 4] = x[:, 0] / 3 + x[:, 1]
+    for rows, labels in ((x, Y), (load_digits().data[:200].astype(dtype), np.arange(200) % 3)):
+        with pytest.raises(ValueError, match=r"singular.*raise lam"):
+            rvml.fit(rows, labels, lam=0, solver=solver)
+
+
+@pytest.mark.parametrize("d", [258, 30_000])
+def test_a_lam_below_rounding_still_gives_the_least_squares_fit(d):
+    x = (X @ np.random.default_rng(0).standard_normal((5, d))).astype(np.float32)
+    assert_close(rvml.fit(x, Y, lam=1e-12, solver="cholesky").metric(x), S @ np.linalg.lstsq(S, V)[0], 0.05)
+
+
+def test_stream_equals_fit_with_sorted_text_labels_and_weights():
+    order = np.argsort(Y)
+    batches = ((X[rows], np.array(["c", "b", "a"])[Y[rows]], WEIGHTS[rows]) for rows in np.array_split(order, 7))
+    streamed, whole = (
+        rvml.fit_stream(batches, num_classes=3, lam=1e-3),
+        rvml.fit(X, Y, lam=1e-3, sample_weight=WEIGHTS),
+    )
+    assert_same_distances(streamed.metric(X), whole.metric(X), 1e-9)
+    assert_close(streamed.objective, whole.objective, 1e-9)
+    assert_close(streamed.metric.threshold, whole.metric.threshold, 0.05)
+
+
+def test_anchored_stream_equals_fit():
+    options = {
+        "kernel": functools.partial(kernels.rbf, gamma=0.01),
+        "anchors": X[:20],
+        "lam": 1e-3,
+        "standardize": False,
+    }
+    streamed = rvml.fit_stream(zip(np.split(X, 3), np.split(V, 3), strict=True), **options)
+    assert_close(streamed.metric(X), rvml.fit(X, targets=V, **options).metric(X), 1e-8)
+
+
+def test_statistics_merge_in_any_order_in_float32_far_from_the_origin():
+    x, y = blobs(6400)
+    x, v = np.round(8 * x) + np.float32(1e6), np.eye(3, dtype=np.float32)[y]
+    expected = Ridge(6.4).fit(standardized(x.astype(float)), v).predict(standardized(x.astype(float)))[:60]
+    parts = [rvml.Statistics.of(*batch) for batch in zip(np.split(x, 100), np.split(v, 100), strict=True)]
+    updated = rvml.Statistics.of(x[:64], v[:64]).update(x[64:], v[64:])
+    for total in (
+        functools.reduce(rvml.Statistics.merge, parts),
+        functools.reduce(rvml.Statistics.merge, parts[::-1]),
+        updated,
+    ):
+        assert_same_distances(total.fit(1e-3).metric(x[:60]), expected, 1e-4)
+
+
+def test_stream_faults_name_the_batch():
+    with pytest.raises(ValueError, match="batch 1: x has 4 features but the training data has 5"):
+        rvml.fit_stream([(X, Y), (X[:, :4], Y)], num_classes=3, lam=1)
+    with pytest.raises(ValueError, match=r"batch 1: .*num_classes is 3"):
+        rvml.fit_stream([(X, Y), (X, Y + 1)], num_classes=3, lam=1)
+    with pytest.raises(ValueError, match="0 batches"):
+        rvml.fit_stream(iter([]), num_classes=3, lam=1)
+    with pytest.raises(ValueError, match="anchors="):
+        rvml.fit_stream([(X, Y)], num_classes=3, lam=1, kernel=kernels.rbf)
