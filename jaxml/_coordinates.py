@@ -130,11 +130,11 @@ def in_basis(examples: Examples, columns: KernelColumns | None) -> Coordinates:
     x, one = on_every_device(examples.x), examples.x.dtype.type(1)
     if examples.kernel is not None and columns is None:
         coordinates = _exact(examples.kernel, examples.scaler, x)
-        _require_definite(coordinates.rows)
+        _require_definite(examples.kernel, coordinates.rows)
         return coordinates
     basis = Basis(examples.scaler) if columns is None else anchored_basis(examples.scaler, columns)
     if basis.whitener is not None:
-        _require_definite(basis.whitener)
+        _require_definite(examples.kernel, basis.whitener)
         if len(x) * len(basis.whitener) > _CACHE_ELEMENTS:
             return Coordinates(basis, x if isinstance(x, jax.Array) else jax.device_put(x), one, cached=False)
     return Coordinates(basis, map_rows(_to_coordinates, basis, x, width=basis.width(x), least=512), one)
@@ -143,8 +143,10 @@ def in_basis(examples: Examples, columns: KernelColumns | None) -> Coordinates:
 _ends_finite = jax.jit(lambda factor: jnp.isfinite(factor[-1, -1]))
 
 
-def _require_definite(factor: Array) -> None:
-    settings.require(_ends_finite(factor), "kernel gives a Gram matrix that is not finite and positive semidefinite.")
+def _require_definite(kernel: _kernel.Kernel | None, factor: Array) -> None:
+    # The bounded built-ins cannot fail, and not waiting lets the factorisation overlap the next compilation.
+    if _kernel.traits(kernel).squared_diameter is None:
+        settings.require(_ends_finite(factor), "kernel gives a Gram matrix that is not finite and semidefinite.")
 
 
 def _squared_radius(shared: tuple[Coordinates, Array], rows: Array) -> Array:

@@ -246,15 +246,19 @@ def minimize(
     progress: bool | None,
     rate: Any = 1.0,
     baseline: Any = 0.0,
+    valid: Any = True,
     project: Callable[[Any], Any] | None = None,
 ) -> Descent:
-    """Descend until the objective levels off. `rate` is the first rate of the default optimiser."""
+    """Descend until the objective levels off.
+
+    `rate` is the default optimiser's first rate, and `valid` the outcome of the checks on traced input.
+    """
     problem = to_device(problem)
     run = _begin(weights, rate, baseline, plan)
     if under_transform(run, problem, key):
         run, history = _run_all(run, problem, plan, key, project, -(-plan.max_steps // plan.chunk))
         stable = require_stable(run.value, run.plateau.first, baseline)
-        return Descent(run.kept, history, run.state.steps, stable & (run.plateau.stalls >= plan.stalls))
+        return Descent(run.kept, history, run.state.steps, valid & stable & (run.plateau.stalls >= plan.stalls))
     values = []
     with bar(name, progress, unit=" steps") as shown:
         while not run.done:

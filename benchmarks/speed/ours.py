@@ -28,7 +28,7 @@ def matrix_product():
 
 
 def maurer_to_target(x, y, **_):
-    options = {"anchors": 1000, "rank": 32, "batch_size": 256, "max_steps": 75, "tol": 0}
+    options = {"rank": 24, "max_steps": 35, "tol": 0}
     return ready(maurer.fit, x, y, key=KEY, kernel=kernels.normalized_rbf, **options), objective
 
 

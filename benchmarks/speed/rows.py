@@ -57,7 +57,7 @@ def with_landmarks():
 
 def clusters(n, d, **extra):
     random = np.random.default_rng(0)
-    centres, y = 3 / np.sqrt(d) * random.standard_normal((10, d), np.float32), random.integers(10, size=n)
+    centres, y = 3 / d**0.5 * random.standard_normal((10, d), np.float32), random.integers(10, size=n)
     return {"x": centres[y] + random.standard_normal((n, d), np.float32), "y": y} | extra
 
 

@@ -69,7 +69,10 @@ def _require_finite(x: Any, name: str, columns: Any) -> None:
             raise ValueError(f"{name} has NaN or infinity.")
         x = np.asarray(x)
     largest = np.finfo(float_type(x)).max
-    # Two reductions need no temporary array, and NaN fails both.
+    # Reductions need no temporary array. A sum is the fastest, and settles it unless the type is narrowed.
+    with np.errstate(all="ignore"):
+        if x.dtype == float_type(x) and np.isfinite(x.sum()):
+            return
     if not (x.min() >= -largest and x.max() <= largest):
         index = tuple(np.argwhere(~(np.abs(x) <= largest))[0])
         cause = "too large for float32" if np.isfinite(x[index]) else "not finite"

@@ -73,11 +73,11 @@ def check(x: Any, y: Any, **shared: Any) -> Examples:
 
 
 def plan_for(
-    n: int, optimizer: Any, batch_size: int | None, max_steps: int, tol: float
+    n: int, optimizer: Any, batch_size: int | None, max_steps: int, tol: float, default_size: int = _QUERIES_A_BATCH
 ) -> tuple[_training.Schedule, int]:
     """The schedule, and the queries a step: 0 for all of them."""
     if batch_size is None:
-        batch_size = n if _training.wants_whole_batch(optimizer) else _QUERIES_A_BATCH
+        batch_size = n if _training.wants_whole_batch(optimizer) else default_size
     return _training.schedule(optimizer, max_steps, tol), batch_size if settings.count(
         batch_size, "batch_size"
     ) < n else 0
@@ -111,12 +111,14 @@ def descend(
     **options: Any,
 ) -> Fit:
     """`rate` is the default optimiser's, relative to the operator's typical entry."""
-    descent = _training.minimize(problem, operator, plan, rate=rate * _typical_entry(operator), **options)
+    descent = _training.minimize(
+        problem, operator, plan, rate=rate * _typical_entry(operator), valid=examples.valid, **options
+    )
     features, weights, objective = _finish(problem, descent.weights)
     return Fit(
         examples.metric(features, weights),
         objective,
-        descent.converged & examples.valid,
+        descent.converged,
         None,
         descent.history,
     )

@@ -15,6 +15,7 @@ from jaxml.baselines._triplets import LargeMargin, target_neighbors
 __all__ = ["fit", "objective"]
 
 _RATE = 0.1
+_BATCH_SIZE = 128
 
 
 def objective(z: Array, y: Array, neighbors: Array, push: float = 0.5) -> Array:
@@ -50,7 +51,7 @@ def fit(
 ) -> Fit:
     """Pull each row's `k` nearest classmates in, and push other classes a margin beyond them.
 
-    A step compares `batch_size` rows, 256 by default, with all the others, so memory is linear in n.
+    A step compares `batch_size` rows, 128 by default, with all the others, so memory is linear in n.
     `rank` is by default 128, or the feature space's dimension if that is less.
 
     >>> import jax
@@ -62,7 +63,7 @@ def fit(
     examples = _neighborhoods.check(
         x, y, kernel=kernel, standardize=standardize, features=features, num_classes=num_classes
     )
-    plan, draws = _neighborhoods.plan_for(len(examples.x), optimizer, batch_size, max_steps, tol)
+    plan, draws = _neighborhoods.plan_for(len(examples.x), optimizer, batch_size, max_steps, tol, _BATCH_SIZE)
     coordinates, operator = _neighborhoods.space_for(examples, anchors, rank, key, progress)
     row_loss = LargeMargin(*target_neighbors(examples, k), examples.x.dtype.type(push))
     problem = _neighborhoods.Neighborhoods(coordinates, examples.codes, row_loss, draws)

@@ -20,7 +20,7 @@ __all__ = ["fit", "objective"]
 
 _RATE = 0.1
 # At the start, the squared distance between typical rows. Much more would saturate the softmax.
-_FIRST_SQUARED_DISTANCE = 16.0
+_FIRST_SQUARED_DISTANCE = 4.0
 
 
 @pytree
@@ -65,7 +65,7 @@ def fit(
 ) -> Fit:
     """Minimise `objective`, the leave-one-out error of a soft nearest-neighbour rule.
 
-    `rank` and `batch_size` are as in `lmnn.fit`, and memory is linear in n.
+    `rank` and `batch_size`, here 256 by default, are as in `lmnn.fit`. Memory is linear in n.
 
     >>> import jax
     >>> x = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])

@@ -12,6 +12,8 @@ from jaxml._inputs import settings
 # Characters are drawn this much larger and then averaged down, which antialiases them.
 _OVERSAMPLING = 4
 _FONT_SHARE = 0.72
+# Pillow's own font is light. An outline makes it bold, so that strokes survive at 28 pixels.
+_OUTLINE_SHARE = 0.04
 
 
 def _template(character: str, side: int, font: Any) -> tuple[Any, np.ndarray]:
@@ -21,7 +23,8 @@ def _template(character: str, side: int, font: Any) -> tuple[Any, np.ndarray]:
     points = _FONT_SHARE * side
     face = ImageFont.load_default(points) if font is None else ImageFont.truetype(font, points)
     image = Image.new("L", (2 * side, 2 * side))
-    ImageDraw.Draw(image).text((side, side), character, fill=255, font=face, anchor="mm")
+    outline = round(_OUTLINE_SHARE * side) if font is None else 0
+    ImageDraw.Draw(image).text((side, side), character, fill=255, font=face, anchor="mm", stroke_width=outline)
     ink = np.asarray(image, float)
     if not ink.any():
         raise ValueError(f"The character {character!r} leaves no ink.")

@@ -78,14 +78,21 @@ def _descend(
     problem = PairProblem(coordinates, pairs, terms, None if whole else batch_size)
     operator, rate = first_operator(coordinates, key, min(chosen_rank, coordinates.dimension) if rank is None else rank)
     descent = _training.minimize(
-        problem, operator, plan, name="Maurer", key=key, progress=progress, rate=rate, baseline=terms.ceiling
+        problem,
+        operator,
+        plan,
+        name="Maurer",
+        key=key,
+        progress=progress,
+        rate=rate,
+        baseline=terms.ceiling,
+        valid=valid & examples.valid,
     )
     features, weights, objective = _problem.finish(problem, descent.weights)
-    converged = descent.converged & (valid & examples.valid)
     return MaurerFit(
         examples.metric(features, weights, 1.0),
         objective,
-        converged,
+        descent.converged,
         terms.lam,
         descent.history,
         descent.steps,
