@@ -106,9 +106,10 @@ def plot(cells, sets, path):
     """Accuracy against fitting time, one panel a set."""
     import matplotlib.pyplot as plt
 
-    figure, grid = plt.subplots(
-        -(-len(sets) // 4), 4, figsize=(14, 3.2 * -(-len(sets) // 4) + 0.8), layout="constrained"
-    )
+    columns = min(len(sets), 4)
+    rows = -(-len(sets) // columns)
+    size = max(3.8 * columns, 10), 3.2 * rows + 0.8
+    figure, grid = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
     timed = [method for method in METHODS if method != "1NN"]
     for axes, name in zip(grid.flat, sets, strict=False):
         for index, method in enumerate(timed):

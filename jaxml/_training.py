@@ -23,6 +23,8 @@ _ANNEALING = 0.3
 _PATIENCE = 5
 # Adam can find its way back from any distance, but a rate that throws it this far is a mistake.
 _BLOW_UP = 1000
+# A first batch can cost next to nothing by luck, and later ones should not look like divergence beside it.
+_NEGLIGIBLE = 0.01
 
 
 @pytree
@@ -228,10 +230,10 @@ def _is_below(factor: float, value: Any, first: Any, baseline: Any) -> Any:
     return (value <= factor * abs(first)) | (value <= factor * baseline)
 
 
-def require_stable(value: Any, first: Any, baseline: Any, ended: bool = True) -> Any:
-    """`baseline` is a level of the objective that any working descent ends below."""
+def require_stable(value: Any, first: Any, baseline: Any, strict: bool = True) -> Any:
+    """A working descent ends below its `first` value or `baseline`. Unless `strict`, only a blow-up counts."""
     return settings.require(
-        _is_below(2 if ended else _BLOW_UP, value, first, baseline),
+        _is_below(2 if strict else _BLOW_UP, value, first, baseline),
         "The objective grew or became NaN, so the descent diverged: lower the optimizer's learning rate.",
     )
 
@@ -245,7 +247,7 @@ def minimize(
     key: Array | None,
     progress: bool | None,
     rate: Any = 1.0,
-    baseline: Any = 0.0,
+    baseline: Any = _NEGLIGIBLE,
     valid: Any = True,
     project: Callable[[Any], Any] | None = None,
 ) -> Descent:
@@ -257,7 +259,7 @@ def minimize(
     run = _begin(weights, rate, baseline, plan)
     if under_transform(run, problem, key):
         run, history = _run_all(run, problem, plan, key, project, -(-plan.max_steps // plan.chunk))
-        stable = require_stable(run.value, run.plateau.first, baseline)
+        stable = require_stable(run.value, run.plateau.first, baseline, strict=not plan.annealed)
         return Descent(run.kept, history, run.state.steps, valid & stable & (run.plateau.stalls >= plan.stalls))
     values = []
     with bar(name, progress, unit=" steps") as shown:
@@ -266,7 +268,7 @@ def minimize(
             values.append(np.asarray(run.value))
             shown.set_postfix(objective=f"{values[-1]:.4g}", refresh=False)
             shown.update(int(run.state.steps) - shown.n)
-    require_stable(values[-1], float(run.plateau.first), float(baseline))
+    require_stable(values[-1], float(run.plateau.first), float(baseline), strict=not plan.annealed)
     converged = int(run.plateau.stalls) >= plan.stalls
     if not converged and plan.tol:
         message = f"{name} did not converge in {plan.max_steps} steps: raise max_steps or tol."

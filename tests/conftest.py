@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_num_cpu_devices", 4)
+# The arrays are tiny, so optimising the machine code would cost far more than it saves.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share an accelerator.
 
 settings.register_profile(
     "quick",

@@ -32,6 +32,7 @@ def jobs(shard):
         for _ in range(3):
             state, _ = maurer.step(state, batch, SGD)
         results.append(state.weights)
+    results.append(rvml.step(rvml.init(7, 7, SGD), (x, x), SGD, lam=0.1)[0].weights)
     return [np.asarray(result) for result in results]
 
 

@@ -73,6 +73,7 @@ def test_roc_equals_scikit_learn_with_ties(seed):
 @pytest.mark.parametrize("tied", [True, False])
 def test_binned_roc_area_is_within_1e_6(tied):
     z, y = on_a_grid(2100, 5, 0) if tied else blobs(2100)
+    z[0, 0] += 1e7 * (not tied)  # One wild row must not flatten the bins of the rest.
     values, same = all_pairs(z, y)
     assert evaluate.pair_auc(z, y) == pytest.approx(metrics.roc_auc_score(same, -values), abs=1e-6)
 

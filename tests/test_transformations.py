@@ -82,6 +82,19 @@ def test_gradient_in_lam_width_and_inputs_equals_finite_differences(x64, options
         assert np.sum(gradient * nudge) == pytest.approx(float(up - down) / 2, rel=2e-3)
 
 
+def test_steps_run_under_vmap():
+    sgd, lams = optax.sgd(0.01), np.float32([0.1, 10.0])
+    for step, state, batch in [
+        (maurer.step, maurer.init(KEY, 5, 2, sgd), (X, Y)),
+        (rvml.step, rvml.init(5, 5, sgd), (X, X)),
+    ]:
+
+        def twice(lam, step=step, state=state, batch=batch):
+            return step(step(state, batch, sgd, lam=lam)[0], batch, sgd, lam=lam)[0].weights
+
+        assert_close(jax.vmap(twice)(lams), [twice(lam) for lam in lams])
+
+
 def test_under_jit_faults_make_converged_false():
     linear = jax.jit(FITS["linear"])
     singular, poisoned = np.column_stack([X[:, :4], X[:, 0]]), X.copy()

@@ -74,9 +74,9 @@ def main():
                 continue
             np.savez(path, **row.data())
             ours = results.measure(f"{name}/ours", in_new_process, "ours", row.ours, path)
-            # Both Maurer rows face the same run of the loop.
+            # The Maurer rows face the same run of the loop.
             peer = row.peer and results.measure(
-                f"{name.removesuffix('-defaults')}/peer", peer_at_its_best, row.peer, path, python
+                f"{'maurer' if row.peer == 'printed_loop' else name}/peer", peer_at_its_best, row.peer, path, python
             )
             (compared if peer else alone).append(describe(row, ours, peer, rate))
     print(f"{results.content['machine']}, float32 matrix products at {rate / 1e9:.0f} GFLOP/s\n")

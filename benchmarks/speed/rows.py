@@ -92,6 +92,16 @@ ROWS = {
         30,
         "first",
     ),
+    "maurer-jit": Row(
+        "The same under `jit`, with quick-compile options",
+        glyphs,
+        "maurer_as_one_program",
+        "objective",
+        "printed_loop",
+        "printed loop",
+        30,
+        "first",
+    ),
     "maurer-defaults": Row(
         "Maurer on glyphs, default settings",
         glyphs,
@@ -179,6 +189,7 @@ ROWS = {
     "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn", 5, "first"),
     "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn", 3, "first"),
     "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
+    "scml-isolet": Row("SCML on isolet", isolet, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
     "stream-small": Row(
         "RVML stream, 10⁶ × 100",
         lambda: clusters(10**5, 100, batches=10),

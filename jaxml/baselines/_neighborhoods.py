@@ -45,7 +45,7 @@ class Neighborhoods:
         return mean_loss(self.row_loss, self.coordinates.embed(operator), self.codes, rows)
 
 
-@compiled("k", "same")
+@compiled("k")
 def neighbors_by_class(z: Array, codes: Array, k: int, same: bool) -> tuple[Array, Array]:
     """Each row's `k` nearest rows of its own class, or of others, and which of them exist."""
     squares, index = nearest(z, z, k, jnp.arange(len(z), dtype=jnp.int32), classes=(codes, codes, same))

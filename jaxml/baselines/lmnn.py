@@ -7,7 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxml._blocks import sample_index
+from jaxml._coordinates import Coordinates
 from jaxml._inputs import settings
+from jaxml._numerics import nonzero
+from jaxml._pytree import compiled
 from jaxml._result import Fit
 from jaxml.baselines import _neighborhoods
 from jaxml.baselines._triplets import LargeMargin, target_neighbors
@@ -15,7 +19,19 @@ from jaxml.baselines._triplets import LargeMargin, target_neighbors
 __all__ = ["fit", "objective"]
 
 _RATE = 0.1
-_BATCH_SIZE = 128
+_MOST_VARIANCE = 16.0
+
+
+@compiled()
+def _at_working_scale(coordinates: Coordinates, operator: Array, row_loss: LargeMargin) -> Array:
+    """Put target neighbours near the margin, unless that spreads the rest far beyond it.
+
+    From a much smaller start, descent distorts the metric as it grows and stalls short of the optimum.
+    """
+    rows = sample_index(len(row_loss.targets), 1024)
+    z, nearest = (coordinates.embed(operator, index) for index in (rows, row_loss.targets[rows, 0]))
+    pull = jnp.mean(row_loss.exist[rows, 0] * jnp.sum((z - nearest) ** 2, axis=1))
+    return operator / jnp.sqrt(nonzero(jnp.maximum(pull, z.var(axis=0).sum() / _MOST_VARIANCE)))
 
 
 def objective(z: Array, y: Array, neighbors: Array, push: float = 0.5) -> Array:
@@ -51,7 +67,7 @@ def fit(
 ) -> Fit:
     """Pull each row's `k` nearest classmates in, and push other classes a margin beyond them.
 
-    A step compares `batch_size` rows, 128 by default, with all the others, so memory is linear in n.
+    A step compares `batch_size` rows, by default 128 to 1024, with all the others, so memory is linear in n.
     `rank` is by default 128, or the feature space's dimension if that is less.
 
     >>> import jax
@@ -63,8 +79,11 @@ def fit(
     examples = _neighborhoods.check(
         x, y, kernel=kernel, standardize=standardize, features=features, num_classes=num_classes
     )
-    plan, draws = _neighborhoods.plan_for(len(examples.x), optimizer, batch_size, max_steps, tol, _BATCH_SIZE)
+    # A few rows with many impostors carry the gradient, and larger sets have more extreme ones.
+    default_size = min(max(len(examples.x) // 24, 128), 1024)
+    plan, draws = _neighborhoods.plan_for(len(examples.x), optimizer, batch_size, max_steps, tol, default_size)
     coordinates, operator = _neighborhoods.space_for(examples, anchors, rank, key, progress)
     row_loss = LargeMargin(*target_neighbors(examples, k), examples.x.dtype.type(push))
+    operator = _at_working_scale(coordinates, operator, row_loss)
     problem = _neighborhoods.Neighborhoods(coordinates, examples.codes, row_loss, draws)
     return _neighborhoods.descend(examples, problem, operator, plan, _RATE, name="LMNN", key=key, progress=progress)

@@ -36,8 +36,9 @@ class _Triplets:
     """Each row with each of its near classmates and each of its near impostors."""
 
     projections: Array
-    friends: tuple[Array, Array]
-    impostors: tuple[Array, Array]
+    friends: tuple[Any, ...]
+    """Row numbers, and which of them exist."""
+    impostors: tuple[Any, ...]
     lam: Array
     location: Array | None = None
     """With a column of ones, for the local model. None for the global one."""
@@ -110,10 +111,15 @@ def _fit_global(
     bases = local_discriminants(
         np.asarray(scaled), np.asarray(examples.codes), num_bases, settings.host_generator(key)
     ).astype(dtype)
-    near = (
-        _neighborhoods.neighbors_by_class(scaled, examples.codes, *kind) for kind in ((k, True), (impostors, False))
-    )
-    triplets = _Triplets(dot(scaled, bases), next(near), next(near), jax.device_put(ridge), None, draws)
+    # One length for both searches lets them share a compilation.
+    near = [
+        tuple(
+            np.asarray(table)[:, :count]
+            for table in _neighborhoods.neighbors_by_class(scaled, examples.codes, max(k, impostors), same)
+        )
+        for count, same in ((k, True), (impostors, False))
+    ]
+    triplets = _Triplets(dot(scaled, bases), near[0], near[1], jax.device_put(ridge), None, draws)
     even = _even_weights(triplets)
     options: dict[str, Any] = {
         "key": key,

@@ -14,9 +14,9 @@ from jaxml._pytree import compiled, under_transform
 # Up to this many rows, every distinct distance is its own level.
 _EXACT_ROWS = 2048
 _TILE = 1024
-# A float32's leading bits order it, so they make bins 2⁻¹⁴ wide in relative terms over 32 octaves.
+# A float32's leading bits order it, so they make bins 2⁻¹⁴ wide in relative terms over 64 octaves.
 _DROPPED_BITS = 9
-_BINS = 2**19
+_BINS = 2**20
 
 
 class Tally(NamedTuple):
@@ -53,14 +53,16 @@ def _bits(x: Array) -> Array:
 
 
 @compiled()
-def _lowest_bin(z: Array) -> Array:
-    return jnp.maximum(_bits(4.1 * jnp.sum((z - z.mean(axis=0)) ** 2, axis=1).max()) - _BINS + 1, 0)
+def _frame(z: Array) -> tuple[Array, Array]:
+    """The origin and the lowest bin. A central row as origin, unlike a mean, keeps integers and their ties exact."""
+    radii = jnp.sum((z - z.mean(axis=0)) ** 2, axis=1)
+    return z[jnp.argmin(radii)], jnp.maximum(_bits(4.1 * radii.max()) - _BINS + 1, 0)
 
 
 @compiled()
-def _count_strip(z: Array, codes: Array, lowest: Array, strip: Array) -> Array:
+def _count_strip(z: Array, codes: Array, frame: tuple[Array, Array], strip: Array) -> Array:
     """A histogram of the pairs from one tile of rows to all later rows."""
-    size = min(_TILE, len(z))
+    size, (origin, lowest) = min(_TILE, len(z)), frame
 
     def tile(index: Array) -> tuple[Array, ...]:
         start = jnp.minimum(index * size, len(z) - size)
@@ -75,8 +77,7 @@ def _count_strip(z: Array, codes: Array, lowest: Array, strip: Array) -> Array:
 
     def add(index: Array, counts: Array) -> Array:
         b, b_codes, b_rows, b_fresh = tile(index)
-        # Subtracting a row, not a mean, keeps integer data and their ties exact.
-        left, right = a - b[0], b - b[0]
+        left, right = a - origin, b - origin
         products = jnp.matmul(2 * left, right.T, precision="highest")
         squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - products
         squares = distances.squared_euclidean(a, b) if z.shape[1] <= 4 else squares
@@ -93,17 +94,18 @@ def of_labelled(z: Any, codes: Any, progress: bool | None) -> Tally:
     strips = -(-len(z) // _TILE)
     if under_transform(z, codes):
         z = lax.stop_gradient(z)
+        frame = _frame(z)
 
         def add(strip: Array, total: Array) -> Array:
-            return total + _count_strip(z, codes, _lowest_bin(z), strip)
+            return total + _count_strip(z, codes, frame, strip)
 
         return Tally(None, *lax.fori_loop(0, strips, add, jnp.zeros((_BINS, 2), jnp.float32)).T)
     if len(z) <= _EXACT_ROWS:
         return _of_few(z, codes)
     z, codes = jax.device_put((z, codes))
-    lowest, counts = _lowest_bin(z), np.zeros((_BINS, 2), np.int64)
+    frame, counts = _frame(z), np.zeros((_BINS, 2), np.int64)
     for strip in bar("pairs", progress, range(strips)):
-        counts += np.asarray(_count_strip(z, codes, lowest, strip))
+        counts += np.asarray(_count_strip(z, codes, frame, strip))
     used = np.flatnonzero(counts.any(axis=1))
-    edges = ((used + int(lowest)).astype(np.int32) << _DROPPED_BITS).view(np.float32)
+    edges = ((used + int(frame[1])).astype(np.int32) << _DROPPED_BITS).view(np.float32)
     return Tally(np.sqrt(np.where(used == 0, 0, edges)), *counts[used].T)

@@ -190,7 +190,7 @@ def fit_stream(
             recent.append(float(value))
             if number == 0:
                 first = recent[0]
-            _training.require_stable(recent[-1], first, state.terms.ceiling, ended=False)
+            _training.require_stable(recent[-1], first, state.terms.ceiling, strict=False)
             if number % _CHUNK == _CHUNK - 1:
                 history.append(np.mean(recent))
     assert state is not None
