@@ -20,6 +20,7 @@ from jaxml.landmarks import select
 __all__ = ["classes", "transport"]
 
 _PLAN_COPIES = 6
+_LANDMARK_STEP = 128
 
 
 def _counted(y: Any, x: Any, num_classes: int | None) -> tuple[Any, int]:
@@ -50,21 +51,28 @@ class Transport:
         return describe("Transport", **vars(self))
 
 
-def _destinations(x: Any, landmarks: Any, num_classes: int) -> tuple[Array, Any]:
-    """The landmarks, and how many times each is listed."""
+def _destinations(x: Any, landmarks: Any, num_classes: int) -> tuple[Array, Any, int]:
+    """The landmarks with any padding, how many times each is listed, and how many to report."""
     if np.ndim(landmarks):
         points = arrays.cast(arrays.columns(landmarks, "landmarks"), x.dtype)
         arrays.same_width(points, "landmarks", x, "x")
-        return jnp.asarray(points), np.ones(len(points), x.dtype)
+        return jnp.asarray(points), np.ones(len(points), x.dtype), len(points)
     if landmarks is None or isinstance(landmarks, str):
         settings.choice(landmarks, "landmarks", (None, "sum", "farthest"))
         index = select(x, min(num_classes, len(x)), method=landmarks or "sum")
     else:
         index = select(x, count=settings.count(landmarks, "landmarks"))
-    # Under jit the list is padded. Copies of the first landmark fill it, and change nothing.
-    padding = index < 0
-    copies = jnp.where(padding.at[0].set(True), 1 + padding.sum(), 1).astype(x.dtype)
-    return jnp.asarray(x)[jnp.where(padding, index[0], index)], copies
+    # Each fold finds its own number of landmarks, and padding lets them share a compilation.
+    size = len(index) if is_traced(index) else -(-len(index) // _LANDMARK_STEP) * _LANDMARK_STEP
+    return *_padded(x, index, size), len(index)
+
+
+@compiled("size")
+def _padded(x: Array, index: Array, size: int) -> tuple[Array, Array]:
+    """Copies of the first landmark stand for -1 and fill the list. They share its mass, so they change nothing."""
+    index = jnp.pad(index, (0, size - len(index)), constant_values=-1)
+    copies = jnp.where((index < 0).at[0].set(True), 1 + jnp.sum(index < 0), 1).astype(x.dtype)
+    return x[jnp.where(index < 0, index[0], index)], copies
 
 
 @compiled()
@@ -75,9 +83,11 @@ def _cost(x: Array, landmarks: Array) -> Array:
     return safe_sqrt(jnp.where(squares <= 8 * jnp.finfo(x.dtype).eps * spread, 0, squares))
 
 
-@compiled()
-def _barycentres(plan: Array, landmarks: Array) -> Array:
-    return dot(plan, landmarks) / plan.sum(axis=1, keepdims=True)
+@compiled("count")
+def _unpadded(plan: Array, landmarks: Array, count: int) -> tuple[Array, Array, Array]:
+    """The virtual points, the landmarks and the plan."""
+    points = dot(plan, landmarks) / plan.sum(axis=1, keepdims=True)
+    return points, landmarks[:count], plan[:, :count].at[:, 0].add(plan[:, count:].sum(axis=1))
 
 
 def transport(
@@ -120,8 +130,8 @@ def transport(
     weights = np.ones(len(x), x.dtype) if weights is None else weights + np.finfo(x.dtype).eps ** 2
     rounds = settings.count(rounds, "rounds")
 
-    points, copies = _destinations(x, landmarks, num_classes)
-    job = f"A transport from {len(x)} rows to {len(points)} landmarks"
+    points, copies, count = _destinations(x, landmarks, num_classes)
+    job = f"A transport from {len(x)} rows to {count} landmarks"
     require_memory(
         _PLAN_COPIES * len(x) * len(points) * x.dtype.itemsize, job, 'Pass landmarks="farthest", or a count.'
     )
@@ -135,4 +145,4 @@ def transport(
             "Standardise x, or raise epsilon or max_iterations."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Transport(_barycentres(plan, points), points, plan, error, converged)
+    return Transport(*_unpadded(plan, points, count), error, converged)
