@@ -105,7 +105,6 @@ def main():
         "Learned",
         "Essential rank",
         "Trace, Frobenius, spectral norm",
-        "Seconds",
     ]
     print(harness.table(header, rows), f"\nResults are in {results.path}", sep="\n")
 

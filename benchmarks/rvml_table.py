@@ -105,6 +105,7 @@ def cell(name, method, records):
 def plot(cells, sets, path):
     """Accuracy against fitting time, one panel a set."""
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator, NullLocator
 
     columns = min(len(sets), 4)
     rows = -(-len(sets) // columns)
@@ -124,7 +125,7 @@ def plot(cells, sets, path):
                     marker="o" if method in PAPER else "^s"[index // 10],
                 )
         axes.set(title=name, xscale="log", xlabel="seconds to fit", ylabel="1-NN accuracy (%)")
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_locator=NullLocator())
     figure.legend(*grid.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     figure.savefig(path, dpi=80)
 

@@ -143,6 +143,11 @@ def test_retrieval_equals_a_loop_and_counts_missing_classes(within):
     assert scores.skipped == (1 if within else 2)
 
 
+def test_a_single_embedding_is_one_query():
+    z, y = blobs()
+    assert evaluate.knn_predict(z, y, z[4]).tolist() == [y[4]]
+
+
 def test_bad_input_is_named():
     z, y = blobs()
     for call, message in [

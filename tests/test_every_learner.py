@@ -118,7 +118,7 @@ def test_any_container_gives_the_float_matrix_result(name):
 
 
 @label_learners
-def test_torch_tensors(name):
+def test_tensors_and_columns_of_embeddings(name):
     try:
         import torch
 
@@ -126,6 +126,8 @@ def test_torch_tensors(name):
     except ModuleNotFoundError:
         x, y = Tensor(PIXELS), Y
     assert_close(distances(name, x, y), on_pixels(name), 1e-6)
+    assert_close(distances(name, [Tensor(row) for row in PIXELS]), on_pixels(name), 1e-6)
+    assert_close(distances(name, pd.Series(list(PIXELS))), on_pixels(name), 1e-6)
 
 
 @label_learners

@@ -125,6 +125,12 @@ def test_under_jit_the_class_count_is_asked_for_and_constants_are_still_checked(
         jax.jit(lambda lam: rvml.fit(poisoned, Y, lam=lam))(0.1)
 
 
+def test_traced_weights_of_zero_leave_rows_out_of_the_choice_of_lam():
+    weights, spoiled = np.float32(np.arange(60) < 45), np.concatenate([Y[:45], Y[:14:-1][:15]])
+    fit = jax.jit(lambda weights: rvml.fit(X, spoiled, sample_weight=weights))(weights)
+    assert_close(fit.metric(X), rvml.fit(X[:45], Y[:45]).metric(X), 1e-3)
+
+
 def test_choosing_lam_and_scoring_run_under_jit():
     def scores(x, y):
         z = rvml.fit(x, y, num_classes=3).metric(x)

@@ -28,8 +28,13 @@ def to_numpy(x: Any, name: str) -> np.ndarray:
         return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
     if np.ma.is_masked(x):
         raise ValueError(f"{name} has a masked value at {place(np.argwhere(x.mask)[0])}.")
+    if isinstance(x, list | tuple) and x and hasattr(x[0], "detach"):
+        x = [to_numpy(row, name) for row in x]
     try:
-        return np.asarray(x)
+        array = np.asarray(x)
+        # A frame's column of embeddings holds an array in each cell.
+        nested = array.dtype == object and array.ndim == 1 and len(array) and np.ndim(array[0])
+        return np.asarray(array.tolist()) if nested else array
     except ValueError as error:
         raise ValueError(f"{name} must have rows of one length: {error}") from None
 

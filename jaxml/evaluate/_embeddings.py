@@ -13,7 +13,9 @@ def embeddings(**named: Any) -> list[Any]:
     checked = {name: arrays.columns(z, name) for name, z in named.items()}
     first_name, first = next(iter(checked.items()))
     for name, z in checked.items():
-        arrays.same_width(z, name, first, first_name)
+        if np.ndim(named[name]) == 1 and len(z) == first.shape[1]:
+            checked[name] = z.T  # One embedding, not a column.
+        arrays.same_width(checked[name], name, first, first_name)
     dtype = np.result_type(*map(arrays.float_type, checked.values()))
     offset = arrays.large_offset(first) if dtype == np.float32 and not is_traced(checked) else None
     if offset is None:

@@ -61,7 +61,7 @@ def path(
     def score(lam: Array) -> tuple[Array, Array]:
         inverse = 1 / (values + lam * total_rows)
         explained, leverage = (
-            dot(vectors, inverse[:, None] * projected) / root,
+            dot(vectors, inverse[:, None] * projected) / nonzero(root),
             dot(vectors**2, inverse)[:, None],
         )
         # The dual form gives 1 - leverage directly, which matters when the fit interpolates.
@@ -70,7 +70,7 @@ def path(
         error = dot(weights, jnp.sum(held_out**2, axis=1)) / len(x)
         if codes is None:
             return jnp.zeros_like(error), error
-        neighbours = nearest(v - held_out, v - residual, 1, jnp.arange(len(x), dtype=jnp.int32))[1][:, 0]
+        neighbours = nearest(v - held_out, v - residual, 1, jnp.arange(len(x), dtype=jnp.int32), weights > 0)[1][:, 0]
         return dot(weights, (codes[neighbours] == codes).astype(x.dtype)) / len(x), error
 
     exponents = jnp.ceil(jnp.log10(top / total_rows)) + 1 - jnp.arange(_DECADES * per_decade + 1) / per_decade

@@ -23,12 +23,19 @@ class Solution(NamedTuple):
     """False if the system is singular to working precision."""
 
 
+def _rounding(gram: Array) -> Any:
+    return len(gram) ** 0.5 * jnp.finfo(gram.dtype).eps
+
+
+def _above_rounding(gram: Array, ridge: Array) -> Array:
+    """A positive ridge smaller than the rounding already in `gram` would leave the matrix indefinite."""
+    floor = 8 * _rounding(gram) * lax.stop_gradient(jnp.diagonal(gram))
+    return jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
+
+
 def solve_system(gram: Array, right: Array, ridge: Array, solver: str) -> tuple[Array, Array]:
     """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular."""
-    # A positive ridge smaller than the rounding already in `gram` would leave the matrix indefinite.
-    rounding = len(gram) ** 0.5 * jnp.finfo(gram.dtype).eps
-    floor = 8 * rounding * lax.stop_gradient(jnp.diagonal(gram))
-    ridge = jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
+    ridge = _above_rounding(gram, ridge)
     # Symmetric, so the transpose is free and is the column order that LAPACK wants.
     matrix = add_diagonal(gram, ridge).T
     # Rounding hides singularity from both factorisations. One step of inverse iteration exposes it.
@@ -38,7 +45,7 @@ def solve_system(gram: Array, right: Array, ridge: Array, solver: str) -> tuple[
     solved = jnp.linalg.solve(matrix, right) if solver == "lu" else cho_solve((cholesky(matrix), True), right)
     response = lax.stop_gradient(solved[:, -1] * scale)
     least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
-    regular = jnp.abs(least_eigenvalue) > 2 * rounding
+    regular = jnp.abs(least_eigenvalue) > 2 * _rounding(gram)
     return solved[:, :-1], regular & jnp.isfinite(solved).all()
 
 
@@ -61,12 +68,16 @@ def solve_primal(gram: Array, cross: Array, target_square: Array, lam: Array, so
 @compiled("solver")
 def solve_rows(x: Array, v: Array, weights: Array | None, lam: Array, solver: str) -> Solution:
     """By whichever of the two systems is smaller."""
-    if x.shape[1] > len(x):
-        dual = solve_dual(outer_gram(x), v, weights, lam, solver)
-        return dual._replace(weights=dot(x.T, dual.weights))
     if weights is not None:
         x, v = (jnp.sqrt(weights)[:, None] * each for each in (x, v))
-    return solve_primal(outer_gram(x.T) / len(x), dot(x.T, v) / len(x), jnp.sum(v**2) / len(x), lam, solver)
+    if x.shape[1] <= len(x):
+        return solve_primal(outer_gram(x.T) / len(x), dot(x.T, v) / len(x), jnp.sum(v**2) / len(x), lam, solver)
+    gram, ridge = outer_gram(x), lam * len(x)
+    dual = solve_dual(gram, v, None, lam, solver)
+    # Dependent rows have huge coefficients that must cancel. One refinement removes what rounding leaves of them.
+    rough = dot(x.T, dual.weights)
+    residual = v - dot(x, rough) - _above_rounding(gram, ridge)[:, None] * dual.weights
+    return dual._replace(weights=rough + dot(x.T, solve_system(gram, residual, ridge, solver)[0]))
 
 
 def require_linear_room(n: int, d: int, dtype: Any) -> None:
