@@ -94,7 +94,6 @@ def main():
                 "{:.4f} / {:.4f}".format(*record["learned"]) + after * (regularizer == "gram_norm"),
                 record["essential_rank"],
                 "{:.0f}, {:.1f}, {:.1f}".format(*record["norms"]),
-                f"{record['seconds']:.1f}",
             ]
         )
     print("ROC area / one-shot error on unseen classes: measured (published).\n")

@@ -38,6 +38,7 @@ def use_everything():
         fit = rvml.fit(X, Y, kernel=getattr(kernels, name), lam=0.1, solver="cholesky")
     fit.metric.spectrum(), rvml.pair_bound(fit, X, Y), rvml.solve(X, X, 1.0)
     rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1, anchors="auto", key=KEY, optimizer=optax.lbfgs())
+    maurer.fit(X, Y, key=KEY, kernel=kernels.polynomial, rank=4)
     rvml.cross_validate(X, Y, kernel=kernels.rbf, key=KEY)
     rvml.Statistics.of(X, X).update(X, X)
     rvml.step(rvml.init(6, 6, sgd), (X, X), sgd, lam=0.1)

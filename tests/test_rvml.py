@@ -126,7 +126,7 @@ def test_lam_0_works_on_regular_data_and_is_an_error_on_singular(solver, dtype):
 @pytest.mark.parametrize("d", [258, 30_000])
 def test_a_lam_below_rounding_still_gives_the_least_squares_fit(d):
     x = (X @ np.random.default_rng(0).standard_normal((5, d))).astype(np.float32)
-    assert_close(rvml.fit(x, Y, lam=1e-12, solver="cholesky").metric(x), S @ np.linalg.lstsq(S, V)[0], 0.05)
+    assert_close(rvml.fit(x, Y, lam=1e-12, solver="cholesky").metric(x), S @ np.linalg.lstsq(S, V)[0], 0.02)
 
 
 def test_stream_equals_fit_with_sorted_text_labels_and_weights():

@@ -114,11 +114,16 @@ def descend(
     descent = _training.minimize(
         problem, operator, plan, rate=rate * _typical_entry(operator), valid=examples.valid, **options
     )
+    sane = True
+    if not plan.annealed and not _training.wants_whole_batch(plan.optimizer):
+        # NCA's objective is bounded, so there a wild rate shows only in the weights.
+        steady = _typical_entry(descent.weights) <= 2 * descent.steps * _typical_entry(operator) + 1
+        sane = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
     features, weights, objective = _finish(problem, descent.weights)
     return Fit(
         examples.metric(features, weights),
         objective,
-        descent.converged,
+        descent.converged & sane,
         None,
         descent.history,
     )

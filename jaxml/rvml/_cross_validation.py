@@ -71,7 +71,8 @@ def _dual_scores(gram: Array, targets: Targets, lams: Array, codes: Array, train
     block, v = root * columns[train.index] * root.T, root * targets.dense(gram.dtype)
 
     def score(lam: Array) -> Array:
-        coefficients, regular = _solve.solve_system(block, v, lam * train.weights.sum(), "cholesky")
+        ridge = _solve.dual_ridge(block, lam * train.weights.sum())
+        coefficients, regular = _solve.solve_system(block, v, ridge, "cholesky")
         return _accuracy(dot(columns, root * coefficients), regular, codes, train, held)
 
     return lax.map(score, lams)

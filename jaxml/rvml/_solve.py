@@ -33,6 +33,11 @@ def _above_rounding(gram: Array, ridge: Array) -> Array:
     return jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
 
 
+def dual_ridge(gram: Array, ridge: Array) -> Array:
+    """The same for all rows, since uneven ridges in the dual would weigh them unevenly."""
+    return _above_rounding(gram, ridge).max()
+
+
 def solve_system(gram: Array, right: Array, ridge: Array, solver: str) -> tuple[Array, Array]:
     """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular."""
     ridge = _above_rounding(gram, ridge)
@@ -54,7 +59,7 @@ def solve_dual(gram: Array, v: Array, weights: Array | None, lam: Array, solver:
     if weights is not None:
         root = jnp.sqrt(weights)[:, None]
         gram, v = root * gram * root.T, root * v
-    coefficients, regular = solve_system(gram, v, lam * len(v), solver)
+    coefficients, regular = solve_system(gram, v, dual_ridge(gram, lam * len(v)), solver)
     objective = lam * jnp.sum(coefficients * v)
     return Solution(coefficients if weights is None else root * coefficients, objective, regular)
 
@@ -72,11 +77,11 @@ def solve_rows(x: Array, v: Array, weights: Array | None, lam: Array, solver: st
         x, v = (jnp.sqrt(weights)[:, None] * each for each in (x, v))
     if x.shape[1] <= len(x):
         return solve_primal(outer_gram(x.T) / len(x), dot(x.T, v) / len(x), jnp.sum(v**2) / len(x), lam, solver)
-    gram, ridge = outer_gram(x), lam * len(x)
-    dual = solve_dual(gram, v, None, lam, solver)
+    gram = outer_gram(x)
+    dual, ridge = solve_dual(gram, v, None, lam, solver), dual_ridge(gram, lam * len(x))
     # Dependent rows have huge coefficients that must cancel. One refinement removes what rounding leaves of them.
     rough = dot(x.T, dual.weights)
-    residual = v - dot(x, rough) - _above_rounding(gram, ridge)[:, None] * dual.weights
+    residual = v - dot(x, rough) - ridge * dual.weights
     return dual._replace(weights=rough + dot(x.T, solve_system(gram, residual, ridge, solver)[0]))
 
 
