@@ -189,7 +189,6 @@ ROWS = {
     "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn", 5, "first"),
     "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn", 3, "first"),
     "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
-    "scml-isolet": Row("SCML on isolet", isolet, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
     "stream-small": Row(
         "RVML stream, 10⁶ × 100",
         lambda: clusters(10**5, 100, batches=10),
