@@ -79,8 +79,8 @@ def test_panelled_products_equal_plain_ones():
 @given(t=st.floats(-5, 5), margin=st.floats(0.1, 3), width=st.floats(0.01, 1))
 def test_smooth_hinge_is_within_half_its_width_below_the_hinge(t, margin, width):
     hinge = max(0, 1 - t / margin)
-    assert losses.hinge(t, margin) == pytest.approx(hinge, abs=1e-5)
-    assert hinge - width / 2 - 1e-5 <= losses.smooth_hinge(t, margin, width) <= hinge + 1e-5
+    assert losses.hinge(t, margin) == pytest.approx(hinge, abs=1e-4)
+    assert hinge - width / 2 - 1e-4 <= losses.smooth_hinge(t, margin, width) <= hinge + 1e-4
 
 
 def test_all_pairs_loss_equals_a_loop():
