@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 OUTPUT = Path(__file__).parent / "output"
+# In larger sets, chance alone keeps the classes in proportion.
+STRATIFIED_ROWS = 10_000
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -60,11 +62,15 @@ class Results:
 
 
 def split(data: dict[str, np.ndarray], seed: int = 0) -> tuple[np.ndarray, ...]:
-    """x_train, y_train, x_test, y_test: the official split, or a random 70/30 one."""
+    """x_train, y_train, x_test, y_test: the official split, or a random 70/30 one, class by class in a small set."""
     if "x" not in data:
         return tuple(data[name] for name in ("x_train", "y_train", "x_test", "y_test"))
-    train, test = np.split(np.random.default_rng(seed).permutation(len(data["y"])), [int(0.7 * len(data["y"]))])
-    return data["x"][train], data["y"][train], data["x"][test], data["y"][test]
+    x, y = data["x"], data["y"]
+    order, trained = np.random.default_rng(seed).permutation(len(y)), np.zeros(len(y), bool)
+    for rows in [order[y[order] == label] for label in np.unique(y)] if len(y) <= STRATIFIED_ROWS else [order]:
+        trained[rows[: 7 * len(rows) // 10]] = True
+    train, test = order[trained[order]], order[~trained[order]]
+    return x[train], y[train], x[test], y[test]
 
 
 def standardized(train: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:

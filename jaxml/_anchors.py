@@ -9,12 +9,12 @@ from jax import Array
 
 from jaxml import _kernel
 from jaxml._blocks import pad_rows, take_rows
+from jaxml._compilation import compiled
 from jaxml._examples import Examples
 from jaxml._features import KernelColumns
 from jaxml._inputs import settings
 from jaxml._limits import memory_limit, require_memory
 from jaxml._progress import bar
-from jaxml._pytree import compiled
 
 # What "auto" takes as λ for a method that has none.
 NOMINAL_LAM = 1e-4
@@ -80,7 +80,7 @@ def columns_at(kernel: _kernel.Kernel, scaler: Any, rows: Array) -> KernelColumn
     return KernelColumns(kernel, scaler(rows), jax.numpy.ones((), rows.dtype))
 
 
-@compiled()
+@compiled(light=True)
 def _one_from_each(key: Array, edges: Array) -> Array:
     """A row from each stretch: distinct, spread over ordered data, and with no sort of all n."""
     sizes = (edges[1:] - edges[:-1]).astype("uint32")

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxml._compilation import compiled, is_traced, under_transform
 from jaxml._progress import bar
-from jaxml._pytree import compiled, is_traced, under_transform
 
 # Small enough to stay in a CPU's cache. Accelerators need larger blocks to stay busy.
 _CPU_BLOCK_ELEMENTS = 2**21
@@ -189,6 +189,11 @@ def sum_rows(
         # Waiting for the block before keeps one block queued, not all of them.
         total = term if total is None else _add(jax.block_until_ready(total), term)
     return total
+
+
+def counted_weights(counted: Array, weights: Array | None, dtype: Any) -> Array:
+    """The weight of each row of a block: 0 for padding."""
+    return counted.astype(dtype) if weights is None else counted * weights
 
 
 @compiled("sharding")

@@ -10,11 +10,12 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxml import _anchors, _kernel
 from jaxml._blocks import map_rows, on_every_device, sample_index, take_rows
+from jaxml._compilation import compiled
 from jaxml._examples import Examples
 from jaxml._features import KernelColumns, Standardize, chain
 from jaxml._inputs import settings
 from jaxml._numerics import dot, jittered_cholesky, lower_dot, nonzero
-from jaxml._pytree import compiled, pytree, static
+from jaxml._pytree import pytree, static
 
 # Anchored coordinates up to this size are kept, as one block. Larger ones are recomputed.
 _CACHE_ELEMENTS = 2**24

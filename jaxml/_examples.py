@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxml import _kernel, distances
-from jaxml._blocks import row_sharding, sample_index, sum_rows, take_rows
+from jaxml import _kernel, _scaling, distances
+from jaxml._blocks import row_sharding, sample_index, take_rows
+from jaxml._compilation import is_traced, under_transform
 from jaxml._features import Chain, Shift, Standardize, as_feature_map, chain
 from jaxml._inputs import arrays, labels, settings
 from jaxml._metric import Metric, embed
-from jaxml._numerics import dot, nonzero, safe_sqrt
-from jaxml._pytree import compiled, is_traced
+from jaxml._numerics import safe_sqrt
 
 SAMPLE_ROWS = 2048
 
@@ -64,19 +64,18 @@ class Examples:
         return admit(self.front, arrays.rows(x, name), name, self.input_shape, self.x.dtype)
 
     @functools.cached_property
-    def rough_scaler(self) -> Standardize | None:
-        """Centres and scales well enough for sums of squares to be accurate, from a sample alone."""
-        if not (self.standardize or _kernel.traits(self.kernel).centred):
-            return None
-        return _rough_scaler(self.sample().x, self.standardize)
+    def rough_scaler(self) -> Standardize:
+        """From a sample alone, for a learner whose own pass over the rows can refine it."""
+        return _scaling.rough(self.sample().x, self.standardize)
 
     @functools.cached_property
     def scaler(self) -> Any:
         """(x - mean) / 3σ, or x - mean, or nothing."""
-        if self.rough_scaler is None:
+        if not (self.standardize or _kernel.traits(self.kernel).centred):
             return Chain(())
-        sums = sum_rows(_column_sums, self.rough_scaler, self.x, self.weights, width=self.x.shape[1])
-        return _scaler_from_sums(self.rough_scaler, sums, self.standardize)
+        if _scaling.is_small(self.x, self.weights):
+            return _scaling.on_host(self.x, self.weights, self.standardize)
+        return _scaling.in_one_pass(self.rough_scaler, self.x, self.weights, self.standardize)
 
     def with_width(self, sampled: bool) -> "Examples":
         """Give the kernel a width from the data if it has none. All pairs take time quadratic in n."""
@@ -85,14 +84,14 @@ class Examples:
         assert isinstance(self.kernel, _kernel.BuiltInKernel)
         source = self.sample() if sampled else self
         bound = dataclasses.replace(self, kernel=_kernel.with_width(self.kernel, self.scaler, source.x, source.weights))
-        vars(bound).update(scaler=self.scaler, rough_scaler=self.rough_scaler)
+        vars(bound).update(scaler=self.scaler)
         return bound
 
     def metric(self, features: Any, weights: Array, threshold: Any = None) -> Metric:
-        """The metric on raw inputs. With no `threshold`, it is `midway` on a sample, or 1 without labels."""
+        """The metric on raw inputs. With no `threshold`, it is `_midway` on a sample, or 1 without labels."""
         if threshold is None and self.labels is not None:
             sample = self.sample(256)
-            threshold = midway(embed(Metric(features, weights), sample.x), sample.codes)
+            threshold = _midway(embed(Metric(features, weights), sample.x), sample.codes)
         threshold = 1.0 if threshold is None else threshold
         threshold = threshold if isinstance(threshold, jax.Array) else np.asarray(threshold, weights.dtype)
         return Metric(chain(self.front, features), weights, threshold, self.input_shape)
@@ -147,40 +146,17 @@ def check(
     return examples
 
 
-@compiled()
-def midway(z: Array, codes: Array) -> Array:
+def _midway(z: Any, codes: Any) -> Array:
     """Halfway between the RMS distances within and across classes."""
-    squares, same = distances.squared_euclidean(z, z), codes[:, None] == codes
-    within = squares.sum(where=same) / nonzero(same.sum() - len(z))
-    return (safe_sqrt(within) + safe_sqrt(squares.sum(where=~same) / nonzero((~same).sum()))) / 2
-
-
-def counted_weights(counted: Array, weights: Array | None, dtype: Any) -> Array:
-    """The weight of each row of a block: 0 for padding."""
-    return counted.astype(dtype) if weights is None else counted * weights
-
-
-@compiled("standardize")
-def _rough_scaler(sample: Array, standardize: bool) -> Standardize:
-    sample = lax.stop_gradient(sample)
-    # Going through an actual row leaves a constant column exactly 0.
-    mean = sample[0] + (sample - sample[0]).mean(axis=0)
-    spread = nonzero(jnp.abs(sample - mean).max(axis=0))
-    return Standardize(mean, 1 / spread if standardize else jnp.ones_like(mean))
-
-
-def _column_sums(scaler: Standardize, counted: Array, x: Array, weights: Array | None) -> tuple[Array, ...]:
-    weights, rough = counted_weights(counted, weights, x.dtype), scaler(x)
-    return weights.sum(), dot(weights, rough), dot(weights, rough**2)
-
-
-@compiled("standardize")
-def _scaler_from_sums(rough: Standardize, sums: tuple[Array, ...], standardize: bool) -> Standardize:
-    mean, square = sums[1] / sums[0], sums[2] / sums[0]
-    return refine(rough, mean, square - mean**2, standardize)[0]
-
-
-def refine(rough: Standardize, mean: Array, variance: Array, standardize: bool) -> tuple[Standardize, Array]:
-    """The true scaler, from the moments of roughly scaled columns, and its scale relative to theirs."""
-    factor = 1 / (3 * nonzero(safe_sqrt(variance))) if standardize else jnp.ones_like(mean)
-    return Standardize(rough.mean + mean / rough.scale, rough.scale * factor), factor
+    xp: Any = jnp
+    if under_transform(z, codes):
+        squares, root = distances.squared_euclidean(z, z), safe_sqrt
+    else:  # A few rows are not worth a compilation.
+        z, codes, xp = np.asarray(z), np.asarray(codes), np
+        centred = z - z.mean(axis=0, dtype=np.float64)
+        norms, root = np.sum(centred**2, axis=1), xp.sqrt
+        squares = xp.maximum(norms[:, None] + norms - 2 * np.einsum("ik,jk", centred, centred), 0)
+    same = codes[:, None] == codes
+    within = squares.sum(where=same) / xp.maximum(same.sum() - len(z), 1)
+    across = squares.sum(where=~same) / xp.maximum((~same).sum(), 1)
+    return jax.device_put(((root(within) + root(across)) / 2).astype(z.dtype))

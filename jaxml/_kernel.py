@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxml import _widths, kernels
+from jaxml._compilation import compiled
 from jaxml._inputs import settings
-from jaxml._pytree import Function, compiled, describe, pytree, static
+from jaxml._pytree import Function, describe, pytree, static
 
 
 class Traits(NamedTuple):

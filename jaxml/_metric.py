@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxml import _kernel, distances
 from jaxml._blocks import map_rows, sum_rows
+from jaxml._compilation import compiled, is_traced
 from jaxml._features import (
     Chain,
     FeatureMap,
@@ -26,7 +27,7 @@ from jaxml._features import (
 from jaxml._inputs import arrays, settings
 from jaxml._limits import require_memory
 from jaxml._numerics import dot, safe_sqrt
-from jaxml._pytree import Function, compiled, describe, is_traced, pytree, static
+from jaxml._pytree import Function, describe, pytree, static
 
 ESSENTIAL_SHARE = 0.02
 

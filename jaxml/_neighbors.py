@@ -14,8 +14,8 @@ from jax import Array, lax
 
 from jaxml import distances
 from jaxml._blocks import map_rows
+from jaxml._compilation import compiled
 from jaxml._numerics import dot
-from jaxml._pytree import compiled
 
 # XLA's CPU `max` is several times faster than its `top_k`, so whole groups are ruled out first.
 _GROUP = 64

@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxml import distances
 from jaxml._blocks import gather, sum_rows
+from jaxml._compilation import is_traced
 from jaxml._numerics import dot, nonzero
-from jaxml._pytree import is_traced, pytree, static
+from jaxml._pytree import pytree, static
 from jaxml._training import pick
 
 Cost = Callable[[Array, Array], Array]

@@ -1,4 +1,4 @@
-"""Frozen pytrees, and what every layer needs to know about tracing."""
+"""Frozen pytrees, and their reprs."""
 
 import dataclasses
 import functools
@@ -7,6 +7,8 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
+
+from jaxml._compilation import is_traced
 
 T = TypeVar("T")
 
@@ -20,23 +22,6 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that JAX can flatten."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-
-
-def compiled(*static_names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jax.jit` for private functions. Any array may stand for an `Array`, so only the result keeps its type."""
-    return lambda function: jax.jit(function, static_argnames=static_names)
-
-
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-_nothing = jax.jit(lambda: 0)
-
-
-def under_transform(*trees: Any) -> bool:
-    """Whether results computed from `trees` are tracers. Inside `jit` they are, even from constants."""
-    return is_traced(trees, _nothing())
 
 
 def describe(name: str, **fields: Any) -> str:

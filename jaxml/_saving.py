@@ -12,11 +12,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxml._compilation import is_traced
 from jaxml._features import Chain, KernelColumns, Shift, Standardize, as_feature_map
 from jaxml._files import replacing
 from jaxml._kernel import BuiltInKernel, gram
 from jaxml._metric import Metric
-from jaxml._pytree import Function, is_traced
+from jaxml._pytree import Function
 from jaxml.baselines._forest import Forest
 from jaxml.baselines._local_metric import LocalMetric
 

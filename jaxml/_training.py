@@ -13,9 +13,10 @@ import optax
 from jax import Array, lax
 
 from jaxml._blocks import to_device
+from jaxml._compilation import compiled, under_transform
 from jaxml._inputs import settings
 from jaxml._progress import bar
-from jaxml._pytree import compiled, describe, pytree, static, under_transform
+from jaxml._pytree import describe, pytree, static
 
 # Its rate is applied afterwards, as a traced number, so one compiled program serves every rate.
 UNIT_ADAM = optax.adam(1.0, b2=0.99, eps=1e-12)
@@ -167,7 +168,7 @@ def _choose(condition: Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
-@compiled()
+@compiled(light=True)
 def _begin(weights: Any, rate: Any, baseline: Any, plan: Schedule) -> _Run:
     dtype = jax.tree.leaves(weights)[0].dtype
     inf = jnp.full((), jnp.inf, dtype)
@@ -176,13 +177,20 @@ def _begin(weights: Any, rate: Any, baseline: Any, plan: Schedule) -> _Run:
     return _Run(start(weights, plan.optimizer), weights, inf, plateau, rate, inf, baseline, jnp.array(False))
 
 
-@compiled("project")
-def _run_chunk(run: _Run, problem: Problem, plan: Schedule, key: Array | None, project: Any) -> _Run:
-    bits = jnp.zeros((plan.chunk, 0), jnp.uint32)
-    if problem.draws:
-        assert key is not None
-        bits = jax.random.bits(jax.random.fold_in(key, run.state.steps), (plan.chunk, problem.draws), jnp.uint32)
+@compiled("shape", light=True)
+def _draw(key: Array, steps: Array, shape: tuple[int, int]) -> Array:
+    return jax.random.bits(jax.random.fold_in(key, steps), shape, jnp.uint32)
 
+
+def _run_chunk(run: _Run, problem: Problem, plan: Schedule, key: Array | None, project: Any) -> _Run:
+    # The generator is slow to optimise, so it is a program of its own.
+    shape = plan.chunk, problem.draws
+    bits = _draw(key, run.state.steps, shape) if problem.draws else np.zeros(shape, np.uint32)
+    return _take_steps(run, problem, plan, bits, project)
+
+
+@compiled("project")
+def _take_steps(run: _Run, problem: Problem, plan: Schedule, bits: Array, project: Any) -> _Run:
     def one_step(index: Array, carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
         run, total = carry
         state, value = advance(
@@ -261,9 +269,10 @@ def minimize(
         run, history = _run_all(run, problem, plan, key, project, -(-plan.max_steps // plan.chunk))
         stable = require_stable(run.value, run.plateau.first, baseline, strict=not plan.annealed)
         return Descent(run.kept, history, run.state.steps, valid & stable & (run.plateau.stalls >= plan.stalls))
-    values = []
+    values: list[np.ndarray] = []
     with bar(name, progress, unit=" steps") as shown:
-        while not run.done:
+        # Not waiting before the first chunk lets its compilation overlap the work that is still queued.
+        while not values or not run.done:
             run = _run_chunk(run, problem, plan, key, project)
             values.append(np.asarray(run.value))
             shown.set_postfix(objective=f"{values[-1]:.4g}", refresh=False)

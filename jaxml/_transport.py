@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxml._compilation import compiled
 from jaxml._numerics import add_diagonal, dot, nonzero
-from jaxml._pytree import compiled
 
 _MASS_FLOOR = 1e-3
 _ROW_ITERATIONS = 6

@@ -10,10 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import distances
+from jaxml._compilation import compiled, is_traced
 from jaxml._inputs import arrays, labels, settings
 from jaxml._limits import require_memory
 from jaxml._numerics import dot, safe_sqrt
-from jaxml._pytree import compiled, describe, is_traced, pytree
+from jaxml._pytree import describe, pytree
 from jaxml._transport import class_regularized_plan
 from jaxml.landmarks import select
 

@@ -14,6 +14,7 @@ from sklearn.tree import DecisionTreeRegressor
 from jaxml import evaluate, kernels
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
 from jaxml.baselines._bases import local_discriminants
+from jaxml.baselines._classmates import _by_all_pairs, _by_trees
 from jaxml.baselines._forest import Grower
 from tests.helpers import KEY, assert_close, blobs, paper_gamma, standardized
 
@@ -49,6 +50,18 @@ def test_objectives_and_gradients_in_blocks_equal_dense_ones(x64, monkeypatch):
         found, expected = (jax.jit(jax.value_and_grad(function))(z, *rest) for function in (ours, dense))
         assert_close(found[0], expected[0], 1e-10)
         assert_close(found[1], expected[1], 1e-10)
+
+
+@pytest.mark.parametrize("search", [_by_trees, _by_all_pairs])
+@pytest.mark.parametrize("same", [True, False])
+def test_neighbors_by_class_equal_a_sorted_table(search, same):
+    x = X.copy()
+    x[3:24:3] = x[0]  # More copies than neighbours, so a row may not be among its own nearest.
+    index, exist = map(np.asarray, search(x, SMALL_CLASSES.astype(np.int32), 3, same))
+    expected, table, rows = nearest_by_class(x, SMALL_CLASSES, 3, same), cdist(x, x), np.arange(len(x))[:, None]
+    assert np.array_equal(exist, expected >= 0)
+    assert_close(table[rows, index][exist], table[rows, expected][exist])
+    assert np.all(((SMALL_CLASSES[index] == SMALL_CLASSES[rows]) == same) & (index != rows), where=exist)
 
 
 def test_lmnn_reports_its_objective_and_ends_near_the_optimum():

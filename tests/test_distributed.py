@@ -38,7 +38,7 @@ def test_four_devices_agree_and_never_gather_the_rows(kind, on_one_device, monke
 
     def record(function, *arguments, **keywords):
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
-            programs.append(function.lower(*arguments, **keywords).compile().as_text())
+            programs.append(function._nested.lower(*arguments, **keywords).compile().as_text())
         return function(*arguments, **keywords)
 
     for module, name in ((_blocks, "_on_devices"), (_blocks, "_take"), (_blocks, "gather"), (_objective, "_step")):

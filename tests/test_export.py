@@ -16,11 +16,12 @@ import pytest
 
 import jaxml
 from jaxml import evaluate, kernels, maurer, rvml
+from jaxml._compilation import Compiled
 from tests.helpers import KEY, blobs, random_pairs
 from tests.learners import LEARNERS
 
 X, Y = blobs(d=6)
-JITTED = type(jax.jit(abs))
+JITTED = type(jax.jit(abs)), Compiled
 
 
 def low_precision_products(function, *arguments, **keywords):
@@ -29,7 +30,7 @@ def low_precision_products(function, *arguments, **keywords):
     return [line for line in products if "HIGHEST, HIGHEST" not in line]
 
 
-def use_everything():
+def use_everything(monkeypatch):
     for learner in LEARNERS.values():
         metric = learner(X, Y).metric
         metric.pairwise(X), metric.distance(X, X)
@@ -45,10 +46,13 @@ def use_everything():
     maurer.solve_convex(*pairs, method="projection")
     for batch in ((X, Y), pairs):
         maurer.step(maurer.init(KEY, 6, 2, sgd), batch, sgd)
+    jaxml.baselines.lmnn.fit(np.tile(X, 2), Y, key=KEY, max_steps=1, tol=0)  # Too wide for k-d trees.
     jaxml.distances.euclidean(X, X)
     z, y = blobs(2100)
     evaluate.pair_auc(z, y), evaluate.pair_auc(X, Y), evaluate.pair_risk(X, Y), evaluate.knn_search(z, k=3)
     evaluate.one_shot_error(X, Y, key=KEY)
+    monkeypatch.setattr("jaxml._scaling._HOST_ELEMENTS", 0)
+    rvml.fit(X, Y, lam=0.1, kernel=kernels.rbf)
     jax.make_jaxpr(lambda key: maurer.fit(X, Y, key=key, batch_size=16))(KEY)
 
 
@@ -86,7 +90,7 @@ def test_every_compiled_function_exports_at_full_precision(monkeypatch):
 
     for module, name, function in places:
         monkeypatch.setattr(module, name, functools.partial(export_then_call, function))
-    use_everything()
+    use_everything(monkeypatch)
     assert not faults
     assert not {name for _, name, function in places if function not in reached} - {"_all_finite", "_add"}
 

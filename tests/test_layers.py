@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MATHEMATICS = {"distances", "kernels", "losses", "regularizers", "_numerics", "_pytree", "_widths"}
+MATHEMATICS = {"distances", "kernels", "losses", "regularizers", "_compilation", "_numerics", "_pytree", "_widths"}
 LEARNERS = {"baselines", "maurer", "rvml"}
 EDGES = {"__init__", "_saving", "datasets", "demo", "plot", "sklearn"}
 SOURCES = sorted((ROOT / "jaxml").rglob("*.py"))

@@ -27,19 +27,8 @@ def matrix_product():
     return ready(jax.jit(functools.partial(jax.numpy.matmul, precision="highest")), a, a), lambda _: 2 * 4000**3
 
 
-_brief_maurer = functools.partial(maurer.fit, kernel=kernels.normalized_rbf, rank=24, max_steps=40, tol=0)
-
-
 def maurer_to_target(x, y, **_):
-    return ready(_brief_maurer, x, y, key=KEY), objective
-
-
-def maurer_as_one_program(x, y, **_):
-    """Compiling is most of this job, so ask XLA to be quick about it. Newer versions lack the second option."""
-    options = {"xla_backend_optimization_level": 1}
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return ready(jax.jit(lambda x, key: _brief_maurer(x, y, key=key), compiler_options=options), x, KEY), objective
+    return ready(maurer.fit, x, y, key=KEY, kernel=kernels.normalized_rbf, rank=24, max_steps=40, tol=0), objective
 
 
 def maurer_defaults(x, y, **_):

@@ -79,23 +79,15 @@ def _anchored(n, m):
     return 2.0 * n * m**2
 
 
-letter, isolet, svmguide1 = (functools.partial(scaled, name) for name in ("letter", "isolet", "svmguide1"))
+letter, isolet, splice, svmguide1 = (
+    functools.partial(scaled, name) for name in ("letter", "isolet", "splice", "svmguide1")
+)
 _ISOLET = 6238**2 * 617 + 6238**3 / 3
 ROWS = {
     "maurer": Row(
         "Maurer on glyphs, to the loop's objective",
         glyphs,
         "maurer_to_target",
-        "objective",
-        "printed_loop",
-        "printed loop",
-        30,
-        "first",
-    ),
-    "maurer-jit": Row(
-        "The same under `jit`, with quick-compile options",
-        glyphs,
-        "maurer_as_one_program",
         "objective",
         "printed_loop",
         "printed loop",
@@ -189,6 +181,7 @@ ROWS = {
     "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn", 5, "first"),
     "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn", 3, "first"),
     "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
+    "scml-splice": Row("SCML on splice", splice, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
     "stream-small": Row(
         "RVML stream, 10⁶ × 100",
         lambda: clusters(10**5, 100, batches=10),

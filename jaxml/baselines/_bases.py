@@ -3,29 +3,32 @@
 import warnings
 
 import numpy as np
-import scipy.linalg
 
 _SCALES = (10, 20, 50)
 _SHRINKAGE = 0.5
 _LLOYD_ROUNDS = 10
+_BLOCK_ELEMENTS = 2**22
 
 
-def _discriminants(x: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Unit directions that separate the classes of `x`, best first, as columns."""
-    x, span = x - x.mean(axis=0), None
-    if x.shape[1] > len(x):
-        span, upper = np.linalg.qr(x.T)
-        x = upper.T
-    _, place, sizes = np.unique(codes, return_inverse=True, return_counts=True)
-    means = (np.eye(len(sizes))[place].T @ x) / sizes[:, None]
-    within = (x - means[place]).T @ (x - means[place])
+def _discriminants(regions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Unit directions that separate the classes, best first, as the columns of one matrix a region.
+
+    Each region has `sizes[0]` rows of the first class, then `sizes[1]` of the second, and so on.
+    """
+    x, span = regions - regions.mean(axis=1, keepdims=True), None
+    if x.shape[2] > x.shape[1]:
+        span, upper = np.linalg.qr(x.mT)
+        x = upper.mT
+    width = x.shape[2]
+    means = np.add.reduceat(x, np.cumsum(sizes) - sizes, axis=1) / sizes[:, None]
+    spread = x - np.repeat(means, sizes, axis=1)
     # A region has few rows for its dimension, so its scatter is shrunk toward a sphere.
-    ridge = _SHRINKAGE * np.trace(within) / len(within) + 1e-6 * np.sum(x**2) / len(within) + 1e-30
-    between = means.T * np.sqrt(sizes)
-    solved = scipy.linalg.solve(within + ridge * np.eye(len(within)), between, assume_a="pos")
-    directions = solved @ np.linalg.eigh(between.T @ solved)[1][:, ::-1][:, : min(len(sizes) - 1, x.shape[1])]
+    ridge = np.sum(_SHRINKAGE * spread**2 + 1e-6 * x**2, axis=(1, 2), keepdims=True) / width + 1e-30
+    between = means.mT * np.sqrt(sizes)
+    solved = np.linalg.solve(spread.mT @ spread + ridge * np.eye(width), between)
+    directions = solved @ np.linalg.eigh(between.mT @ solved)[1][..., ::-1][..., : min(len(sizes) - 1, width)]
     directions = directions if span is None else span @ directions
-    return directions / np.maximum(np.linalg.norm(directions, axis=0), 1e-300)
+    return directions / np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-300)
 
 
 def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
@@ -39,11 +42,12 @@ def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np
         warnings.filterwarnings("ignore", message="One of the clusters is empty")  # It keeps its place, which is fine.
         centres = kmeans2(x, seeds, iter=_LLOYD_ROUNDS, minit="matrix")[0]
     norms, bases = np.sum(x**2, axis=1), []
-    for centre in centres:
-        squares = norms - 2 * x @ centre
-        ranked = [rows[np.argsort(squares[rows], kind="stable")] for rows in members]
+    block = max(_BLOCK_ELEMENTS // max(len(x), max(_SCALES) * len(members) * x.shape[1]), 1)
+    for start in range(0, len(centres), block):
+        squares = norms - 2 * centres[start : start + block] @ x.T
+        ranked = [rows[np.argsort(squares[:, rows])] for rows in members]
         for scale in _SCALES:
-            region = np.concatenate([rows[:scale] for rows in ranked])
-            bases.append(_discriminants(x[region], codes[region]))
+            nearest = [rows[:, :scale] for rows in ranked]
+            bases.extend(_discriminants(x[np.hstack(nearest)], np.array([rows.shape[1] for rows in nearest])))
     found = np.hstack(bases)
     return found[:, np.sort(random.permutation(found.shape[1])[:count])]

@@ -8,12 +8,12 @@ from jax import Array, lax
 
 from jaxml import _anchors, _coordinates, _examples, _training
 from jaxml._blocks import sample_index, sum_rows
+from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
 from jaxml._examples import Examples
 from jaxml._inputs import labels, settings
-from jaxml._neighbors import nearest
 from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._pytree import compiled, pytree, static
+from jaxml._pytree import pytree, static
 from jaxml._result import Fit
 
 DEFAULT_RANK = 128
@@ -45,13 +45,6 @@ class Neighborhoods:
         return mean_loss(self.row_loss, self.coordinates.embed(operator), self.codes, rows)
 
 
-@compiled("k")
-def neighbors_by_class(z: Array, codes: Array, k: int, same: bool) -> tuple[Array, Array]:
-    """Each row's `k` nearest rows of its own class, or of others, and which of them exist."""
-    squares, index = nearest(z, z, k, jnp.arange(len(z), dtype=jnp.int32), classes=(codes, codes, same))
-    return index, jnp.isfinite(squares)
-
-
 @compiled("rank")
 def principal_operator(coordinates: Coordinates, rank: int) -> Array:
     """The identity or, at lower rank, the projection on the principal axes of a sample."""
@@ -78,9 +71,8 @@ def plan_for(
     """The schedule, and the queries a step: 0 for all of them."""
     if batch_size is None:
         batch_size = n if _training.wants_whole_batch(optimizer) else default_size
-    return _training.schedule(optimizer, max_steps, tol), batch_size if settings.count(
-        batch_size, "batch_size"
-    ) < n else 0
+    batch_size = settings.count(batch_size, "batch_size")
+    return _training.schedule(optimizer, max_steps, tol), batch_size if batch_size < n else 0
 
 
 def space_for(

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._compilation import compiled
 from jaxml._features import chain
 from jaxml._inputs import settings
 from jaxml._metric import embed
 from jaxml._progress import bar
-from jaxml._pytree import compiled
 from jaxml._result import Fit
 from jaxml.baselines import _neighborhoods, lmnn
 from jaxml.baselines._forest import Forest, Grower
-from jaxml.baselines._triplets import LargeMargin, target_neighbors
+from jaxml.baselines._large_margin import LargeMargin, target_neighbors
 
 __all__ = ["fit"]
 

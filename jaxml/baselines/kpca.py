@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxml import _anchors, _coordinates, _examples, kernels
 from jaxml._blocks import on_every_device, sum_rows
+from jaxml._compilation import compiled
 from jaxml._coordinates import Basis
 from jaxml._features import Standardize, chain
 from jaxml._inputs import settings
 from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._pytree import compiled
 from jaxml._result import Fit
 
 __all__ = ["fit"]

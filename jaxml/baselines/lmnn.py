@@ -8,13 +8,13 @@ import optax
 from jax import Array
 
 from jaxml._blocks import sample_index
+from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
 from jaxml._inputs import settings
 from jaxml._numerics import nonzero
-from jaxml._pytree import compiled
 from jaxml._result import Fit
 from jaxml.baselines import _neighborhoods
-from jaxml.baselines._triplets import LargeMargin, target_neighbors
+from jaxml.baselines._large_margin import LargeMargin, target_neighbors
 
 __all__ = ["fit", "objective"]
 

@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from jaxml import distances
 from jaxml._blocks import sample_index
+from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
 from jaxml._inputs import settings
 from jaxml._numerics import nonzero
-from jaxml._pytree import compiled, pytree
+from jaxml._pytree import pytree
 from jaxml._result import Fit
 from jaxml.baselines import _neighborhoods
 

@@ -5,80 +5,35 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from jaxml import _training
-from jaxml._blocks import sum_rows
+from jaxml._blocks import to_device
 from jaxml._examples import Examples
 from jaxml._inputs import settings
 from jaxml._limits import require_memory
 from jaxml._metric import embed
-from jaxml._numerics import dot, nonzero, safe_sqrt
-from jaxml._pytree import compiled, pytree, static
 from jaxml._result import Fit
 from jaxml.baselines import _neighborhoods, kpca
 from jaxml.baselines._bases import local_discriminants
 from jaxml.baselines._local_metric import LocalMetric
+from jaxml.baselines._triplets import Triplets
 
 __all__ = ["fit", "fit_local"]
 
 _GLOBAL_RATE = 0.5
+_ROWS_A_BATCH = 128
 _LOCAL_RATE = 0.02
 _LOCATION_RANK = 40
 _LOCATION_ANCHORS = 512
 
 
-@pytree
-class _Triplets:
-    """Each row with each of its near classmates and each of its near impostors."""
-
-    projections: Array
-    friends: tuple[Any, ...]
-    """Row numbers, and which of them exist."""
-    impostors: tuple[Any, ...]
-    lam: Array
-    location: Array | None = None
-    """With a column of ones, for the local model. None for the global one."""
-    draws: int = static(default=0)
-
-    def loss(self, parameters: Array, bits: Any = ()) -> Array:
-        n = len(self.projections)
-        rows = _training.pick(bits, n) if len(bits) else jnp.arange(n)
-        count = jnp.mean(self.friends[1].sum(axis=1) * self.impostors[1].sum(axis=1), dtype=parameters.dtype)
-        risk = sum_rows(_hinges, (self, parameters), rows, width=16 * self.projections.shape[1], least=256)
-        size = parameters.sum() if self.location is None else safe_sqrt(jnp.sum(parameters**2, axis=0)).sum()
-        return risk / (len(rows) * count) + self.lam * size
-
-
-def _hinges(shared: tuple[_Triplets, Array], counted: Array, rows: Array) -> Array:
-    triplets, parameters = shared
-    weights = parameters if triplets.location is None else dot(triplets.location[rows], parameters)[:, None] ** 2
-
-    def squares(others: Array) -> Array:
-        return jnp.sum(weights * (triplets.projections[rows, None] - triplets.projections[others[rows]]) ** 2, axis=-1)
-
-    (friends, has_friend), (impostors, has_impostor) = triplets.friends, triplets.impostors
-    exist = counted[:, None, None] & has_friend[rows, :, None] & has_impostor[rows, None]
-    return jnp.sum(exist * jax.nn.relu(1 + squares(friends)[:, :, None] - squares(impostors)[:, None]))
-
-
-@compiled()
-def _even_weights(triplets: _Triplets) -> Array:
-    """Equal weights that put the nearest impostor at about the margin."""
-    gaps = triplets.projections - triplets.projections[triplets.impostors[0][:, 0]]
-    return jnp.ones(gaps.shape[1], gaps.dtype) / nonzero(jnp.sum(gaps**2, axis=1).mean())
-
-
-_value = jax.jit(_Triplets.loss)
-
-
 class _Global(NamedTuple):
     examples: Examples
     bases: np.ndarray
-    triplets: _Triplets
+    triplets: Triplets
     plan: _training.Schedule
     descent: _training.Descent
 
@@ -101,33 +56,21 @@ def _fit_global(
     examples = _neighborhoods.check(x, y, **shared)
     n, dtype = len(examples.x), examples.x.dtype
     ridge = settings.number(lam, "lam", dtype, zero_ok=True)[0]
-    plan, draws = _neighborhoods.plan_for(n, *descent)
+    plan, draws = _neighborhoods.plan_for(n, *descent, default_size=_ROWS_A_BATCH)
     require_memory(
         3 * n * num_bases * dtype.itemsize,
         f"SCML on {n} rows and {num_bases} bases",
         "Pass a smaller num_bases.",
     )
-    scaled = embed(examples.scaler, examples.x)
-    bases = local_discriminants(
-        np.asarray(scaled), np.asarray(examples.codes), num_bases, settings.host_generator(key)
-    ).astype(dtype)
-    # One length for both searches lets them share a compilation.
-    near = [
-        tuple(
-            np.asarray(table)[:, :count]
-            for table in _neighborhoods.neighbors_by_class(scaled, examples.codes, max(k, impostors), same)
-        )
-        for count, same in ((k, True), (impostors, False))
-    ]
-    triplets = _Triplets(dot(scaled, bases), near[0], near[1], jax.device_put(ridge), None, draws)
-    even = _even_weights(triplets)
-    options: dict[str, Any] = {
-        "key": key,
-        "progress": progress,
-        "rate": _GLOBAL_RATE * even[0],
-        "project": jax.nn.relu,
-    }
-    return _Global(examples, bases, triplets, plan, _training.minimize(triplets, even, plan, name="SCML", **options))
+    scaled = np.asarray(embed(examples.scaler, examples.x))
+    bases = local_discriminants(scaled, np.asarray(examples.codes), num_bases, settings.host_generator(key))
+    bases = bases.astype(dtype)
+    triplets = Triplets.of(scaled, examples.codes, bases, k, impostors, ridge, draws)
+    even, triplets = triplets.even_weights(), to_device(triplets)
+    found = _training.minimize(
+        triplets, even, plan, name="SCML", key=key, progress=progress, rate=_GLOBAL_RATE * even[0], project=jax.nn.relu
+    )
+    return _Global(examples, bases, triplets, plan, found)
 
 
 def fit(
@@ -152,7 +95,7 @@ def fit(
     It minimises the mean triplet hinge plus `lam` ‖w‖₁. Each row makes triplets with its `k` nearest
     classmates and its `impostors` nearest rows of other classes. Bases of weight 0 are dropped.
 
-    >>> x = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
+    >>> x = np.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
     >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0)).metric.same(x[0], x).tolist()
     [True, True, False, False]
     """
@@ -172,7 +115,7 @@ def fit(
     weights = np.asarray(descent.weights)
     used = np.flatnonzero(weights) if weights.any() else [0]
     metric = examples.metric(examples.scaler, jax.device_put(bases[:, used] * np.sqrt(weights[used])))
-    return Fit(metric, _value(triplets, descent.weights), descent.converged, triplets.lam, descent.history)
+    return Fit(metric, triplets.loss(weights), descent.converged, triplets.lam, descent.history)
 
 
 def fit_local(
@@ -198,7 +141,7 @@ def fit_local(
     `metric` is a dissimilarity: it has `distance`, `pairwise` and `weights`, and no embedding.
 
     >>> from jaxml import evaluate
-    >>> x, y = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]]), [0, 0, 1, 1]
+    >>> x, y = np.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]]), [0, 0, 1, 1]
     >>> evaluate.knn_accuracy(x, y, dissimilarity=fit_local(x, y, key=jax.random.key(0)).metric.pairwise)
     1.0
     """
@@ -241,4 +184,4 @@ def fit_local(
     projection = examples.metric(examples.scaler, jax.device_put(bases[:, used]), 1.0)
     location = examples.metric(inner.features, inner.weights * unit, 1.0)
     metric = LocalMetric(projection, location, *jax.device_put((learned[:-1, used], learned[-1, used])))
-    return Fit(metric, _value(triplets, descent.weights), descent.converged, triplets.lam, descent.history)  # type: ignore[arg-type]
+    return Fit(metric, triplets.loss(learned), descent.converged, triplets.lam, descent.history)  # type: ignore[arg-type]

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxml import _training, losses, regularizers
 from jaxml._blocks import sample_index
+from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
 from jaxml._examples import Examples
 from jaxml._inputs import settings
 from jaxml._numerics import dot, nonzero
 from jaxml._pairs import LabelledPairs, Pairs
-from jaxml._pytree import compiled
 from jaxml.maurer import _problem
 from jaxml.maurer._objective import Margin, check_terms
 from jaxml.maurer._problem import MaurerFit, PairProblem
@@ -28,7 +28,7 @@ _PAIRS_A_CHUNK = 20_000
 _RATE = 0.5
 
 
-@compiled("rank")
+@compiled("rank", light=True)
 def first_operator(coordinates: Coordinates, key: Array, rank: int) -> tuple[Array, Array]:
     """Random mixtures of the data, scaled so that distances are near the threshold, and a rate to suit."""
     sample = coordinates.at(sample_index(len(coordinates.rows), 512))

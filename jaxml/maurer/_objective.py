@@ -13,10 +13,11 @@ from jax.typing import ArrayLike
 
 from jaxml import _training, losses, regularizers
 from jaxml._blocks import gather, map_rows, row_sharding, shard_like, sum_rows
+from jaxml._compilation import compiled, is_traced
 from jaxml._inputs import labels, settings
 from jaxml._numerics import dot
 from jaxml._pairs import all_pairs
-from jaxml._pytree import Function, compiled, is_traced, pytree
+from jaxml._pytree import Function, pytree
 from jaxml._training import State
 
 Margin = ArrayLike | tuple[ArrayLike, ArrayLike]

@@ -10,11 +10,12 @@ from jax import Array
 
 from jaxml import _coordinates, _examples
 from jaxml._blocks import on_every_device
+from jaxml._compilation import compiled, is_traced
 from jaxml._coordinates import Coordinates
 from jaxml._examples import Examples
 from jaxml._inputs import arrays, labels, settings
 from jaxml._pairs import LabelledPairs, ListedPairs, Pairs
-from jaxml._pytree import compiled, is_traced, pytree, static
+from jaxml._pytree import pytree, static
 from jaxml._result import Fit
 from jaxml.maurer._objective import Terms
 

@@ -14,9 +14,10 @@ import optax
 from jax import Array, lax
 
 from jaxml import _training, distances, regularizers
+from jaxml._compilation import compiled
 from jaxml._numerics import dot, nonzero, safe_sqrt
 from jaxml._progress import bar
-from jaxml._pytree import compiled, pytree, static
+from jaxml._pytree import pytree, static
 
 METHODS = ("lbfgs", "projection")
 REGULARIZERS = ("gram_norm", "squared_gram_norm", "trace")

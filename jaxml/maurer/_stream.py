@@ -14,12 +14,13 @@ from jax.typing import ArrayLike
 
 from jaxml import _anchors, _coordinates, _examples, _streams, _training, losses, regularizers
 from jaxml._blocks import on_every_device, pad_rows, round_up
+from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
 from jaxml._features import Chain, chain
 from jaxml._inputs import arrays, settings
 from jaxml._metric import Metric
 from jaxml._pairs import ListedPairs, Pairs
-from jaxml._pytree import compiled, describe, pytree, static
+from jaxml._pytree import describe, pytree, static
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import Margin, Terms, check_terms
 from jaxml.maurer._problem import MaurerFit, PairProblem

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxml import _anchors, _coordinates, _kernel
 from jaxml._blocks import pad_rows, sum_rows
+from jaxml._compilation import compiled
 from jaxml._coordinates import Basis, Coordinates
 from jaxml._examples import Examples
 from jaxml._features import Chain
@@ -17,7 +18,7 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._neighbors import nearest
 from jaxml._numerics import dot, outer_gram
 from jaxml._progress import bar
-from jaxml._pytree import compiled, pytree
+from jaxml._pytree import pytree
 from jaxml.rvml import _fit, _solve, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets

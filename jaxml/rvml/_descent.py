@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxml import _training, losses, regularizers
 from jaxml._blocks import row_sharding, sum_rows
+from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
 from jaxml._inputs import settings
 from jaxml._numerics import dot
-from jaxml._pytree import compiled, pytree, static
+from jaxml._pytree import pytree, static
 from jaxml._training import Descent, State
 from jaxml.rvml._solve import solve_rows
 

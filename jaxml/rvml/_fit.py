@@ -10,12 +10,12 @@ from jax.typing import ArrayLike
 
 from jaxml import _anchors, _coordinates, _examples, _training
 from jaxml._blocks import on_every_device
+from jaxml._compilation import compiled
 from jaxml._coordinates import Basis
 from jaxml._examples import Examples
 from jaxml._features import KernelColumns, chain
 from jaxml._inputs import settings
 from jaxml._progress import bar
-from jaxml._pytree import compiled
 from jaxml.rvml import _descent, _leave_one_out, _solve, _statistics, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets

@@ -7,10 +7,10 @@ from jax import Array, lax
 
 from jaxml import _kernel
 from jaxml._blocks import sample_index
+from jaxml._compilation import compiled
 from jaxml._examples import SAMPLE_ROWS, Examples
 from jaxml._neighbors import nearest
 from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._pytree import compiled
 from jaxml.rvml._targets import Targets
 
 _DECADES = 9

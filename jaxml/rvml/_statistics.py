@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxml._blocks import pad_rows, sample_index, sum_rows, take_rows
+from jaxml._blocks import counted_weights, pad_rows, sample_index, sum_rows, take_rows
+from jaxml._compilation import compiled
 from jaxml._coordinates import Basis
-from jaxml._examples import counted_weights, refine
 from jaxml._features import Chain, Shift, Standardize, chain
 from jaxml._inputs import arrays, settings
 from jaxml._metric import Metric
 from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._pytree import compiled, describe, pytree
+from jaxml._pytree import describe, pytree
+from jaxml._scaling import refine
 from jaxml.rvml import _solve
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets
@@ -159,7 +160,7 @@ def solve_in(
 
 @compiled()
 def class_threshold(statistics: Statistics, operator: Array) -> Array:
-    """`midway` for class points, from moments alone. `operator` acts on the accumulated coordinates."""
+    """The default threshold for class points, from moments alone. `operator` acts on the accumulated coordinates."""
     shares = statistics._v
     between = jnp.sum(dot(statistics._xv.T, operator) ** 2 / nonzero(shares)[:, None])
     within = 2 * jax.nn.relu(jnp.sum(operator * dot(statistics._xx, operator)) - between)
