@@ -41,7 +41,8 @@ def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="One of the clusters is empty")  # It keeps its place, which is fine.
         centres = kmeans2(x, seeds, iter=_LLOYD_ROUNDS, minit="matrix")[0]
-    norms, bases = np.sum(x**2, axis=1), []
+    norms = np.sum(x**2, axis=1)
+    bases: list[np.ndarray] = []
     block = max(_BLOCK_ELEMENTS // max(len(x), max(_SCALES) * len(members) * x.shape[1]), 1)
     for start in range(0, len(centres), block):
         squares = norms - 2 * centres[start : start + block] @ x.T

@@ -46,7 +46,7 @@ def _fit_global(
     num_bases: int,
     k: int,
     impostors: int,
-    descent: tuple[Any, ...],
+    descent: tuple[Any, int | None, int, float],
     progress: bool | None,
     **shared: Any,
 ) -> _Global:
