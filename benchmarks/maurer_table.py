@@ -97,14 +97,7 @@ def main():
             ]
         )
     print("ROC area / one-shot error on unseen classes: measured (published).\n")
-    header = [
-        "Task",
-        "Regulariser",
-        "Input space",
-        "Learned",
-        "Essential rank",
-        "Trace, Frobenius, spectral norm",
-    ]
+    header = ["Task", "Regulariser", "Input space", "Learned", "Essential rank", "Trace, Frobenius, spectral norm"]
     print(harness.table(header, rows), f"\nResults are in {results.path}", sep="\n")
 
 

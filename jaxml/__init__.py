@@ -3,18 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxml import (
-    baselines,
-    distances,
-    evaluate,
-    kernels,
-    landmarks,
-    losses,
-    maurer,
-    regularizers,
-    rvml,
-    virtual_points,
-)
+from jaxml import baselines, distances, evaluate, kernels, landmarks, losses, maurer, regularizers, rvml, virtual_points
 from jaxml._metric import Metric
 from jaxml._result import Fit
 from jaxml._saving import load, save

@@ -98,12 +98,7 @@ def _scan_sum(function: Callable[..., Any], size: int, shared: Any, rows: tuple[
 
 @compiled("function", "size", "sharding", "summed")
 def _on_devices(
-    function: Callable[..., Any],
-    shared: Any,
-    rows: Any,
-    size: int,
-    sharding: NamedSharding | None,
-    summed: bool,
+    function: Callable[..., Any], shared: Any, rows: Any, size: int, sharding: NamedSharding | None, summed: bool
 ) -> Any:
     scan = functools.partial(_scan_sum if summed else _scan_map, function, size)
     if sharding is None:

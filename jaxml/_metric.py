@@ -14,16 +14,7 @@ from jax.typing import ArrayLike
 from jaxml import _kernel, distances
 from jaxml._blocks import map_rows, sum_rows
 from jaxml._compilation import compiled, is_traced
-from jaxml._features import (
-    Chain,
-    FeatureMap,
-    KernelColumns,
-    Shift,
-    Standardize,
-    as_feature_map,
-    chain,
-    stages,
-)
+from jaxml._features import Chain, FeatureMap, KernelColumns, Shift, Standardize, as_feature_map, chain, stages
 from jaxml._inputs import arrays, settings
 from jaxml._limits import require_memory
 from jaxml._numerics import dot, safe_sqrt

@@ -20,6 +20,11 @@ from jaxml._pytree import describe, pytree, static
 
 # Its rate is applied afterwards, as a traced number, so one compiled program serves every rate.
 UNIT_ADAM = optax.adam(1.0, b2=0.99, eps=1e-12)
+# Like it, with one second moment for the whole matrix, so that steps keep the gradient's direction.
+UNIT_NOVOGRAD = optax.chain(
+    optax.scale_by_novograd(b1=0.9, b2=0.99, eps=1e-12),
+    optax.stateless_with_tree_map(lambda update, _: -0.1 * update.size**0.5 * update),
+)
 _ANNEALING = 0.3
 _PATIENCE = 5
 # Adam can find its way back from any distance, but a rate that throws it this far is a mistake.
@@ -84,11 +89,7 @@ def wants_whole_batch(optimizer: optax.GradientTransformation | None) -> bool:
     if optimizer is None:
         return False
     check_optimizer(optimizer)
-    kinds = (
-        optax.ScaleByLBFGSState,
-        optax.ScaleByZoomLinesearchState,
-        optax.ScaleByBacktrackingLinesearchState,
-    )
+    kinds = (optax.ScaleByLBFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
     return _holds(jax.eval_shape(optimizer.init, np.zeros((2, 2), np.float32)), kinds)
 
 
@@ -109,7 +110,7 @@ def pick(bits: Array, count: Any) -> Array:
 
 @pytree
 class Schedule:
-    """How a problem is descended. With no optimiser of the user's, Adam's rate falls at each plateau."""
+    """How a problem is descended. With no optimiser of the user's, the default one's rate falls at each plateau."""
 
     tol: Any
     stalls: Any
@@ -120,14 +121,14 @@ class Schedule:
     annealed: bool = static()
 
 
-def schedule(optimizer: Any, max_steps: int, tol: float, chunk: int = 25) -> Schedule:
+def schedule(optimizer: Any, max_steps: int, tol: float, chunk: int = 25, default: Any = UNIT_ADAM) -> Schedule:
     tol = float(settings.number(tol, "tol", zero_ok=True)[0])
     if optimizer is not None:
         check_optimizer(optimizer)
     stalls = _PATIENCE if optimizer is not None else max(math.ceil(math.log(tol or 1, _ANNEALING)), 2)
     max_steps = settings.count(max_steps, "max_steps")
     stalls = stalls if tol else np.iinfo(np.int32).max
-    return Schedule(tol, stalls, max_steps, optimizer or UNIT_ADAM, chunk, optimizer is None)
+    return Schedule(tol, stalls, max_steps, optimizer or default, chunk, optimizer is None)
 
 
 class Plateau(NamedTuple):

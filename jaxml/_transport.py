@@ -80,8 +80,7 @@ def _balance(
         kernel = jnp.exp(logits - logits.max(axis=1, keepdims=True))
         rows, columns = masses.rows / kernel.sum(axis=1), jnp.ones_like(potential)
         fine = on_rows(
-            ott.problem(ott.kernel(kernel_matrix=kernel, epsilon=1.0), masses.rows, masses.columns),
-            (rows, columns),
+            ott.problem(ott.kernel(kernel_matrix=kernel, epsilon=1.0), masses.rows, masses.columns), (rows, columns)
         )
         rows, columns = jnp.exp(fine.f), jnp.exp(fine.g)
         mass = dot(masses.membership * rows, kernel) * columns

@@ -52,10 +52,7 @@ def _letters_to_digits(key: jax.Array, progress: bool) -> tuple[Any, Any, Any]:
     ).metric
     seconds, z = time.perf_counter() - started, metric(x)
     errors = evaluate.one_shot_error(x, y, key=key), evaluate.one_shot_error(z, y, key=key)
-    _report(
-        seconds,
-        {"one-shot error": errors, "pair ROC area": (evaluate.pair_auc(x, y), evaluate.pair_auc(z, y))},
-    )
+    _report(seconds, {"one-shot error": errors, "pair ROC area": (evaluate.pair_auc(x, y), evaluate.pair_auc(z, y))})
     return x, y, z
 
 

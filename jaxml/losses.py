@@ -49,10 +49,7 @@ def squared(predictions: ArrayLike, targets: ArrayLike = 1.0) -> Array:
 
 
 def pair_loss(
-    squared_distances: ArrayLike,
-    same: ArrayLike,
-    margin: _Margin = 1.0,
-    loss: Callable[[Array], Array] = hinge,
+    squared_distances: ArrayLike, same: ArrayLike, margin: _Margin = 1.0, loss: Callable[[Array], Array] = hinge
 ) -> Array:
     """`loss(t / margin)` for each pair. `margin` is one number, or one each for (same, different).
 
@@ -65,10 +62,7 @@ def pair_loss(
 
 
 def all_pairs_loss(
-    z: Float[Array, "n r"],
-    y: Int[Array, " n"],
-    margin: _Margin = 1.0,
-    loss: Callable[[Array], Array] = hinge,
+    z: Float[Array, "n r"], y: Int[Array, " n"], margin: _Margin = 1.0, loss: Callable[[Array], Array] = hinge
 ) -> Float[Array, ""]:
     """The mean `pair_loss` within a batch of embeddings, for training an encoder.
 

@@ -14,12 +14,7 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share an accelerator.
 
 settings.register_profile(
-    "quick",
-    derandomize=True,
-    max_examples=20,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+    "quick", derandomize=True, max_examples=20, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 

@@ -88,10 +88,7 @@ def test_calibration_equals_trying_every_threshold(seed):
             {"strategy": "f_beta", "beta": 2.0},
             lambda accepted: 5 * np.sum(accepted & same) / (4 * same.sum() + accepted.sum()),
         ),
-        (
-            {"false_accept_rate": 0.2},
-            lambda accepted: accepted.sum() if accepted[~same].mean() <= 0.2 else -1,
-        ),
+        ({"false_accept_rate": 0.2}, lambda accepted: accepted.sum() if accepted[~same].mean() <= 0.2 else -1),
     ]:
         threshold = evaluate.calibrate_threshold(distances=values, same=same, **options)
         assert score(values < threshold) == pytest.approx(max(score(values < each) for each in candidates))
@@ -130,13 +127,7 @@ def test_retrieval_equals_a_loop_and_counts_missing_classes(within):
         if r := matches.sum():
             precisions = [matches[: rank + 1].mean() for rank in range(r) if matches[rank]]
             rows.append(
-                [
-                    matches[:5].mean(),
-                    matches[:5].sum() / r,
-                    matches[:5].any(),
-                    matches[:r].mean(),
-                    sum(precisions) / r,
-                ]
+                [matches[:5].mean(), matches[:5].sum() / r, matches[:5].any(), matches[:r].mean(), sum(precisions) / r]
             )
     scores = evaluate.retrieval_scores(z, y, *(() if within else (queries, wanted)), k=5)
     assert_close(scores[:5], np.mean(rows, axis=0), 1e-12)

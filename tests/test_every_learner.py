@@ -19,16 +19,7 @@ from tests.learners import FROM_LABELS, LEARNERS
 
 X, Y = blobs(d=6)
 PIXELS = np.round(4 * X - (4 * X).min()).astype(np.uint8)
-WITH_KERNELS = [
-    "rvml_kernel",
-    "rvml_cross_validate",
-    "maurer",
-    "maurer_pairs",
-    "maurer_convex",
-    "lmnn",
-    "nca",
-    "kpca",
-]
+WITH_KERNELS = ["rvml_kernel", "rvml_cross_validate", "maurer", "maurer_pairs", "maurer_convex", "lmnn", "nca", "kpca"]
 WITH_OPTIMIZERS = ["rvml_kernel", "maurer", "maurer_pairs", "maurer_stream", "lmnn", "nca", "scml"]
 
 every_learner = pytest.mark.parametrize("name", LEARNERS)
@@ -223,16 +214,7 @@ def test_a_learning_rate_of_1000_is_an_error(name):
     [
         (
             "lam",
-            [
-                "rvml",
-                "rvml_stream",
-                "maurer",
-                "maurer_pairs",
-                "maurer_convex",
-                "maurer_stream",
-                "scml",
-                "scml_local",
-            ],
+            ["rvml", "rvml_stream", "maurer", "maurer_pairs", "maurer_convex", "maurer_stream", "scml", "scml_local"],
         ),
         ("margin", ["maurer", "maurer_pairs", "maurer_convex", "maurer_stream"]),
         ("rank", ["maurer", "maurer_pairs", "maurer_stream", "lmnn", "nca", "kpca", "gblmnn"]),

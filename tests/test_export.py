@@ -67,11 +67,7 @@ def test_every_compiled_function_exports_at_full_precision(monkeypatch):
         reached.add(function)
         leaves, structure = jax.tree.flatten((arguments, keywords))
         dynamic = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
-        signature = (
-            function,
-            str(structure),
-            *(leaf for leaf in leaves if callable(leaf) or isinstance(leaf, str)),
-        )
+        signature = (function, str(structure), *(leaf for leaf in leaves if callable(leaf) or isinstance(leaf, str)))
         if signature not in exported and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             exported.add(signature)
 

@@ -42,12 +42,7 @@ def test_printed_algorithm_is_a_step_of_half_theta_at_twice_lam(x64):
         v = v - theta * lam / np.sqrt(m) * w - active * theta * r / gamma * np.outer(a, xa - xb)
         hinge_steps += active
         state, _ = maurer.step(
-            state,
-            (xa[None], xb[None], np.array([same])),
-            optimizer,
-            lam=2 * lam,
-            margin=gamma,
-            num_examples=m,
+            state, (xa[None], xb[None], np.array([same])), optimizer, lam=2 * lam, margin=gamma, num_examples=m
         )
     assert 0 < hinge_steps < m
     assert_close(state.weights, v.T, 1e-10)
@@ -65,8 +60,7 @@ def test_labelled_objective_is_all_pairs_loss():
     weights = np.eye(5, 2, dtype=np.float32) / 4
     expected = losses.all_pairs_loss(X @ weights, Y) + 0.1 / np.sqrt(60) * regularizers.trace(weights)
     assert_close(
-        maurer.objective(weights, (X, np.array(list("abc"))[Y]), lam=0.1, regularizer=regularizers.trace),
-        expected,
+        maurer.objective(weights, (X, np.array(list("abc"))[Y]), lam=0.1, regularizer=regularizers.trace), expected
     )
 
 
@@ -118,9 +112,7 @@ def test_weights_of_zero_drop_rows_and_pair_weights_equal_repeats():
         *(each.repeat(counts, axis=0) for each in PAIRS), lam=0.01 * np.sqrt(120 / 80), rescale=False
     )
     assert_close(
-        maurer.solve_convex(*PAIRS, lam=0.01, sample_weight=counts, rescale=False).objective,
-        repeated.objective,
-        3e-4,
+        maurer.solve_convex(*PAIRS, lam=0.01, sample_weight=counts, rescale=False).objective, repeated.objective, 3e-4
     )
 
 

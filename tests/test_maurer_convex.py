@@ -41,14 +41,7 @@ def test_equals_cvxpy(name, method):
     for seed, lam, margin in [(0, 0.005, (1.0, 1.0)), (1, 0.1, (0.5, 0.2)), (2, 0.001, (2.0, 1.0))]:
         xa, xb, same = problem(seed)
         fit = maurer.solve_convex(
-            xa,
-            xb,
-            same,
-            lam=lam,
-            margin=margin,
-            regularizer=getattr(regularizers, name),
-            method=method,
-            **AS_GIVEN,
+            xa, xb, same, lam=lam, margin=margin, regularizer=getattr(regularizers, name), method=method, **AS_GIVEN
         )
         assert fit.converged
         assert_certified(fit, optimum(xa - xb, same, lam / np.sqrt(80), name, margin))

@@ -54,11 +54,7 @@ def test_anchors_equal_nystroem_and_ridge():
     nystroem = Nystroem(gamma=0.5, n_components=20, random_state=0).fit(S)
     expected = Ridge(0.06, fit_intercept=False).fit(nystroem.transform(S), V).predict(nystroem.transform(S))
     fit = rvml.fit(
-        X,
-        Y,
-        kernel=functools.partial(kernels.rbf, gamma=0.5),
-        lam=1e-3,
-        anchors=X[nystroem.component_indices_],
+        X, Y, kernel=functools.partial(kernels.rbf, gamma=0.5), lam=1e-3, anchors=X[nystroem.component_indices_]
     )
     assert_close(fit.metric(X), expected, 1e-8)
 

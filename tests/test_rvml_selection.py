@@ -18,12 +18,7 @@ LAMS = [1e-5, 1e-2, 10.0]
 
 @pytest.mark.parametrize(
     ("n", "d", "kernel", "targets"),
-    [
-        (61, 5, None, "classes"),
-        (61, 5, "rbf", "classes"),
-        (400, 2, "rbf", "classes"),
-        (61, 5, None, "transport"),
-    ],
+    [(61, 5, None, "classes"), (61, 5, "rbf", "classes"), (400, 2, "rbf", "classes"), (61, 5, None, "transport")],
     ids=["primal", "dual", "cut at rounding level", "transport"],
 )
 def test_cross_validation_equals_a_loop(n, d, kernel, targets):

@@ -72,10 +72,7 @@ def test_gradient_in_lam_width_and_inputs_equals_finite_differences(x64, options
         kernel = None if linear else functools.partial(kernels.rbf, gamma=gamma)
         return jnp.sum(rvml.fit(x, Y, lam=lam, kernel=kernel, **options).metric(X[:5].astype(float)) ** 2)
 
-    at, both = (
-        [np.float64(0.01), np.float64(0.5), X.astype(float)],
-        jax.jit(jax.value_and_grad(spread, (0, 1, 2))),
-    )
+    at, both = ([np.float64(0.01), np.float64(0.5), X.astype(float)], jax.jit(jax.value_and_grad(spread, (0, 1, 2))))
     for index, gradient in enumerate(both(*at)[1]):
         nudge = 1e-4 * at[index] * np.random.default_rng(0).standard_normal(np.shape(at[index]))
         up, down = (both(*at[:index], at[index] + sign * nudge, *at[index + 1 :])[0] for sign in (1, -1))
@@ -100,13 +97,7 @@ def test_under_jit_faults_make_converged_false():
     singular, poisoned = np.column_stack([X[:, :4], X[:, 0]]), X.copy()
     poisoned[3, 3] = np.nan
     assert linear(X, Y, 0.0, KEY).converged
-    for x, y, lam in [
-        (singular, Y, 0.0),
-        (X, Y, -1e-3),
-        (poisoned, Y, 0.1),
-        (X, Y + 1, 0.1),
-        (X, 0 * Y, 0.1),
-    ]:
+    for x, y, lam in [(singular, Y, 0.0), (X, Y, -1e-3), (poisoned, Y, 0.1), (X, Y + 1, 0.1), (X, 0 * Y, 0.1)]:
         assert not linear(x, y, lam, KEY).converged
 
     @jax.jit

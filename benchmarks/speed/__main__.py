@@ -31,12 +31,7 @@ def peer_at_its_best(job, path, python):
     best = in_new_process("peers", job, path, first, python)
     try:
         other = in_new_process(
-            "peers",
-            job,
-            path,
-            second,
-            python,
-            timeout=best["warm"] + 50 if best["warm"] < 8 else best["warm"] + 15,
+            "peers", job, path, second, python, timeout=best["warm"] + 50 if best["warm"] < 8 else best["warm"] + 15
         )
     except subprocess.TimeoutExpired:
         return best
@@ -81,15 +76,7 @@ def main():
             (compared if peer else alone).append(describe(row, ours, peer, rate))
     print(f"{results.content['machine']}, float32 matrix products at {rate / 1e9:.0f} GFLOP/s\n")
     times, use = ["Job", "First call (s)", "Warm (s)"], "Share of product rate"
-    header = [
-        *times,
-        "Peer (threads): s",
-        "Ratio",
-        "Goal",
-        "Quality, jaxml / peer",
-        "Peak GB, jaxml / peer",
-        use,
-    ]
+    header = [*times, "Peer (threads): s", "Ratio", "Goal", "Quality, jaxml / peer", "Peak GB, jaxml / peer", use]
     print(harness.table(header, compared), harness.table([*times, "Quality", "Peak GB", use], alone), sep="\n\n")
 
 

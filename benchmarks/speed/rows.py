@@ -48,11 +48,7 @@ def digit_pairs():
 
 def with_landmarks():
     data = scaled("letter")
-    return {
-        "x": data["x"],
-        "y": data["y"],
-        "landmarks": data["x"][np.asarray(landmarks.select(data["x"], 26))],
-    }
+    return {"x": data["x"], "y": data["y"], "landmarks": data["x"][np.asarray(landmarks.select(data["x"], 26))]}
 
 
 def clusters(n, d, **extra):
@@ -108,13 +104,7 @@ ROWS = {
         "`solve_convex` to 1e-3, 2000 digit pairs", digit_pairs, "convex", "objective", "convex", "CVXPY", 30
     ),
     "auto": Row(
-        'Kernel RVML on letter, `anchors="auto"`',
-        letter,
-        "auto_anchors",
-        "1-NN %",
-        "kernel_ridge",
-        "KernelRidge",
-        15,
+        'Kernel RVML on letter, `anchors="auto"`', letter, "auto_anchors", "1-NN %", "kernel_ridge", "KernelRidge", 15
     ),
     "anchors": Row(
         "The same, 1000 anchors",
@@ -157,14 +147,7 @@ ROWS = {
     ),
     "transport": Row("Transport on letter", with_landmarks, "transport", "marginal error", "transport", "POT", 3),
     "knn": Row(
-        "1-NN on letter",
-        letter,
-        "nearest",
-        "1-NN %",
-        "nearest",
-        "scikit-learn",
-        1.5,
-        operations=2 * 14_000 * 6000 * 16,
+        "1-NN on letter", letter, "nearest", "1-NN %", "nearest", "scikit-learn", 1.5, operations=2 * 14_000 * 6000 * 16
     ),
     "faiss": Row("The same", letter, "nearest", "1-NN %", "faiss_nearest", "faiss", operations=2 * 14_000 * 6000 * 16),
     "auc": Row(
@@ -183,18 +166,10 @@ ROWS = {
     "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
     "scml-splice": Row("SCML on splice", splice, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
     "stream-small": Row(
-        "RVML stream, 10⁶ × 100",
-        lambda: clusters(10**5, 100, batches=10),
-        "stream",
-        "objective",
-        operations=1.2e10,
+        "RVML stream, 10⁶ × 100", lambda: clusters(10**5, 100, batches=10), "stream", "objective", operations=1.2e10
     ),
     "stream": Row(
-        "RVML stream, 10⁷ × 100",
-        lambda: clusters(10**5, 100, batches=100),
-        "stream",
-        "objective",
-        operations=1.2e11,
+        "RVML stream, 10⁷ × 100", lambda: clusters(10**5, 100, batches=100), "stream", "objective", operations=1.2e11
     ),
     "rvml-small": Row(
         "Kernel RVML, 10⁵ × 16, 1000 anchors",

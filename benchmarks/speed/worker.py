@@ -37,20 +37,11 @@ def main(module, job, path, threads):
         return result, time.perf_counter() - started
 
     result, first = timed()
-    peak, repeats = (
-        peak_gigabytes(),
-        5 if first < 3 else 3 if first < LONG_SECONDS else int(module != "peers"),
-    )
+    peak, repeats = (peak_gigabytes(), 5 if first < 3 else 3 if first < LONG_SECONDS else int(module != "peers"))
     warm = min([first, *(timed()[1] for _ in range(repeats))])
     print(
         json.dumps(
-            {
-                "first": first,
-                "warm": warm,
-                "peak_gb": peak,
-                "quality": float(quality(result)),
-                "threads": int(threads),
-            }
+            {"first": first, "warm": warm, "peak_gb": peak, "quality": float(quality(result)), "threads": int(threads)}
         )
     )
 

@@ -65,12 +65,7 @@ class Grower:
         if targets.shape[1] > _SKETCH_COLUMNS:
             sketch = targets @ self._random.standard_normal((targets.shape[1], _SKETCH_COLUMNS), np.float32)
         self._table.set_label(sketch / (np.abs(sketch).max() or 1))
-        options = {
-            "max_depth": self._depth,
-            "max_bin": _BINS,
-            "multi_strategy": "multi_output_tree",
-            "base_score": 0.0,
-        }
+        options = {"max_depth": self._depth, "max_bin": _BINS, "multi_strategy": "multi_output_tree", "base_score": 0.0}
         model = json.loads(self._xgboost.train(options, self._table, 1).save_raw("json"))
         columns, thresholds = self._complete(model["learner"]["gradient_booster"]["model"]["trees"][0])
         leaf = leaf_of(columns, thresholds, self._x)
@@ -82,10 +77,7 @@ class Grower:
     def _complete(self, grown: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """Below an early leaf, every row goes left."""
         size = 2**self._depth - 1
-        columns, thresholds = (
-            np.zeros(size, np.int32),
-            np.full(size, np.finfo(self._x.dtype).max, self._x.dtype),
-        )
+        columns, thresholds = (np.zeros(size, np.int32), np.full(size, np.finfo(self._x.dtype).max, self._x.dtype))
         pending = [(0, 0)]
         while pending:
             source, place = pending.pop()

@@ -66,13 +66,19 @@ def check(x: Any, y: Any, **shared: Any) -> Examples:
 
 
 def plan_for(
-    n: int, optimizer: Any, batch_size: int | None, max_steps: int, tol: float, default_size: int = _QUERIES_A_BATCH
+    n: int,
+    optimizer: Any,
+    batch_size: int | None,
+    max_steps: int,
+    tol: float,
+    default_size: int = _QUERIES_A_BATCH,
+    default_optimizer: Any = _training.UNIT_ADAM,
 ) -> tuple[_training.Schedule, int]:
     """The schedule, and the queries a step: 0 for all of them."""
     if batch_size is None:
         batch_size = n if _training.wants_whole_batch(optimizer) else default_size
     batch_size = settings.count(batch_size, "batch_size")
-    return _training.schedule(optimizer, max_steps, tol), batch_size if batch_size < n else 0
+    return _training.schedule(optimizer, max_steps, tol, default=default_optimizer), batch_size if batch_size < n else 0
 
 
 def space_for(
@@ -95,12 +101,7 @@ def _typical_entry(operator: Array) -> Array:
 
 
 def descend(
-    examples: Examples,
-    problem: Neighborhoods,
-    operator: Array,
-    plan: _training.Schedule,
-    rate: float,
-    **options: Any,
+    examples: Examples, problem: Neighborhoods, operator: Array, plan: _training.Schedule, rate: float, **options: Any
 ) -> Fit:
     """`rate` is the default optimiser's, relative to the operator's typical entry."""
     descent = _training.minimize(
@@ -112,10 +113,4 @@ def descend(
         steady = _typical_entry(descent.weights) <= 2 * descent.steps * _typical_entry(operator) + 1
         sane = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
     features, weights, objective = _finish(problem, descent.weights)
-    return Fit(
-        examples.metric(features, weights),
-        objective,
-        descent.converged & sane,
-        None,
-        descent.history,
-    )
+    return Fit(examples.metric(features, weights), objective, descent.converged & sane, None, descent.history)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml import distances
+from jaxml import _training, distances
 from jaxml._blocks import sample_index
 from jaxml._compilation import compiled
 from jaxml._coordinates import Coordinates
@@ -77,7 +77,10 @@ def fit(
     examples = _neighborhoods.check(
         x, y, kernel=kernel, standardize=standardize, features=features, num_classes=num_classes
     )
-    plan, draws = _neighborhoods.plan_for(len(examples.x), optimizer, batch_size, max_steps, tol)
+    # With no regulariser the path picks the optimum, and Adam's gives noise columns as much room as useful ones.
+    plan, draws = _neighborhoods.plan_for(
+        len(examples.x), optimizer, batch_size, max_steps, tol, default_optimizer=_training.UNIT_NOVOGRAD
+    )
     coordinates, operator = _neighborhoods.space_for(examples, anchors, rank, key, progress)
     problem = _neighborhoods.Neighborhoods(coordinates, examples.codes, _SoftError(), draws)
     operator = _at_working_scale(coordinates, operator)

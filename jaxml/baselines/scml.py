@@ -58,9 +58,7 @@ def _fit_global(
     ridge = settings.number(lam, "lam", dtype, zero_ok=True)[0]
     plan, draws = _neighborhoods.plan_for(n, *descent, default_size=_ROWS_A_BATCH)
     require_memory(
-        3 * n * num_bases * dtype.itemsize,
-        f"SCML on {n} rows and {num_bases} bases",
-        "Pass a smaller num_bases.",
+        3 * n * num_bases * dtype.itemsize, f"SCML on {n} rows and {num_bases} bases", "Pass a smaller num_bases."
     )
     scaled = np.asarray(embed(examples.scaler, examples.x))
     bases = local_discriminants(scaled, np.asarray(examples.codes), num_bases, settings.host_generator(key))

@@ -47,20 +47,12 @@ def _libsvm(train: Path, test: Path) -> Arrays:
         from sklearn.datasets import load_svmlight_files
 
     x, y, x_test, y_test = load_svmlight_files([str(train), str(test)], zero_based=False)
-    return {
-        "x_train": x.toarray(),
-        "y_train": y.astype(int),
-        "x_test": x_test.toarray(),
-        "y_test": y_test.astype(int),
-    }
+    return {"x_train": x.toarray(), "y_train": y.astype(int), "x_test": x_test.toarray(), "y_test": y_test.astype(int)}
 
 
 def _letter(archive: Path) -> Arrays:
     table = np.loadtxt(_member(archive, "letter-recognition.data"), dtype=str, delimiter=",")
-    return {
-        "x": table[:, 1:].astype(np.uint8),
-        "y": np.array([ord(letter) - ord("A") + 1 for letter in table[:, 0]]),
-    }
+    return {"x": table[:, 1:].astype(np.uint8), "y": np.array([ord(letter) - ord("A") + 1 for letter in table[:, 0]])}
 
 
 def _isolet(archive: Path) -> Arrays:

@@ -67,11 +67,7 @@ def _count_strip(z: Array, codes: Array, frame: tuple[Array, Array], strip: Arra
     def tile(index: Array) -> tuple[Array, ...]:
         start = jnp.minimum(index * size, len(z) - size)
         rows = start + jnp.arange(size)
-        return (
-            *(lax.dynamic_slice_in_dim(each, start, size) for each in (z, codes)),
-            rows,
-            rows >= index * size,
-        )
+        return (*(lax.dynamic_slice_in_dim(each, start, size) for each in (z, codes)), rows, rows >= index * size)
 
     a, a_codes, a_rows, a_fresh = tile(strip)
 

@@ -6,14 +6,4 @@ from jaxml.maurer._descent import fit, fit_pairs
 from jaxml.maurer._objective import init, objective, step
 from jaxml.maurer._stream import fit_stream
 
-__all__ = [
-    "certify",
-    "fit",
-    "fit_pairs",
-    "fit_stream",
-    "init",
-    "objective",
-    "risk_bound",
-    "solve_convex",
-    "step",
-]
+__all__ = ["certify", "fit", "fit_pairs", "fit_stream", "init", "objective", "risk_bound", "solve_convex", "step"]

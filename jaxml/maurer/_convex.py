@@ -118,14 +118,7 @@ def solve_convex(
     result = (feature_map, weights, objective, converged, found.history, np.int32(found.steps), terms, gap)
     feature_map, weights, objective, converged, history, steps, terms, gap = jax.device_put(cast_floats(result, dtype))
     return MaurerFit(
-        examples.metric(feature_map, weights, 1.0),
-        objective,
-        converged,
-        terms.lam,
-        history,
-        steps,
-        terms,
-        gap,
+        examples.metric(feature_map, weights, 1.0), objective, converged, terms.lam, history, steps, terms, gap
     )
 
 

@@ -48,14 +48,7 @@ class StreamState:
 
 
 def _begin(
-    x: Any,
-    terms: Terms,
-    key: Any,
-    rank: int | None,
-    anchors: Any,
-    rescale: bool,
-    optimizer: Any,
-    **shared: Any,
+    x: Any, terms: Terms, key: Any, rank: int | None, anchors: Any, rescale: bool, optimizer: Any, **shared: Any
 ) -> StreamState:
     key, chosen_rank = settings.random_key(key, "A new stream"), _descent.check_rank(rank)
     _streams.require_anchors(shared["kernel"], anchors)
@@ -140,13 +133,7 @@ def fit_stream(
     >>> fit_stream([batch] * 2, state=first.state).steps.item()
     5
     """
-    given = {
-        "lam": lam,
-        "num_examples": num_examples,
-        "margin": margin,
-        "loss": loss,
-        "regularizer": regularizer,
-    }
+    given = {"lam": lam, "num_examples": num_examples, "margin": margin, "loss": loss, "regularizer": regularizer}
     if optimizer is not None:
         _training.check_optimizer(optimizer)
     if state is not None and (not isinstance(state, StreamState) or state.default_optimizer != (optimizer is None)):

@@ -118,13 +118,7 @@ def descend(
     fixed = lax.stop_gradient(problem)
     zero = jnp.zeros((problem.coordinates.dimension, problem.v.shape[1]), problem.v.dtype)
     descent = _training.minimize(
-        fixed,
-        zero,
-        plan,
-        name="RVML",
-        key=key,
-        progress=progress,
-        baseline=jnp.sum(fixed.v**2) / len(fixed.v),
+        fixed, zero, plan, name="RVML", key=key, progress=progress, baseline=jnp.sum(fixed.v**2) / len(fixed.v)
     )
     features, weights, value, stationary = _finish(problem, descent.weights)
     return features, weights, value, descent._replace(converged=descent.converged & stationary)

@@ -28,14 +28,7 @@ class Path(NamedTuple):
 
 @compiled("per_decade")
 def path(
-    kernel: Any,
-    scaler: Any,
-    x: Array,
-    targets: Targets,
-    codes: Any,
-    weights: Any,
-    total_rows: Any,
-    per_decade: int = 1,
+    kernel: Any, scaler: Any, x: Array, targets: Targets, codes: Any, weights: Any, total_rows: Any, per_decade: int = 1
 ) -> Path:
     """Leave each row out in turn, and look it up among the others' embeddings.
 

@@ -111,12 +111,7 @@ def search(
     if outer is not None and np.ndim(anchors):
         anchors = outer.admit(anchors, "anchors")
     if kernels is None:
-        kernels = [
-            None,
-            built_in.rbf,
-            built_in.laplacian,
-            *([built_in.hellinger_rbf] if x.min() >= 0 else []),
-        ]
+        kernels = [None, built_in.rbf, built_in.laplacian, *([built_in.hellinger_rbf] if x.min() >= 0 else [])]
     if callable(kernels) or not len(kernels):
         raise ValueError("kernels must be a list of at least one kernel.")
     families = [check(x, y, targets, None if kernel is None else anchors, kernel=kernel) for kernel in kernels]

@@ -78,12 +78,7 @@ class Statistics:
         scaler, solution, _ = solve_in(Basis(identity), about_origin, lam, standardize, solver)
         metric = Metric(chain(self._origin, scaler), solution.weights, 1.0, self._x.shape)
         return RVMLFit(
-            metric,
-            solution.objective,
-            jnp.asarray(valid & _solve.require_regular(solution.regular)),
-            lam,
-            None,
-            None,
+            metric, solution.objective, jnp.asarray(valid & _solve.require_regular(solution.regular)), lam, None, None
         )
 
     def __repr__(self) -> str:

@@ -97,10 +97,5 @@ def fit_stream(
     threshold = 1.0 if num_classes is None else _statistics.class_threshold(total, operator)
     converged = jnp.asarray(valid & _solve.require_regular(solution.regular))
     return RVMLFit(
-        first.metric(feature_map, solution.weights, threshold),
-        solution.objective,
-        converged,
-        ridge,
-        None,
-        None,
+        first.metric(feature_map, solution.weights, threshold), solution.objective, converged, ridge, None, None
     )

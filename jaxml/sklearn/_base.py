@@ -46,10 +46,7 @@ class MetricEstimator(BaseEstimator):
             settings.choice(options["kernel"], "kernel", kernels.__all__)
             options["kernel"] = getattr(kernels, options["kernel"])
         # A grid over kernels and widths also pairs widths with the linear model, which has none.
-        if (gamma := options.pop("gamma", None)) is not None and options.get("kernel") not in (
-            None,
-            kernels.linear,
-        ):
+        if (gamma := options.pop("gamma", None)) is not None and options.get("kernel") not in (None, kernels.linear):
             options["kernel"] = functools.partial(options["kernel"], gamma=gamma)
         with float64_allowed():
             # NumPy arrays stay float64 outside this context and through pickle.

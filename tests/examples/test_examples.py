@@ -21,10 +21,7 @@ def examples(page):
 def test_examples_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(examples(page)), encoding="utf-8")
     done = subprocess.run(
-        [sys.executable, "-W", "error::RuntimeWarning", "page.py"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
+        [sys.executable, "-W", "error::RuntimeWarning", "page.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 
