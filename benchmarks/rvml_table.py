@@ -29,17 +29,29 @@ def kernel_pca(x, y, key, whiten=False):
     return jaxml.baselines.kpca.fit(x, key=key, whiten=whiten, anchors=1000 if len(x) > LARGE else None)
 
 
-def stopped_early(function, x, y, key, **options):
-    """LMNN has no regulariser, so with few rows for its columns its steps are chosen on held-out training rows."""
+def accuracy(metric, x, y, x_test, y_test):
+    if isinstance(metric, jaxml.Metric):
+        return evaluate.knn_accuracy(metric(x), y, metric(x_test), y_test)
+    return evaluate.knn_accuracy(x, y, x_test, y_test, dissimilarity=metric.pairwise)
+
+
+def best_settings(function, candidates, x, y, key, **options):
+    """With few rows for its columns a method overfits, so one of `candidates` is chosen on held-out training rows."""
     if len(x) > 10 * x.shape[1]:
-        return function(x, y, key=key, **options)
-    fitted, labels, *held_out = harness.split({"x": x, "y": y})
+        return {}
+    rows = harness.split({"x": x, "y": y})
+    return max(candidates, key=lambda each: accuracy(function(*rows[:2], key=key, **each, **options).metric, *rows))
 
-    def accuracy(steps):
-        metric = jaxml.baselines.lmnn.fit(fitted, labels, key=key, max_steps=steps, tol=0, **options).metric
-        return evaluate.knn_accuracy(metric(fitted), labels, metric(held_out[0]), held_out[1])
 
-    return function(x, y, key=key, max_steps=max((25, 50, 200), key=accuracy), tol=0, **options)
+def stopped_early(function, x, y, key, **options):
+    """LMNN has no regulariser but its number of steps."""
+    steps = [{"max_steps": count, "tol": 0} for count in (25, 50, 200)]
+    return function(x, y, key=key, **best_settings(jaxml.baselines.lmnn.fit, steps, x, y, key, **options), **options)
+
+
+def tuned_scml(function, x, y, key):
+    penalties = [{"lam": lam} for lam in (0, 1e-4, 1e-2)]
+    return function(x, y, key=key, **best_settings(function, penalties, x, y, key))
 
 
 def lmnn_after_kernel_pca(x, y, key):
@@ -57,11 +69,11 @@ PAPER = {
 }
 BASELINES = {
     "LMNN": functools.partial(stopped_early, jaxml.baselines.lmnn.fit),
-    "SCML": lambda x, y, key: jaxml.baselines.scml.fit(x, y, key=key),
+    "SCML": functools.partial(tuned_scml, jaxml.baselines.scml.fit),
     "1NN-KPCA": functools.partial(kernel_pca, whiten=True),
     "LMNN-KPCA": lmnn_after_kernel_pca,
     "GBLMNN": functools.partial(stopped_early, jaxml.baselines.gblmnn.fit),
-    "SCML-Local": lambda x, y, key: jaxml.baselines.scml.fit_local(x, y, key=key),
+    "SCML-Local": functools.partial(tuned_scml, jaxml.baselines.scml.fit_local),
     "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key),
     "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key),
 }
@@ -76,12 +88,8 @@ def measure(data, method, seed):
     started = time.perf_counter()
     fit = jax.block_until_ready(METHODS[method](x, y, jax.random.key(seed)))
     record = {"seconds": time.perf_counter() - started, "converged": bool(fit.converged)}
-    if isinstance(fit.metric, jaxml.Metric):
-        accuracy = evaluate.knn_accuracy(fit.metric(x), y, fit.metric(x_test), y_test)
-    else:
-        accuracy = evaluate.knn_accuracy(x, y, x_test, y_test, dissimilarity=fit.metric.pairwise)
     chosen = {"lam": None if fit.lam is None else float(fit.lam), "kernel": str(getattr(fit, "kernel", ""))}
-    return record | chosen | {"accuracy": 100 * accuracy}
+    return record | chosen | {"accuracy": 100 * accuracy(fit.metric, x, y, x_test, y_test)}
 
 
 def cell(name, method, records):
@@ -116,10 +124,9 @@ def plot(cells, sets, path):
         for index, method in enumerate(timed):
             if records := cells.get((name, method)):
                 seconds = np.median([record["seconds"] for record in records])
-                accuracy = np.mean([record["accuracy"] for record in records])
                 axes.scatter(
                     seconds,
-                    accuracy,
+                    np.mean([record["accuracy"] for record in records]),
                     label=method,
                     color=f"C{index % 10}",
                     marker="o" if method in PAPER else "^s"[index // 10],
