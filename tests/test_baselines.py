@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import make_circles
 from sklearn.decomposition import KernelPCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.neighbors import NeighborhoodComponentsAnalysis
 from sklearn.tree import DecisionTreeRegressor
 
 from jaxml import evaluate, kernels
@@ -71,6 +72,14 @@ def test_lmnn_reports_its_objective_and_ends_near_the_optimum():
         jax.jit(dense_lmnn)(fit.metric(X), SMALL_CLASSES, nearest_by_class(standardized(X), SMALL_CLASSES, 3)),
     )
     assert fit.objective < 1.02 * lmnn.fit(X, SMALL_CLASSES, key=KEY, optimizer=optax.lbfgs(), tol=1e-5).objective
+
+
+def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
+    x = standardized(np.random.default_rng(0).standard_normal((1600, 40), np.float32))
+    y = x[:, 0] + 3 * x[:, 1] * x[:, 2] > 0
+    maps = nca.fit(x[:600], y[:600], key=KEY).metric, NeighborhoodComponentsAnalysis().fit(x[:600], y[:600]).transform
+    ours, theirs = (evaluate.knn_accuracy(embed(x[:600]), y[:600], embed(x[600:]), y[600:]) for embed in maps)
+    assert ours > theirs - 0.04
 
 
 def test_nonlinear_forms_separate_circles():
