@@ -25,8 +25,10 @@ def cross_validated(x, y, key, *, kernel, targets):
     return rvml.fit(x, y, kernel=kernel, targets=points, lam=fit.lam, solver="cholesky")
 
 
-def kernel_pca(x, y, key, whiten=False):
-    return jaxml.baselines.kpca.fit(x, key=key, whiten=whiten, anchors=1000 if len(x) > LARGE else None)
+def kernel_pca(x, y, key):
+    """Whitened, on raw columns. The paper says neither, but its figures on official splits come out exactly so."""
+    anchors = 1000 if len(x) > LARGE else None
+    return jaxml.baselines.kpca.fit(x, key=key, whiten=True, standardize=False, anchors=anchors)
 
 
 def accuracy(metric, x, y, x_test, y_test):
@@ -70,7 +72,7 @@ PAPER = {
 BASELINES = {
     "LMNN": functools.partial(stopped_early, jaxml.baselines.lmnn.fit),
     "SCML": functools.partial(tuned_scml, jaxml.baselines.scml.fit),
-    "1NN-KPCA": functools.partial(kernel_pca, whiten=True),
+    "1NN-KPCA": kernel_pca,
     "LMNN-KPCA": lmnn_after_kernel_pca,
     "GBLMNN": functools.partial(stopped_early, jaxml.baselines.gblmnn.fit),
     "SCML-Local": functools.partial(tuned_scml, jaxml.baselines.scml.fit_local),
