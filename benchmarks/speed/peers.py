@@ -158,7 +158,9 @@ def nca(x, y, x_test, y_test, **_):
 def _metric_learn(name, x, y, x_test, y_test, **_):
     import metric_learn
 
-    return lambda: getattr(metric_learn, name)(random_state=0).fit(x, y), accuracy(x, y, x_test, y_test, "transform")
+    codes = np.unique(y, return_inverse=True)[1]  # metric-learn reads -1 as no label.
+    learner = getattr(metric_learn, name)
+    return lambda: learner(random_state=0).fit(x, codes), accuracy(x, y, x_test, y_test, "transform")
 
 
 lmnn = functools.partial(_metric_learn, "LMNN")
