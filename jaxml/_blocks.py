@@ -161,7 +161,9 @@ def map_rows(
     return jax.tree.map(lambda *pieces: jax.device_put(np.concatenate(pieces)), *parts)
 
 
-_add = jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b), donate_argnums=0)
+@compiled("function")
+def _add_call(function: Callable[..., Any], total: Any, shared: Any, rows: tuple[Any, ...]) -> Any:
+    return jax.tree.map(jnp.add, total, _call(function, shared, rows))
 
 
 def sum_rows(
@@ -180,9 +182,14 @@ def sum_rows(
         return _on_devices(function, shared, shard_like(rows, sharding), size, sharding, summed=True)
     total, size, shared = None, round_up(size), to_device(shared)
     for count, block in _host_blocks(rows, size, progress):
-        term = _call(function, shared, (np.arange(size) < count, *block))
-        # Waiting for the block before keeps one block queued, not all of them.
-        total = term if total is None else _add(jax.block_until_ready(total), term)
+        arguments = shared, (np.arange(size) < count, *block)
+        if count == len(rows[0]):
+            return _call(function, *arguments)
+        if total is None:
+            shapes = jax.eval_shape(functools.partial(_call, function), *arguments)
+            total = jax.tree.map(lambda like: jax.device_put(np.zeros(like.shape, like.dtype)), shapes)
+        before, total = total, _add_call(function, total, *arguments)
+        jax.block_until_ready(before)  # Keeps one block queued, not all of them.
     return total
 
 

@@ -42,6 +42,7 @@ def use_everything(monkeypatch):
     maurer.fit(X, Y, key=KEY, kernel=kernels.polynomial, rank=4)
     rvml.cross_validate(X, Y, kernel=kernels.rbf, key=KEY)
     rvml.Statistics.of(X, X).update(X, X)
+    rvml.Statistics.of(*blobs(70_000))  # Several blocks.
     rvml.step(rvml.init(6, 6, sgd), (X, X), sgd, lam=0.1)
     maurer.solve_convex(*pairs, method="projection")
     for batch in ((X, Y), pairs):
@@ -88,7 +89,7 @@ def test_every_compiled_function_exports_at_full_precision(monkeypatch):
         monkeypatch.setattr(module, name, functools.partial(export_then_call, function))
     use_everything(monkeypatch)
     assert not faults
-    assert not {name for _, name, function in places if function not in reached} - {"_all_finite", "_add"}
+    assert not {name for _, name, function in places if function not in reached} - {"_all_finite"}
 
 
 @pytest.mark.parametrize("name", ["maurer", "transport", "own kernel"])

@@ -22,6 +22,8 @@ from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets
 
 _ORIGIN_ROWS = 128
+# A linear block has little arithmetic for its size, so its scaled and transposed copies must fit the cache too.
+_LINEAR_COPIES = 4
 
 
 @pytree
@@ -128,7 +130,7 @@ def _from_sums(origin: Array, sums: tuple[Array, ...]) -> Statistics:
 def accumulate(basis: Basis, x: Any, targets: Targets, weights: Any, progress: bool | None = False) -> Statistics:
     """The statistics of the coordinates of `x`."""
     origin = _origin(basis, take_rows(x, pad_rows(sample_index(len(x), _ORIGIN_ROWS), _ORIGIN_ROWS)))
-    width = max(basis.width(x), targets.num_classes or 0)
+    width = max(basis.width(x) * (_LINEAR_COPIES if basis.columns is None else 1), targets.num_classes or 0)
     sums = sum_rows(_block_sums, (basis, origin), x, targets, weights, width=width, least=1024, progress=progress)
     return _from_sums(origin, sums)
 
