@@ -18,7 +18,7 @@ def is_traced(*trees: Any) -> bool:
 
 def under_transform(*trees: Any) -> bool:
     """Whether results computed from `trees` are tracers. Inside `jit` they are, even from constants."""
-    return is_traced(trees, _nothing())
+    return is_traced(trees) or is_traced(_nothing())
 
 
 def _is_open(option: str, value: Any) -> bool:

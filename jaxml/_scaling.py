@@ -30,8 +30,9 @@ def on_host(x: Any, weights: Any, standardize: bool) -> Standardize:
     mean = rows[0] + np.average(rows - rows[0], axis=0, weights=weights)
     scale = np.ones_like(mean)
     if standardize:
-        unit = np.maximum(np.abs(rows - mean).max(axis=0), np.finfo(np.float64).tiny)  # Keeps the squares in range.
-        deviation = unit * np.sqrt(np.average(((rows - mean) / unit) ** 2, axis=0, weights=weights))
+        centred = rows - mean
+        unit = np.maximum(np.abs(centred).max(axis=0), np.finfo(np.float64).tiny)  # Keeps the squares in range.
+        deviation = unit * np.sqrt(np.average((centred / unit) ** 2, axis=0, weights=weights))
         scale = 1 / (3 * np.where(deviation < np.finfo(x.dtype).tiny, 1, deviation))
     return Standardize(*jax.device_put((mean.astype(x.dtype), scale.astype(x.dtype))))
 

@@ -158,7 +158,8 @@ def one_shot_gallery(images: Any, y: Any, z: Any, *, key: Array, count: int = 8,
     if images.ndim != 3:
         raise ValueError(f"images must have shape (n, height, width), got {images.shape}.")
     arrays.same_length(images, "images", z, "z")
-    codes, random = (labels.encode(y, images, x_name="images").codes, settings.host_generator(settings.random_key(key)))
+    codes = labels.encode(y, images, x_name="images").codes
+    random = settings.host_generator(settings.random_key(key))
     shots = np.array([random.choice(np.flatnonzero(codes == code)) for code in np.unique(codes)[:10]])
     others = np.setdiff1d(np.arange(len(z)), shots)
     shown = np.column_stack([shots, others[np.asarray(evaluate.knn_search(z[others], z[shots], count)[1])]])

@@ -37,7 +37,8 @@ def main(module, job, path, threads):
         return result, time.perf_counter() - started
 
     result, first = timed()
-    peak, repeats = (peak_gigabytes(), 5 if first < 3 else 3 if first < LONG_SECONDS else int(module != "peers"))
+    peak = peak_gigabytes()
+    repeats = 5 if first < 3 else 3 if first < LONG_SECONDS else int(module != "peers")
     warm = min([first, *(timed()[1] for _ in range(repeats))])
     print(
         json.dumps(

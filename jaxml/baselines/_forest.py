@@ -77,7 +77,7 @@ class Grower:
     def _complete(self, grown: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """Below an early leaf, every row goes left."""
         size = 2**self._depth - 1
-        columns, thresholds = (np.zeros(size, np.int32), np.full(size, np.finfo(self._x.dtype).max, self._x.dtype))
+        columns, thresholds = np.zeros(size, np.int32), np.full(size, np.finfo(self._x.dtype).max, self._x.dtype)
         pending = [(0, 0)]
         while pending:
             source, place = pending.pop()
