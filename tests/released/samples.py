@@ -1,0 +1,102 @@
+"""One object of each kind that a user may have pickled. As a program, `FOLDER`, it writes a release's fixtures."""
+
+import functools
+import json
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxml.sklearn
+from jaxml import evaluate, kernels, maurer, rvml, virtual_points
+from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
+
+KEY, Y = jax.random.key(0), np.arange(18) % 3
+X = np.float32(np.sin(np.arange(54.0) ** 2).reshape(18, 3) + Y[:, None] * [2, 0, -1])
+PAIRS = X, np.roll(X, 3, axis=0)[np.r_[0:9, 10:18, 9]], np.arange(18) < 9
+V = np.eye(3, dtype=np.float32)[Y]
+SMALL = {"SCML": {"num_bases": 4}, "LocalSCML": {"num_bases": 4}, "GBLMNN": {"num_trees": 2, "depth": 2}}
+
+
+def cauchy(a, b, width):
+    return 1 / (1 + jnp.sum((a[:, None] - b) ** 2, axis=-1) / width)
+
+
+def estimator(name):
+    data = (np.stack(PAIRS[:2], axis=1), PAIRS[2]) if name == "PairClassifier" else (X.astype(float), Y)
+    return getattr(jaxml.sklearn, name)(random_state=0, **SMALL.get(name, {})).fit(*data)
+
+
+def samples():
+    linear, adam = rvml.fit(X, Y), optax.adam(0.1)
+    own = functools.partial(cauchy, width=np.float32([3.0]))
+    return {
+        "rvml": linear,
+        "rvml_shifted": rvml.fit(X.astype(float) + 1e3, Y, kernel=kernels.rbf),
+        "rvml_own_kernel": rvml.fit(X, Y, kernel=own, features=linear.metric, lam=0.01),
+        "rvml_transport": rvml.fit(X, Y, targets="transport", lam=0.01, optimizer=adam),
+        "rvml_cross_validate": rvml.cross_validate(X, Y, key=KEY, folds=2),
+        "rvml_search": rvml.search(X, Y, key=KEY, kernels=[kernels.laplacian], widths=[1.0]),
+        "rvml_stream": rvml.fit_stream([(X, Y)], num_classes=3, lam=0.01),
+        "maurer": maurer.fit(X, Y, key=KEY),
+        "maurer_pairs": maurer.fit_pairs(*PAIRS, key=KEY, kernel=kernels.rbf, rank=2),
+        "maurer_convex": maurer.solve_convex(*PAIRS),
+        "maurer_stream": maurer.fit_stream([(X, Y)] * 5, key=KEY),
+        "maurer_stream_anchors": maurer.fit_stream([(X, Y)] * 5, key=KEY, kernel=kernels.rbf, anchors=5),
+        "maurer_stream_adam": maurer.fit_stream([(X, Y)] * 5, key=KEY, optimizer=adam),
+        "lmnn": lmnn.fit(X, Y, key=KEY),
+        "nca": nca.fit(X, Y, key=KEY),
+        "kpca": kpca.fit(X, rank=2),
+        "scml": scml.fit(X, Y, key=KEY, num_bases=4),
+        "scml_local": scml.fit_local(X, Y, key=KEY, num_bases=4),
+        "gblmnn": gblmnn.fit(X, Y, key=KEY, num_trees=2, depth=2),
+        "statistics": rvml.Statistics.of(X, V),
+        "state": rvml.step(rvml.init(3, 3, adam), (X, V), adam, lam=0.1)[0],
+        "spectrum": linear.metric.spectrum(),
+        "bound": rvml.consistency_bound(linear, X, Y),
+        "transport": virtual_points.transport(X, Y),
+        "retrieval": evaluate.retrieval_scores(X, Y),
+        "roc": evaluate.roc_curve(X[:5], Y[:5]),
+        "get_metric": estimator("RVML").get_metric(),
+    } | {f"sklearn_{name}": estimator(name) for name in jaxml.sklearn.__all__}
+
+
+def use(name, sample):
+    """Numbers from putting the object to work, as its owner would."""
+    adam, x = optax.adam(0.1), X + 1e3 * (name == "rvml_shifted")
+    if name.startswith("maurer_stream"):
+        resumed = maurer.fit_stream([(X, Y)] * 2, state=sample.state, optimizer=adam if "adam" in name else None)
+        return [*resumed.metric.distance(X[0], X[1:4]), resumed.steps, *sample.metric.distance(X[0], X[1:4])]
+    if name.startswith("sklearn"):
+        return [*sample.pair_distance(np.stack([X[:3], X[4:7]], axis=1)), sample.result_.objective]
+    if name == "maurer":
+        return [maurer.risk_bound(sample, X, Y).value, maurer.certify(sample, X, Y).objective, *sample.margin]
+    if hasattr(sample, "metric"):
+        return [*sample.metric.distance(x[0], x[1:4]), sample.objective, sample.converged]
+    uses = {
+        "statistics": lambda: sample.update(X[:5], V[:5]).fit(0.1).metric.distance(X[0], X[1:4]),
+        "state": lambda: rvml.step(sample, (X, V), adam, lam=0.1)[0].weights.ravel(),
+        "spectrum": lambda: sample.singular_values[:2],
+        "bound": lambda: [sample.value, *sample.terms.values()],
+        "transport": lambda: sample.points.ravel(),
+        "retrieval": lambda: list(sample),
+        "roc": lambda: sample.true_accept_rate,
+        "get_metric": lambda: [sample(X[0], X[1])],
+    }
+    return uses[name]()
+
+
+if __name__ == "__main__":
+    from tests.released import samples as importable  # So that the pickles do not name __main__.
+
+    warnings.simplefilter("ignore")
+    folder, expected = Path(sys.argv[1]), {}
+    for name, sample in importable.samples().items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample))
+        expected[name] = [float(f"{float(value):.7g}") for value in use(name, sample)]
+    (folder / "expected.json").write_text(json.dumps(expected).replace("], ", "],\n ") + "\n")

@@ -1,0 +1,40 @@
+"""What a release offered still works. The fixtures are permanent: add a new release's beside them."""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from sklearn.base import BaseEstimator, clone
+
+from tests.released.samples import use
+from tests.released.surface import surface
+
+HERE = Path(__file__).parent
+PICKLES = sorted(HERE.glob("*/*.pickle"))
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/signatures.json")), ids=lambda path: path.parent.name)
+def test_every_released_call_still_binds_in_the_same_way(path):
+    now = surface()
+    for name, released in json.loads(path.read_text()).items():
+        assert name in now
+        positional = [each for each in released if "KEYWORD_ONLY" not in each]
+        assert now[name][: len(positional)] == positional, name
+        assert set(released) <= set(now[name]), name
+        assert all(each.split(" ", 2)[2] != "REQUIRED" for each in set(now[name]) - set(released)), name
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_pickles_open_and_work(path):
+    sample, expected = pickle.loads(path.read_bytes()), json.loads((path.parent / "expected.json").read_text())
+    assert repr(sample)
+    if isinstance(sample, BaseEstimator):
+        assert clone(sample).get_params() == sample.get_params()
+    else:
+        sample = jax.tree.map(lambda leaf: leaf, sample)
+    sample = pickle.loads(pickle.dumps(sample))
+    np.testing.assert_allclose(np.float64(list(use(path.stem, sample))), expected[path.stem], rtol=1e-3, atol=1e-5)
