@@ -4,9 +4,12 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxml import baselines, distances, evaluate, kernels, landmarks, losses, maurer, regularizers, rvml, virtual_points
-from jaxml._metric import Metric
-from jaxml._result import Fit
-from jaxml._saving import load, save
+from jaxml._model.metric import Metric
+from jaxml._model.result import Fit
+from jaxml._model.saving import load, save
+from jaxml._moved import keep_released_paths as _keep_released_paths
+
+_keep_released_paths()
 
 __version__ = "0.1.0"
 

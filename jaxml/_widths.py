@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import distances
-from jaxml._numerics import as_float, dot, nonzero, safe_sqrt
+from jaxml._runtime.numerics import as_float, dot, nonzero, safe_sqrt
 
 _BLOCK_ELEMENTS = 2**21
 

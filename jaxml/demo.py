@@ -9,7 +9,7 @@ import jax
 
 import jaxml
 from jaxml import evaluate, kernels, maurer, rvml
-from jaxml._extras import needs_extra
+from jaxml._runtime.extras import needs_extra
 
 __all__: list[str] = []
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._numerics import as_float, dot, safe_sqrt
+from jaxml._runtime.numerics import as_float, dot, safe_sqrt
 
 __all__ = ["euclidean", "manhattan", "squared_euclidean"]
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxml import _widths, distances
-from jaxml._numerics import as_float, dot
+from jaxml._runtime.numerics import as_float, dot
 
 __all__ = ["hellinger_rbf", "laplacian", "linear", "normalized_rbf", "polynomial", "rbf"]
 

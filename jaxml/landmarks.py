@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import _widths
-from jaxml._compilation import compiled, is_traced
 from jaxml._inputs import arrays, settings
+from jaxml._runtime.compilation import compiled, is_traced
 
 __all__ = ["select"]
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxml import distances
-from jaxml._numerics import nonzero
+from jaxml._runtime.numerics import nonzero
 
 __all__ = ["all_pairs_loss", "hinge", "pair_loss", "smooth_hinge", "squared"]
 

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from jaxml import evaluate
-from jaxml._blocks import sample_index
-from jaxml._extras import needs_extra
 from jaxml._inputs import arrays, labels, settings
-from jaxml._metric import ESSENTIAL_SHARE, Metric
+from jaxml._model.metric import ESSENTIAL_SHARE, Metric
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.extras import needs_extra
 
 with needs_extra("plot"):
     import matplotlib.pyplot as plt

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._numerics import dot, safe_sqrt
+from jaxml._runtime.numerics import dot, safe_sqrt
 
 __all__ = ["gram_norm", "squared_gram_norm", "trace"]
 

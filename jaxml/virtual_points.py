@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import distances
-from jaxml._compilation import compiled, is_traced
 from jaxml._inputs import arrays, labels, settings
-from jaxml._limits import require_memory
-from jaxml._numerics import dot, safe_sqrt
-from jaxml._pytree import describe, pytree
-from jaxml._transport import class_regularized_plan
+from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.pytree import describe, pytree
+from jaxml._solvers.transport import class_regularized_plan
 from jaxml.landmarks import select
 
 __all__ = ["classes", "transport"]

@@ -8,14 +8,24 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MATHEMATICS = {"distances", "kernels", "losses", "regularizers", "_compilation", "_numerics", "_pytree", "_widths"}
-LEARNERS = {"baselines", "maurer", "rvml"}
-EDGES = {"__init__", "_saving", "datasets", "demo", "plot", "sklearn"}
+# From the bottom up. Parts that share a level may import one another, except for the learners.
+LEVELS = [
+    {"_runtime"},
+    {"distances", "kernels", "losses", "regularizers", "_widths", "_inputs"},
+    {"_solvers"},
+    {"_model"},
+    {"_space"},
+    {"learn", "evaluate", "landmarks", "virtual_points"},
+    LEARNERS := {"baselines", "maurer", "rvml"},
+    {"adapt"},
+    EDGES := {"__init__", "_moved", "datasets", "demo", "plot", "sklearn"},
+]
 SOURCES = sorted((ROOT / "jaxml").rglob("*.py"))
 
 
 def layer(part):
-    return 0 if part in MATHEMATICS else 2 if part in LEARNERS else 3 if part in EDGES else 1
+    (level,) = (index for index, parts in enumerate(LEVELS) if part in parts)
+    return level
 
 
 def imports(path):

@@ -15,7 +15,7 @@ from sklearn.metrics import pairwise
 from sklearn.preprocessing import normalize
 
 from jaxml import distances, kernels, losses, regularizers
-from jaxml._numerics import lower_dot, outer_gram
+from jaxml._runtime.numerics import lower_dot, outer_gram
 from tests.helpers import assert_close, blobs, paper_gamma
 
 A, B = np.abs(blobs(7)[0]), np.abs(blobs(9, seed=1)[0])

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._compilation import is_traced
 from jaxml._inputs import settings
-from jaxml._limits import require_memory
+from jaxml._runtime.compilation import is_traced
+from jaxml._runtime.limits import require_memory
 
 _all_finite = jax.jit(lambda x: jnp.isfinite(x).all())
 

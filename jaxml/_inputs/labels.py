@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._compilation import is_traced
 from jaxml._inputs import arrays, settings
+from jaxml._runtime.compilation import is_traced
 
 
 class Labels(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._compilation import is_traced
+from jaxml._runtime.compilation import is_traced
 
 
 def require(holds: Any, message: str) -> Any:

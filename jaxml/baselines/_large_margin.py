@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxml import distances
-from jaxml._examples import Examples
-from jaxml._metric import embed
-from jaxml._pytree import pytree
-from jaxml.baselines._classmates import neighbors_by_class
+from jaxml._model.metric import embed
+from jaxml._runtime.pytree import pytree
+from jaxml._solvers.classmates import neighbors_by_class
+from jaxml._space.examples import Examples
 
 
 @jax.custom_jvp

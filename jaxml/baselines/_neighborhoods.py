@@ -6,15 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml import _anchors, _coordinates, _examples, _training
-from jaxml._blocks import sample_index, sum_rows
-from jaxml._compilation import compiled
-from jaxml._coordinates import Coordinates
-from jaxml._examples import Examples
 from jaxml._inputs import labels, settings
-from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._pytree import pytree, static
-from jaxml._result import Fit
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import sample_index, sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero, outer_gram
+from jaxml._runtime.pytree import pytree, static
+from jaxml._solvers import training as _training
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Coordinates
+from jaxml._space.examples import Examples
 
 DEFAULT_RANK = 128
 _QUERIES_A_BATCH = 256

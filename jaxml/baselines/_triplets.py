@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml import _training
-from jaxml._blocks import sum_rows
-from jaxml._numerics import dot, safe_sqrt
-from jaxml._pytree import pytree, static
-from jaxml.baselines._classmates import neighbors_by_class
+from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.pytree import pytree, static
+from jaxml._solvers import training as _training
+from jaxml._solvers.classmates import neighbors_by_class
 
 
 @pytree

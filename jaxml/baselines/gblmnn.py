@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._compilation import compiled
-from jaxml._features import chain
 from jaxml._inputs import settings
-from jaxml._metric import embed
-from jaxml._progress import bar
-from jaxml._result import Fit
+from jaxml._model.features import chain
+from jaxml._model.forest import Forest, Grower
+from jaxml._model.metric import embed
+from jaxml._model.result import Fit
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.progress import bar
 from jaxml.baselines import _neighborhoods, lmnn
-from jaxml.baselines._forest import Forest, Grower
 from jaxml.baselines._large_margin import LargeMargin, target_neighbors
 
 __all__ = ["fit"]

@@ -6,14 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxml import _anchors, _coordinates, _examples, kernels
-from jaxml._blocks import on_every_device, sum_rows
-from jaxml._compilation import compiled
-from jaxml._coordinates import Basis
-from jaxml._features import Standardize, chain
+from jaxml import kernels
 from jaxml._inputs import settings
-from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._result import Fit
+from jaxml._model.features import Standardize, chain
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import on_every_device, sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero, outer_gram
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Basis
 
 __all__ = ["fit"]
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxml._blocks import sample_index
-from jaxml._compilation import compiled
-from jaxml._coordinates import Coordinates
 from jaxml._inputs import settings
-from jaxml._numerics import nonzero
-from jaxml._result import Fit
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import nonzero
+from jaxml._space.coordinates import Coordinates
 from jaxml.baselines import _neighborhoods
 from jaxml.baselines._large_margin import LargeMargin, target_neighbors
 

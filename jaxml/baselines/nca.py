@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml import _training, distances
-from jaxml._blocks import sample_index
-from jaxml._compilation import compiled
-from jaxml._coordinates import Coordinates
+from jaxml import distances
 from jaxml._inputs import settings
-from jaxml._numerics import nonzero
-from jaxml._pytree import pytree
-from jaxml._result import Fit
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import nonzero
+from jaxml._runtime.pytree import pytree
+from jaxml._solvers import training as _training
+from jaxml._space.coordinates import Coordinates
 from jaxml.baselines import _neighborhoods
 
 __all__ = ["fit", "objective"]

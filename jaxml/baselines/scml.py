@@ -9,16 +9,16 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml import _training
-from jaxml._blocks import to_device
-from jaxml._examples import Examples
 from jaxml._inputs import settings
-from jaxml._limits import require_memory
-from jaxml._metric import embed
-from jaxml._result import Fit
+from jaxml._model.local_metric import LocalMetric
+from jaxml._model.metric import embed
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import to_device
+from jaxml._runtime.limits import require_memory
+from jaxml._solvers import training as _training
+from jaxml._space.examples import Examples
 from jaxml.baselines import _neighborhoods, kpca
 from jaxml.baselines._bases import local_discriminants
-from jaxml.baselines._local_metric import LocalMetric
 from jaxml.baselines._triplets import Triplets
 
 __all__ = ["fit", "fit_local"]

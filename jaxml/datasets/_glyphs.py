@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxml._extras import needs_extra
 from jaxml._inputs import settings
+from jaxml._runtime.extras import needs_extra
 
 # Characters are drawn this much larger and then averaged down, which antialiases them.
 _OVERSAMPLING = 4

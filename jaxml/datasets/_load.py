@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxml._extras import needs_extra
-from jaxml._files import replacing
+from jaxml._runtime.extras import needs_extra
+from jaxml._runtime.files import replacing
 from jaxml.datasets._originals import ORIGINALS, Arrays
 
 _UNREADABLE = (ValueError, OSError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._extras import needs_extra
+from jaxml._runtime.extras import needs_extra
 
 Arrays = dict[str, np.ndarray]
 

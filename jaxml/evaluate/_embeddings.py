@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._compilation import is_traced
 from jaxml._inputs import arrays
+from jaxml._runtime.compilation import is_traced
 
 
 def embeddings(**named: Any) -> list[Any]:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._blocks import map_rows
-from jaxml._compilation import compiled, is_traced
 from jaxml._inputs import arrays, labels, settings
-from jaxml._limits import require_memory
-from jaxml._neighbors import least_dissimilar, nearest
-from jaxml._numerics import safe_sqrt
-from jaxml._pytree import Function
-from jaxml._training import pick
+from jaxml._runtime.blocks import map_rows
+from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import safe_sqrt
+from jaxml._runtime.pytree import Function
+from jaxml._solvers.neighbors import least_dissimilar, nearest
+from jaxml._solvers.training import pick
 from jaxml.evaluate._embeddings import embeddings, mean
 
 _Dissimilarity = Callable[[Array, Array], Array]

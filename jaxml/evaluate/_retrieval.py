@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxml._blocks import pad_rows
 from jaxml._inputs import arrays, labels, settings
-from jaxml._neighbors import nearest
-from jaxml._progress import bar
-from jaxml._pytree import describe
+from jaxml._runtime.blocks import pad_rows
+from jaxml._runtime.progress import bar
+from jaxml._runtime.pytree import describe
+from jaxml._solvers.neighbors import nearest
 from jaxml.evaluate._embeddings import embeddings
 
 _BLOCK_NEIGHBOURS = 2**21

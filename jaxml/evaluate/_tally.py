@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml import distances
-from jaxml._compilation import compiled, under_transform
-from jaxml._progress import bar
+from jaxml._runtime.compilation import compiled, under_transform
+from jaxml._runtime.progress import bar
 
 # Up to this many rows, every distinct distance is its own level.
 _EXACT_ROWS = 2048

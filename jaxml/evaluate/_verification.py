@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._compilation import compiled, is_traced
 from jaxml._inputs import arrays, labels, settings
-from jaxml._pairs import AllPairs, all_pairs
-from jaxml._pytree import pytree
+from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.pytree import pytree
+from jaxml._solvers.pairs import AllPairs, all_pairs
 from jaxml.evaluate import _tally
 from jaxml.evaluate._embeddings import embeddings, mean
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml import _kernel, distances, losses
-from jaxml._blocks import map_rows
-from jaxml._bounds import Bound
+from jaxml import distances, losses
 from jaxml._inputs import arrays, settings
-from jaxml._metric import before_kernel, kernel_columns
-from jaxml._pairs import ListedPairs
-from jaxml._pytree import Function
+from jaxml._model import kernel as _kernel
+from jaxml._model.bounds import Bound
+from jaxml._model.metric import before_kernel, kernel_columns
+from jaxml._runtime.blocks import map_rows
+from jaxml._runtime.pytree import Function
+from jaxml._solvers.pairs import ListedPairs
 from jaxml.maurer import _problem
 from jaxml.maurer._problem import MaurerFit
 

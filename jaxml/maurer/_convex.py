@@ -12,13 +12,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import _anchors, _kernel, losses, regularizers
+from jaxml import losses, regularizers
 from jaxml._inputs import settings
 from jaxml._inputs.arrays import cast_floats
-from jaxml._limits import require_memory
-from jaxml._metric import before_kernel, kernel_columns
-from jaxml._numerics import jittered_cholesky
-from jaxml._pairs import ListedPairs, Pairs
+from jaxml._model import kernel as _kernel
+from jaxml._model.metric import before_kernel, kernel_columns
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import jittered_cholesky
+from jaxml._solvers.pairs import ListedPairs, Pairs
+from jaxml._space import anchors as _anchors
 from jaxml.maurer import _problem, _semidefinite
 from jaxml.maurer._objective import Margin, Terms, check_terms
 from jaxml.maurer._problem import MaurerFit

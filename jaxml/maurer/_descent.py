@@ -9,14 +9,15 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import _training, losses, regularizers
-from jaxml._blocks import sample_index
-from jaxml._compilation import compiled
-from jaxml._coordinates import Coordinates
-from jaxml._examples import Examples
+from jaxml import losses, regularizers
 from jaxml._inputs import settings
-from jaxml._numerics import dot, nonzero
-from jaxml._pairs import LabelledPairs, Pairs
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero
+from jaxml._solvers import training as _training
+from jaxml._solvers.pairs import LabelledPairs, Pairs
+from jaxml._space.coordinates import Coordinates
+from jaxml._space.examples import Examples
 from jaxml.maurer import _problem
 from jaxml.maurer._objective import Margin, check_terms
 from jaxml.maurer._problem import MaurerFit, PairProblem

@@ -11,14 +11,15 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import _training, losses, regularizers
-from jaxml._blocks import gather, map_rows, row_sharding, shard_like, sum_rows
-from jaxml._compilation import compiled, is_traced
+from jaxml import losses, regularizers
 from jaxml._inputs import labels, settings
-from jaxml._numerics import dot
-from jaxml._pairs import all_pairs
-from jaxml._pytree import Function, pytree
-from jaxml._training import State
+from jaxml._runtime.blocks import gather, map_rows, row_sharding, shard_like, sum_rows
+from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.numerics import dot
+from jaxml._runtime.pytree import Function, pytree
+from jaxml._solvers import training as _training
+from jaxml._solvers.pairs import all_pairs
+from jaxml._solvers.training import State
 
 Margin = ArrayLike | tuple[ArrayLike, ArrayLike]
 

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml import _coordinates, _examples
-from jaxml._blocks import on_every_device
-from jaxml._compilation import compiled, is_traced
-from jaxml._coordinates import Coordinates
-from jaxml._examples import Examples
 from jaxml._inputs import arrays, labels, settings
-from jaxml._pairs import LabelledPairs, ListedPairs, Pairs
-from jaxml._pytree import pytree, static
-from jaxml._result import Fit
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import on_every_device
+from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.pytree import pytree, static
+from jaxml._solvers.pairs import LabelledPairs, ListedPairs, Pairs
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Coordinates
+from jaxml._space.examples import Examples
 from jaxml.maurer._objective import Terms
 
 # Above this many labelled rows, the reported objective is a mean over random batches.

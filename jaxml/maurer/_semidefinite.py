@@ -13,11 +13,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxml import _training, distances, regularizers
-from jaxml._compilation import compiled
-from jaxml._numerics import dot, nonzero, safe_sqrt
-from jaxml._progress import bar
-from jaxml._pytree import pytree, static
+from jaxml import distances, regularizers
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
+from jaxml._runtime.progress import bar
+from jaxml._runtime.pytree import pytree, static
+from jaxml._solvers import training as _training
 
 METHODS = ("lbfgs", "projection")
 REGULARIZERS = ("gram_norm", "squared_gram_norm", "trace")

@@ -12,15 +12,20 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import _anchors, _coordinates, _examples, _streams, _training, losses, regularizers
-from jaxml._blocks import on_every_device, pad_rows, round_up
-from jaxml._compilation import compiled
-from jaxml._coordinates import Coordinates
-from jaxml._features import Chain, chain
+from jaxml import losses, regularizers
 from jaxml._inputs import arrays, settings
-from jaxml._metric import Metric
-from jaxml._pairs import ListedPairs, Pairs
-from jaxml._pytree import describe, pytree, static
+from jaxml._inputs import streams as _streams
+from jaxml._model.features import Chain, chain
+from jaxml._model.metric import Metric
+from jaxml._runtime.blocks import on_every_device, pad_rows, round_up
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._solvers import training as _training
+from jaxml._solvers.pairs import ListedPairs, Pairs
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Coordinates
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import Margin, Terms, check_terms
 from jaxml.maurer._problem import MaurerFit, PairProblem

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxml import distances, virtual_points
-from jaxml._blocks import map_rows, sum_rows
-from jaxml._bounds import Bound
 from jaxml._inputs import arrays, labels, settings
-from jaxml._metric import squared_feature_norms
+from jaxml._model.bounds import Bound
+from jaxml._model.metric import squared_feature_norms
+from jaxml._runtime.blocks import map_rows, sum_rows
 from jaxml.rvml._result import RVMLFit
 
 

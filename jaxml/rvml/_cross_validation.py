@@ -8,17 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml import _anchors, _coordinates, _kernel
-from jaxml._blocks import pad_rows, sum_rows
-from jaxml._compilation import compiled
-from jaxml._coordinates import Basis, Coordinates
-from jaxml._examples import Examples
-from jaxml._features import Chain
 from jaxml._inputs import arrays, labels, settings
-from jaxml._neighbors import nearest
-from jaxml._numerics import dot, outer_gram
-from jaxml._progress import bar
-from jaxml._pytree import pytree
+from jaxml._model import kernel as _kernel
+from jaxml._model.features import Chain
+from jaxml._runtime.blocks import pad_rows, sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, outer_gram
+from jaxml._runtime.progress import bar
+from jaxml._runtime.pytree import pytree
+from jaxml._solvers.neighbors import nearest
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space.coordinates import Basis, Coordinates
+from jaxml._space.examples import Examples
 from jaxml.rvml import _fit, _solve, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets

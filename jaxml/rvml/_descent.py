@@ -10,14 +10,15 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxml import _training, losses, regularizers
-from jaxml._blocks import row_sharding, sum_rows
-from jaxml._compilation import compiled
-from jaxml._coordinates import Coordinates
+from jaxml import losses, regularizers
 from jaxml._inputs import settings
-from jaxml._numerics import dot
-from jaxml._pytree import pytree, static
-from jaxml._training import Descent, State
+from jaxml._runtime.blocks import row_sharding, sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot
+from jaxml._runtime.pytree import pytree, static
+from jaxml._solvers import training as _training
+from jaxml._solvers.training import Descent, State
+from jaxml._space.coordinates import Coordinates
 from jaxml.rvml._solve import solve_rows
 
 # A descent that levels off with more than this share of its first gradient has only stalled.

@@ -8,14 +8,17 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import _anchors, _coordinates, _examples, _training
-from jaxml._blocks import on_every_device
-from jaxml._compilation import compiled
-from jaxml._coordinates import Basis
-from jaxml._examples import Examples
-from jaxml._features import KernelColumns, chain
 from jaxml._inputs import settings
-from jaxml._progress import bar
+from jaxml._model.features import KernelColumns, chain
+from jaxml._runtime.blocks import on_every_device
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.progress import bar
+from jaxml._solvers import training as _training
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Basis
+from jaxml._space.examples import Examples
 from jaxml.rvml import _descent, _leave_one_out, _solve, _statistics, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml import _kernel
-from jaxml._blocks import sample_index
-from jaxml._compilation import compiled
-from jaxml._examples import SAMPLE_ROWS, Examples
-from jaxml._neighbors import nearest
-from jaxml._numerics import dot, nonzero, outer_gram
+from jaxml._model import kernel as _kernel
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero, outer_gram
+from jaxml._solvers.neighbors import nearest
+from jaxml._space.examples import SAMPLE_ROWS, Examples
 from jaxml.rvml._targets import Targets
 
 _DECADES = 9

@@ -2,8 +2,8 @@
 
 from jax import Array
 
-from jaxml._pytree import pytree
-from jaxml._result import Fit
+from jaxml._model.result import Fit
+from jaxml._runtime.pytree import pytree
 
 
 @pytree

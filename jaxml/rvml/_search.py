@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxml import _anchors, _kernel
 from jaxml import kernels as built_in
-from jaxml._examples import SAMPLE_ROWS, Examples
 from jaxml._inputs import arrays, labels, settings
-from jaxml._limits import require_memory
-from jaxml._progress import bar
-from jaxml._pytree import describe, pytree, static
+from jaxml._model import kernel as _kernel
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.progress import bar
+from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._space import anchors as _anchors
+from jaxml._space.examples import SAMPLE_ROWS, Examples
 from jaxml.rvml import _fit, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
 

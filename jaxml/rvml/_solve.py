@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
-from jaxml._compilation import compiled
 from jaxml._inputs import arrays, settings
-from jaxml._limits import require_memory
-from jaxml._numerics import add_diagonal, cholesky, dot, outer_gram
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import add_diagonal, cholesky, dot, outer_gram
 
 SOLVERS = ("lu", "cholesky")
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxml._blocks import counted_weights, pad_rows, sample_index, sum_rows, take_rows
-from jaxml._compilation import compiled
-from jaxml._coordinates import Basis
-from jaxml._features import Chain, Shift, Standardize, chain
 from jaxml._inputs import arrays, settings
-from jaxml._metric import Metric
-from jaxml._numerics import dot, nonzero, outer_gram
-from jaxml._pytree import describe, pytree
-from jaxml._scaling import refine
+from jaxml._model.features import Chain, Shift, Standardize, chain
+from jaxml._model.metric import Metric
+from jaxml._runtime.blocks import counted_weights, pad_rows, sample_index, sum_rows, take_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero, outer_gram
+from jaxml._runtime.pytree import describe, pytree
+from jaxml._space.coordinates import Basis
+from jaxml._space.scaling import refine
 from jaxml.rvml import _solve
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets

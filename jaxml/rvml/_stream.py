@@ -8,10 +8,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import _anchors, _coordinates, _examples, _streams
-from jaxml._coordinates import Basis
-from jaxml._examples import Examples
 from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import streams as _streams
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Basis
+from jaxml._space.examples import Examples
 from jaxml.rvml import _solve, _statistics
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets

@@ -7,11 +7,11 @@ import jax
 from jax import Array
 
 from jaxml import virtual_points
-from jaxml._blocks import take_rows
-from jaxml._examples import Examples
 from jaxml._inputs import arrays, settings
-from jaxml._metric import embed
-from jaxml._pytree import pytree, static
+from jaxml._model.metric import embed
+from jaxml._runtime.blocks import take_rows
+from jaxml._runtime.pytree import pytree, static
+from jaxml._space.examples import Examples
 
 
 @pytree

@@ -5,7 +5,7 @@ Arguments are those of the matching `fit`, where None means its default. `random
 scikit-learn, float64 input is fitted in float64; pass float32 for speed.
 """
 
-from jaxml._extras import needs_extra as _needs_extra
+from jaxml._runtime.extras import needs_extra as _needs_extra
 
 with _needs_extra("sklearn"):
     from jaxml.sklearn._baselines import GBLMNN, LMNN, NCA, SCML, KernelPCA, LocalSCML

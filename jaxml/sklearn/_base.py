@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxml import evaluate, kernels
 from jaxml._inputs import arrays, labels, settings
-from jaxml._metric import linear_part
+from jaxml._model.metric import linear_part
 
 _ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": True}
 

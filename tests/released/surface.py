@@ -8,9 +8,20 @@ import pkgutil
 import jaxml
 
 # Fields and methods of what the functions return are public too, wherever the class lives.
-RETURNED = (
-    "Bound CrossValidatedFit LocalMetric MaurerFit RVMLFit Retrieval RocCurve SearchedFit Spectrum State Transport Trial"
-).split()
+RETURNED = [
+    "Bound",
+    "CrossValidatedFit",
+    "LocalMetric",
+    "MaurerFit",
+    "RVMLFit",
+    "Retrieval",
+    "RocCurve",
+    "SearchedFit",
+    "Spectrum",
+    "State",
+    "Transport",
+    "Trial",
+]
 
 
 def modules():

@@ -1,0 +1,43 @@
+"""Reading an iterable of batches."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jaxml._runtime.progress import bar
+
+
+def batches_of(
+    batches: Iterable[Any], sizes: dict[int, str], name: str, progress: bool | None
+) -> Iterator[tuple[int, Any]]:
+    """Numbered batches. `sizes` maps each allowed tuple length to its form. An empty stream is an error."""
+    number = -1
+    for number, batch in enumerate(bar(name, progress, batches, unit=" batches")):
+        if not isinstance(batch, tuple | list) or len(batch) not in sizes:
+            raise ValueError(f"batches must yield tuples {' or '.join(sizes.values())}, but batch {number} is not one.")
+        yield number, batch
+    if number < 0:
+        raise ValueError("batches is empty: it gave 0 batches, and at least 1 is needed.")
+
+
+@contextlib.contextmanager
+def in_batch(number: int) -> Iterator[None]:
+    """Say which batch a fault is in."""
+    try:
+        yield
+    except ValueError as error:
+        raise type(error)(f"In batch {number}: {error}") from None
+
+
+def require_anchors(kernel: Any, anchors: Any) -> None:
+    if kernel is not None and anchors is None:
+        raise ValueError(
+            "An exact kernel would keep every row of the stream: pass anchors= as a count, an array or 'auto'."
+        )
+
+
+def require_enough_rows(anchors: Any, rows: int) -> None:
+    if isinstance(anchors, int) and anchors > rows:
+        raise ValueError(
+            f"anchors is {anchors}, but they come from the first batch, which has {rows} rows. Pass them as an array."
+        )

@@ -1,0 +1,1 @@
+"""Feature maps, metrics, results and their file format."""

@@ -1,0 +1,82 @@
+"""Feature maps: callable pytrees from a batch of examples to a matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._inputs.arrays import flat
+from jaxml._model import kernel as _kernel
+from jaxml._runtime.pytree import Function, pytree
+
+
+class FeatureMap:
+    """Marks the library's own maps, which are pytrees of arrays and need no wrapping."""
+
+    def __call__(self, x: Any) -> Array:
+        raise TypeError(f"{type(self).__name__} is not callable.")
+
+
+@pytree
+class Shift(FeatureMap):
+    """Subtracts an offset too large for float32, kept as the sum of two float32 parts."""
+
+    high: Array
+    low: Array
+
+    @staticmethod
+    def by(offset: np.ndarray) -> "Shift":
+        high = offset.astype(np.float32)
+        return Shift(high, (offset - high).astype(np.float32))  # type: ignore[arg-type]
+
+    @property
+    def offset(self) -> np.ndarray:
+        return np.asarray(self.high, np.float64) + np.asarray(self.low, np.float64)
+
+    def __call__(self, x: Array) -> Array:
+        return flat(x) - self.high - self.low
+
+
+@pytree
+class Standardize(FeatureMap):
+    mean: Array
+    scale: Array
+
+    def __call__(self, x: Array) -> Array:
+        return (flat(x) - self.mean) * self.scale
+
+
+@pytree
+class KernelColumns(FeatureMap):
+    """x ↦ scale · k(x, anchors)."""
+
+    kernel: _kernel.Kernel
+    anchors: Array
+    scale: Array
+
+    def __call__(self, x: Array) -> Array:
+        return self.scale * _kernel.gram(self.kernel, flat(x), self.anchors)
+
+
+@pytree
+class Chain(FeatureMap):
+    stages: tuple[Callable[[Array], Array], ...]
+
+    def __call__(self, x: Array) -> Array:
+        for stage in self.stages:
+            x = stage(x)
+        return flat(jnp.asarray(x))
+
+
+def as_feature_map(function: Callable[..., Any]) -> Any:
+    return function if isinstance(function, FeatureMap) else Function.of(function, "features")
+
+
+def stages(feature_map: Any) -> tuple[Any, ...]:
+    return feature_map.stages if isinstance(feature_map, Chain) else (feature_map,)
+
+
+def chain(*maps: Any) -> Chain:
+    return Chain(tuple(stage for each in maps if each is not None for stage in stages(each)))

@@ -1,0 +1,188 @@
+"""Metrics on disk: one safetensors file, described in docs/file-format.md."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxml._model.features import Chain, KernelColumns, Shift, Standardize, as_feature_map
+from jaxml._model.forest import Forest
+from jaxml._model.kernel import BuiltInKernel, gram
+from jaxml._model.local_metric import LocalMetric
+from jaxml._model.metric import Metric
+from jaxml._runtime.compilation import is_traced
+from jaxml._runtime.files import replacing
+from jaxml._runtime.pytree import Function
+
+_FORMAT = "jaxml-metric"
+_VERSION = 1
+# These names and fields are the file format. Renaming a class or a field must not change them.
+_KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "metric": (Metric, ("features", "weights", "threshold", "input_shape")),
+    "local_metric": (LocalMetric, ("projection", "location", "slopes", "intercepts")),
+    "chain": (Chain, ("stages",)),
+    "shift": (Shift, ("high", "low")),
+    "standardize": (Standardize, ("mean", "scale")),
+    "kernel_columns": (KernelColumns, ("kernel", "anchors", "scale")),
+    "kernel": (BuiltInKernel, ("parameters", "name", "degree")),
+    "forest": (Forest, ("linear", "columns", "thresholds", "leaves")),
+}
+_PROBE_ROWS = 4
+
+_Supplied = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+
+
+class _ArgumentError(ValueError):
+    """The file is fine, and the fault is in what was passed with it."""
+
+
+def _probe(kernel: Any, anchors: Any) -> np.ndarray:
+    rows = jax.numpy.asarray(np.asarray(anchors)[:_PROBE_ROWS])
+    return np.asarray(gram(kernel, rows, rows))
+
+
+def _encode(value: Any, name: str, tensors: dict[str, np.ndarray], owner: Any = None) -> Any:
+    if isinstance(value, Function):
+        if not isinstance(owner, KernelColumns):
+            return {"type": "external", "role": "features", "name": value.name}
+        probe = _encode(_probe(value, owner.anchors), f"{name}.probe", tensors)
+        return {"type": "external", "role": "kernel", "name": value.name, "probe": probe}
+    for kind, (cls, fields) in _KINDS.items():
+        if type(value) is cls:
+            return {"type": kind} | {
+                field: _encode(getattr(value, field), f"{name}.{field}", tensors, value) for field in fields
+            }
+    if isinstance(value, dict):
+        return {"type": "parameters"} | {key: _encode(each, f"{name}.{key}", tensors) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return [_encode(each, f"{name}.{index}", tensors) for index, each in enumerate(value)]
+    if value is None or type(value) in (str, int, float):
+        return value
+    tensors[name] = np.array(value, order="C")
+    if tensors[name].dtype.kind not in "if":
+        raise ValueError(f"Cannot save {name}, of type {tensors[name].dtype}: convert it to float32.")
+    return {"type": "tensor", "name": name}
+
+
+def _checksum(structure: str, tensors: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(structure.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"\n{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.astype(tensor.dtype.newbyteorder("<"), copy=False).tobytes())
+    return digest.hexdigest()
+
+
+def save(path: str | os.PathLike[str], metric: Metric | LocalMetric) -> None:
+    """Write `metric` to one file. If that fails, any old file at `path` is left whole.
+
+    A kernel or encoder of your own is not stored: `load` asks for it again.
+    """
+    if not isinstance(metric, Metric | LocalMetric):
+        raise TypeError(f"save(path, metric) takes a metric, such as fit.metric; got {type(metric).__name__}.")
+    if is_traced(metric) or np.ndim(metric.weights if isinstance(metric, Metric) else metric.slopes) != 2:
+        raise ValueError("save takes one concrete metric: call it outside jit, and pick one from a vmap batch.")
+    tensors: dict[str, np.ndarray] = {}
+    structure = json.dumps(_encode(metric, "metric", tensors))
+    header = {
+        "format": _FORMAT,
+        "version": str(_VERSION),
+        "structure": structure,
+        "sha256": _checksum(structure, tensors),
+    }
+    with replacing(path) as file:
+        file.write(safetensors.numpy.save(tensors, header))
+
+
+def _supply(node: dict[str, Any], supplied: dict[str, list[Any]]) -> Any:
+    role = node["role"]
+    if not supplied[role]:
+        raise _ArgumentError(
+            f"This metric uses your own {role}, {node['name']}. Pass it again: jaxml.load(path, {role}=...)."
+        )
+    if not callable(function := supplied[role].pop(0)):
+        raise _ArgumentError(f"{role} must be a function, got {function!r}.")
+    return Function.of(function, role) if role == "kernel" else as_feature_map(function)
+
+
+def _decode(node: Any, tensors: dict[str, np.ndarray], supplied: dict[str, list[Any]]) -> Any:
+    if isinstance(node, list):
+        return tuple(_decode(each, tensors, supplied) for each in node)
+    if not isinstance(node, dict):
+        return node
+    if node["type"] == "tensor":
+        tensor = tensors[node["name"]]
+        # With x64 off, float64 stays on the host, where it keeps all its digits.
+        return jax.device_put(tensor) if jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype else tensor
+    if node["type"] == "external":
+        return _supply(node, supplied)
+    if node["type"] == "parameters":
+        return {key: _decode(each, tensors, supplied) for key, each in node.items() if key != "type"}
+    cls, fields = _KINDS[node["type"]]
+    built = cls(*(_decode(node[field], tensors, supplied) for field in fields))
+    if isinstance(built, KernelColumns) and isinstance(built.kernel, Function):
+        expected = tensors[node["kernel"]["probe"]["name"]]
+        if not np.allclose(_probe(built.kernel, built.anchors), expected, rtol=0, atol=1e-3 * np.abs(expected).max()):
+            raise _ArgumentError(
+                f"kernel= gives other values than {node['kernel']['name']} did at saving: check its parameters."
+            )
+    return built
+
+
+def _read(path: Path) -> tuple[str, dict[str, np.ndarray]]:
+    path.open("rb").close()  # Python's own errors say best that a file is missing or is a folder.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            ours = header.get("format") == _FORMAT
+            tensors = {name: file.get_tensor(name) for name in (file.keys() if ours else [])}
+    except (safetensors.SafetensorError, TypeError, AttributeError, ValueError, OSError) as error:
+        raise ValueError(f"{path} is damaged, or is not a saved metric: {error}") from None
+    if not ours:
+        raise ValueError(f"{path} is a safetensors file, but not a saved metric.")
+    if header.get("version") != str(_VERSION):
+        raise ValueError(
+            f"{path} has format version {header.get('version')!r} and this jaxml reads version {_VERSION}. "
+            "If the file is newer, upgrade jaxml-metric."
+        )
+    if header.get("sha256") != _checksum(header.get("structure", ""), tensors):
+        raise ValueError(f"{path} is damaged: its checksum does not match.")
+    return header.get("structure", ""), tensors
+
+
+def load(path: str | os.PathLike[str], *, kernel: _Supplied = None, features: _Supplied = None) -> Any:
+    """Read a metric that `save` wrote. No code in the file is run, and a damaged file raises `ValueError`.
+
+    Pass any `kernel` or `features` of your own again: as a list, in the order applied, if it has several.
+
+    >>> import tempfile, jaxml
+    >>> metric = jaxml.rvml.fit([[0.0], [1.0]], [0, 1], lam=0.1).metric
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/metric.safetensors", metric)
+    ...     bool(load(f"{folder}/metric.safetensors").distance([0], [1]) == metric.distance([0], [1]))
+    True
+    """
+    structure, tensors = _read(Path(path).expanduser())
+    given = {"kernel": kernel, "features": features}
+    supplied = {
+        role: [] if each is None else list(each) if isinstance(each, list | tuple) else [each]
+        for role, each in given.items()
+    }
+    try:
+        metric = _decode(json.loads(structure), tensors, supplied)
+    except _ArgumentError:
+        raise
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} does not describe a valid metric: {error!r}") from error
+    if not isinstance(metric, Metric | LocalMetric):
+        raise ValueError(f"{path} does not describe a metric.")
+    for role, left in supplied.items():
+        if left:
+            raise _ArgumentError(f"{role}= was passed, but this metric has no further {role} of your own to replace.")
+    return metric

@@ -1,0 +1,23 @@
+"""Pickles name modules, so the released homes of classes that have moved stay importable."""
+
+import importlib
+import sys
+
+_HOMES = {
+    "_bounds": "_model.bounds",
+    "_coordinates": "_space.coordinates",
+    "_features": "_model.features",
+    "_kernel": "_model.kernel",
+    "_limits": "_runtime.limits",
+    "_metric": "_model.metric",
+    "_pytree": "_runtime.pytree",
+    "_result": "_model.result",
+    "_training": "_solvers.training",
+    "baselines._forest": "_model.forest",
+    "baselines._local_metric": "_model.local_metric",
+}
+
+
+def keep_released_paths() -> None:
+    for released, current in _HOMES.items():
+        sys.modules[f"jaxml.{released}"] = importlib.import_module(f"jaxml.{current}")

@@ -1,0 +1,1 @@
+"""The one descent loop, pairs, neighbours and transport."""

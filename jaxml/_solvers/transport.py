@@ -1,0 +1,149 @@
+"""Entropic transport with a class penalty, on ott-jax's Sinkhorn solver.
+
+The penalty nearly decouples the classes, and Sinkhorn then needs thousands of iterations to move
+mass between them. So each cycle first solves the small problem from whole classes to landmarks,
+which settles just those slow directions, and then runs a few iterations on all the rows.
+"""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import add_diagonal, dot, nonzero
+
+_MASS_FLOOR = 1e-3
+_ROW_ITERATIONS = 6
+_CLASS_ITERATIONS = 300
+
+
+class _Ott(NamedTuple):
+    costs: Any
+    kernel: Any
+    problem: Any
+    solver: Any
+
+
+@functools.cache
+def _ott() -> _Ott:
+    """ott takes seconds to import, so only a transport pays for it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*JAXopt is no longer maintained")
+        from ott.geometry.geometry import Geometry
+        from ott.problems.linear.linear_problem import LinearProblem
+        from ott.solvers.linear.sinkhorn import Sinkhorn
+
+    @jax.tree_util.register_pytree_node_class
+    class FixedKernel(Geometry):
+        """ott's own geometry raises the whole kernel to a power at every iteration."""
+
+        def apply_kernel(self, vec: Array, eps: Any = None, axis: int = 0) -> Array:
+            kernel: Any = self._kernel_matrix
+            return dot(kernel, vec) if axis == 1 else dot(vec, kernel)
+
+    return _Ott(Geometry, FixedKernel, LinearProblem, Sinkhorn)
+
+
+class _Masses(NamedTuple):
+    rows: Array
+    columns: Array
+    membership: Array
+    """One-hot classes, as (classes, rows)."""
+    codes: Array
+
+
+def _log(mass: Array) -> Array:
+    return jnp.log(jnp.maximum(mass, 1e4 * jnp.finfo(mass.dtype).tiny))
+
+
+def _balance(
+    closeness: Array, penalty: Array, masses: _Masses, warm: tuple[Array, Array], tol: Array, cycles: int
+) -> tuple[Array, Array, Array]:
+    """The plan for log-kernel `closeness - penalty[class]`, its column potential, and its marginal error."""
+    ott = _ott()
+    class_masses = jnp.maximum(dot(masses.membership, masses.rows), 1e-20)
+    on_classes = ott.solver(lse_mode=True, threshold=tol / 10, max_iterations=_CLASS_ITERATIONS)
+    on_rows = ott.solver(
+        lse_mode=False, inner_iterations=1, min_iterations=_ROW_ITERATIONS, max_iterations=_ROW_ITERATIONS
+    )
+
+    def cycle(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, potential, log_mass, *_ = state
+        coarse = on_classes(ott.problem(ott.costs(cost_matrix=-log_mass, epsilon=1.0), class_masses, masses.columns))
+        potential = potential + coarse.g - coarse.g.mean()
+        # The potentials live in the log domain and are absorbed here, so no ε is too small for the kernel.
+        logits = closeness + (potential - penalty)[masses.codes]
+        kernel = jnp.exp(logits - logits.max(axis=1, keepdims=True))
+        rows, columns = masses.rows / kernel.sum(axis=1), jnp.ones_like(potential)
+        fine = on_rows(
+            ott.problem(ott.kernel(kernel_matrix=kernel, epsilon=1.0), masses.rows, masses.columns), (rows, columns)
+        )
+        rows, columns = jnp.exp(fine.f), jnp.exp(fine.g)
+        mass = dot(masses.membership * rows, kernel) * columns
+        error = jnp.abs(mass.sum(axis=0) - masses.columns).sum()
+        return count + 1, potential + fine.g, _log(mass), error, rows, kernel, columns
+
+    inf = jnp.full((), jnp.inf, closeness.dtype)
+    first = (0, *warm, inf, masses.rows, closeness, masses.columns)
+    _, potential, _, error, rows, kernel, columns = lax.while_loop(
+        lambda s: (s[0] < cycles) & (s[3] > tol), cycle, first
+    )
+    return rows[:, None] * kernel * columns, potential, error
+
+
+@jax.custom_jvp
+def _as_function_of(logits: Array, plan: Array) -> Array:
+    """`plan`, with the derivative that it has as the balanced scaling of exp(logits)."""
+    return plan
+
+
+@_as_function_of.defjvp
+def _plan_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    plan, change = _as_function_of(*primals), tangents[0]
+    conditional = plan / nonzero(plan.sum(axis=1, keepdims=True))
+    change = change - (conditional * change).sum(axis=1, keepdims=True)
+    # The marginals stay fixed. That determines the column potential's change, up to a constant.
+    system = add_diagonal(-dot(plan.T, conditional), plan.sum(axis=0) * (1 + 16 * jnp.finfo(plan.dtype).eps))
+    shift = jnp.linalg.solve(system + 1 / len(system) ** 2, -(plan * change).sum(axis=0))
+    return plan, plan * (change + shift - dot(conditional, shift)[:, None])
+
+
+@compiled("num_classes", "rounds")
+def class_regularized_plan(
+    cost: Array,
+    codes: Array,
+    weights: Array,
+    copies: Array,
+    epsilon: Array,
+    eta: Array,
+    tol: Array,
+    max_iterations: int,
+    num_classes: int,
+    rounds: int,
+) -> tuple[Array, Array]:
+    """The plan, and the L1 error of its column sums in the worst round.
+
+    A landmark that stands in `copies` columns shares its mass among them.
+    """
+    closeness = -cost / epsilon
+    membership = jax.nn.one_hot(codes, num_classes, axis=0, dtype=cost.dtype)
+    masses = lax.stop_gradient(_Masses(weights / weights.sum(), 1 / copies / jnp.sum(1 / copies), membership, codes))
+    cycles = -(-max_iterations // _ROW_ITERATIONS)
+
+    def one_round(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
+        penalty, warm, _ = state
+        plan, potential, error = _balance(*lax.stop_gradient((closeness, penalty, masses, warm, tol)), cycles)
+        plan = _as_function_of(closeness - penalty[codes], plan)
+        mass = dot(membership, plan)
+        following = eta / epsilon * 0.5 / jnp.sqrt(mass * copies + _MASS_FLOOR)
+        return (following, (potential, _log(mass) + penalty - following), plan), error
+
+    # Every column starts with an entry of 1 in the kernel, so none begins empty.
+    potential = -(closeness - closeness.max(axis=1, keepdims=True)).max(axis=0)
+    balanced = _log(jnp.outer(dot(membership, masses.rows), masses.columns))
+    (_, _, plan), errors = lax.scan(one_round, (jnp.zeros_like(balanced), (potential, balanced), cost), length=rounds)
+    return plan, errors.max()

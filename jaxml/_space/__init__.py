@@ -1,0 +1,1 @@
+"""The feature space: scaling, kernel, width, anchors, coordinates, and where the rows are."""

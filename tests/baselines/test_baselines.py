@@ -1,0 +1,149 @@
+"""The baselines' objectives against plain dense references."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.datasets import make_circles
+from sklearn.decomposition import KernelPCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.neighbors import NeighborhoodComponentsAnalysis
+from sklearn.tree import DecisionTreeRegressor
+
+from jaxml import evaluate, kernels
+from jaxml._model.forest import Grower
+from jaxml._solvers.classmates import _by_all_pairs, _by_trees
+from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
+from jaxml.baselines._bases import local_discriminants
+from tests.helpers import KEY, assert_close, blobs, paper_gamma, standardized
+
+X, Y = blobs(d=6)
+SMALL_CLASSES = np.concatenate([Y[:-3], [3, 3, 4]])
+
+
+def nearest_by_class(x, y, k, same=True):
+    """-1 where there are too few."""
+    table = np.where(((y[:, None] == y) == same) & ~np.eye(len(x), dtype=bool), cdist(x, x), np.inf)
+    return np.where(np.isfinite(np.sort(table)[:, :k]), np.argsort(table)[:, :k], -1)
+
+
+def dense_lmnn(z, y, neighbors, push=0.5):
+    squares = jnp.sum((z[:, None] - z) ** 2, axis=-1)
+    pulls = jnp.take_along_axis(squares, neighbors, axis=1)
+    pushes = jnp.maximum(0, 1 + pulls[:, :, None] - squares[:, None]) * (y[:, None] != y)[:, None]
+    return jnp.sum((neighbors >= 0) * ((1 - push) * pulls + push * pushes.sum(axis=2))) / len(z)
+
+
+def dense_nca(z, y):
+    chances = jax.nn.softmax(-jnp.sum((z[:, None] - z) ** 2, axis=-1) - 1e9 * jnp.eye(len(z)))
+    return 1 - jnp.sum(chances * (y[:, None] == y)) / len(z)
+
+
+def test_objectives_and_gradients_in_blocks_equal_dense_ones(x64, monkeypatch):
+    monkeypatch.setattr("jaxml._runtime.blocks._MAX_BLOCK_ROWS", 16)
+    z, y = X[:59].astype(float) / 5, SMALL_CLASSES[1:]
+    for ours, dense, rest in [
+        (lmnn.objective, dense_lmnn, (y, nearest_by_class(z, y, 3), 0.3)),
+        (nca.objective, dense_nca, (y,)),
+    ]:
+        found, expected = (jax.jit(jax.value_and_grad(function))(z, *rest) for function in (ours, dense))
+        assert_close(found[0], expected[0], 1e-10)
+        assert_close(found[1], expected[1], 1e-10)
+
+
+@pytest.mark.parametrize("search", [_by_trees, _by_all_pairs])
+@pytest.mark.parametrize("same", [True, False])
+def test_neighbors_by_class_equal_a_sorted_table(search, same):
+    x = X.copy()
+    x[3:24:3] = x[0]  # More copies than neighbours, so a row may not be among its own nearest.
+    index, exist = map(np.asarray, search(x, SMALL_CLASSES.astype(np.int32), 3, same))
+    expected, table, rows = nearest_by_class(x, SMALL_CLASSES, 3, same), cdist(x, x), np.arange(len(x))[:, None]
+    assert np.array_equal(exist, expected >= 0)
+    assert_close(table[rows, index][exist], table[rows, expected][exist])
+    assert np.all(((SMALL_CLASSES[index] == SMALL_CLASSES[rows]) == same) & (index != rows), where=exist)
+
+
+def test_lmnn_reports_its_objective_and_ends_near_the_optimum():
+    fit = lmnn.fit(X, SMALL_CLASSES, key=KEY)
+    assert_close(
+        fit.objective,
+        jax.jit(dense_lmnn)(fit.metric(X), SMALL_CLASSES, nearest_by_class(standardized(X), SMALL_CLASSES, 3)),
+    )
+    assert fit.objective < 1.02 * lmnn.fit(X, SMALL_CLASSES, key=KEY, optimizer=optax.lbfgs(), tol=1e-5).objective
+
+
+def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
+    x = standardized(np.random.default_rng(0).standard_normal((1600, 40), np.float32))
+    y = x[:, 0] + 3 * x[:, 1] * x[:, 2] > 0
+    maps = nca.fit(x[:600], y[:600], key=KEY).metric, NeighborhoodComponentsAnalysis().fit(x[:600], y[:600]).transform
+    ours, theirs = (evaluate.knn_accuracy(embed(x[:600]), y[:600], embed(x[600:]), y[600:]) for embed in maps)
+    assert ours > theirs - 0.04
+
+
+def test_nonlinear_forms_separate_circles():
+    x, y = make_circles(300, noise=0.08, factor=0.4, random_state=0)
+    linear = lmnn.fit(x, y, key=KEY)
+    boosted = gblmnn.fit(x, y, key=KEY, num_trees=20)
+    assert np.all(np.diff(boosted.history) <= 0)
+    assert boosted.objective < 0.7 * linear.objective
+    assert_close(
+        boosted.objective,
+        lmnn.objective(jax.jit(lambda m: m(x))(boosted.metric), y, nearest_by_class(standardized(x), y, 3)),
+        1e-3,
+    )
+    for module in (lmnn, nca):
+        metric = module.fit(x, y, key=KEY, kernel=kernels.rbf, anchors=30).metric
+        assert evaluate.pair_auc(metric(x), y) > evaluate.pair_auc(linear.metric(x), y) + 0.1
+
+
+def test_stored_tree_equals_scikit_learns():
+    random = np.random.default_rng(0)
+    x, targets = (
+        random.integers(10, size=(300, 4)).astype(np.float32),
+        0.01 * random.standard_normal((300, 2), np.float32),
+    )
+    targets += np.column_stack([3 * (x[:, 1] > 4), x[:, 3] > 6])
+    assert_close(Grower(x, 2, random).grow(targets)[1], DecisionTreeRegressor(max_depth=2).fit(x, targets).predict(x))
+
+
+@pytest.mark.parametrize("anchored", [False, True])
+def test_kernel_pca_equals_scikit_learn(x64, anchored):
+    x, new = X.astype(float), blobs(d=6, seed=1, dtype=float)[0]
+    reference = KernelPCA(18, kernel="rbf", gamma=paper_gamma(standardized(x))).fit(standardized(x))
+    expected = reference.transform((new - x.mean(axis=0)) / (3 * x.std(axis=0)))
+    metric = kpca.fit(x, anchors=x if anchored else None).metric
+    z = np.asarray(metric(new))
+    assert_close(z * np.sign(z[0] * expected[0]), expected, 1e-7)
+    assert_close(kpca.fit(x, anchors=x if anchored else None, whiten=True).metric(x).std(axis=0), np.ones(18), 1e-6)
+    assert_close(metric.spectrum().singular_values, np.ones(18), 1e-6)
+
+
+def test_bases_are_fisher_discriminants():
+    random = np.random.default_rng(0)
+    y = np.arange(20) % 2
+    x = random.standard_normal((20, 3)) + np.outer(y, [4, 0, 1])
+    expected = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=1 / 3).fit(x, y).coef_[0]
+    assert_close(np.abs(expected @ local_discriminants(x, y, 6, random)) / np.linalg.norm(expected), np.ones(6), 1e-6)
+
+
+@pytest.mark.parametrize("function", [scml.fit, scml.fit_local])
+def test_scml_reports_the_triplet_hinge_plus_its_penalty(function):
+    fit = function(X, Y, key=KEY, num_bases=12, lam=0.01)
+    metric, squares = fit.metric, np.asarray(fit.metric.pairwise(X)) ** 2
+    friends, impostors = (
+        np.take_along_axis(squares, nearest_by_class(standardized(X), Y, *kind), 1) for kind in ((3, True), (10, False))
+    )
+    risk = np.maximum(0, 1 + friends[:, :, None] - impostors[:, None]).mean()
+    if function is scml.fit:
+        assert function(X, Y, key=KEY, num_bases=12, lam=0.3).metric.weights.shape[1] < 12
+        penalty = np.sum(metric.weights**2)
+    else:
+        assert_close(metric.distance(X[0], X), metric.pairwise(X)[0], 1e-2)
+        assert np.abs(squares - squares.T).max() > 0.01
+        assert evaluate.knn_accuracy(X, Y, dissimilarity=metric.pairwise) == np.mean(
+            Y[np.argmin(squares + 1e9 * np.eye(60), 1)] == Y
+        )
+        penalty = np.linalg.norm(np.vstack([metric.slopes, metric.intercepts]), axis=0).sum()
+    assert_close(fit.objective, risk + 0.01 * penalty, 1e-3)
