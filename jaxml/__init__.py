@@ -3,30 +3,56 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxml import baselines, distances, evaluate, kernels, landmarks, losses, maurer, regularizers, rvml, virtual_points
-from jaxml._model.metric import Metric
+from jaxml import (
+    baselines,
+    distances,
+    evaluate,
+    kernels,
+    landmarks,
+    learn,
+    losses,
+    maurer,
+    regularizers,
+    rvml,
+    typing,
+    virtual_points,
+)
+from jaxml._model.bounds import Bound
+from jaxml._model.metric import Metric, Spectrum
 from jaxml._model.result import Fit
 from jaxml._model.saving import load, save
 from jaxml._moved import keep_released_paths as _keep_released_paths
+from jaxml._runtime.compiler import cache_compilations
+from jaxml._runtime.limits import TooLargeError
+from jaxml._solvers.optimizers import State
+from jaxml._solvers.status import Status
 
 _keep_released_paths()
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Bound",
     "Fit",
     "Metric",
+    "Spectrum",
+    "State",
+    "Status",
+    "TooLargeError",
     "baselines",
+    "cache_compilations",
     "distances",
     "evaluate",
     "kernels",
     "landmarks",
+    "learn",
     "load",
     "losses",
     "maurer",
     "regularizers",
     "rvml",
     "save",
+    "typing",
     "virtual_points",
 ]
 

@@ -10,9 +10,9 @@ _HOMES = {
     "_kernel": "_model.kernel",
     "_limits": "_runtime.limits",
     "_metric": "_model.metric",
-    "_pytree": "_runtime.pytree",
+    "_pytree": "_runtime.functions",
     "_result": "_model.result",
-    "_training": "_solvers.training",
+    "_training": "_solvers.optimizers",
     "baselines._forest": "_model.forest",
     "baselines._local_metric": "_model.local_metric",
 }

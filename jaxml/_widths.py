@@ -6,20 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import distances
-from jaxml._runtime.numerics import as_float, dot, nonzero, safe_sqrt
+from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 
 _BLOCK_ELEMENTS = 2**21
 
 
-def unit_rows(x: Array) -> Array:
-    """Rows of Euclidean norm 1. A blank row stays blank."""
-    x = as_float(x)
-    return x / nonzero(safe_sqrt((x * x).sum(axis=1, keepdims=True)))
-
-
 def root_histograms(x: Array) -> Array:
     """Square roots of rows that sum to 1. A negative entry keeps its sign."""
-    x = as_float(x)
     return jnp.sign(x) * safe_sqrt(jnp.abs(x) / nonzero(jnp.abs(x).sum(axis=1, keepdims=True)))
 
 
@@ -42,8 +35,19 @@ def mean_distance(x: Array, weights: Array | None = None) -> Array:
     return _mean_over_pairs(lambda a, b: safe_sqrt(distances.squared_euclidean(a, b)), x, weights)
 
 
+def _gamma_for(distance: Array) -> Array:
+    return 0.5 / nonzero(distance) ** 2
+
+
 def rbf_gamma(x: Array, weights: Array | None = None) -> Array:
-    return 0.5 / nonzero(mean_distance(x, weights)) ** 2
+    return _gamma_for(mean_distance(x, weights))
+
+
+def rbf_with_gamma(x: Array, weights: Array) -> tuple[Array, Array]:
+    """The Gram matrix of `x` and its width, from one table of distances."""
+    squares = jnp.where(jnp.eye(len(x), dtype=bool), 0, distances.squared_euclidean(x, x))
+    gamma = _gamma_for(_mean(jnp.sum(safe_sqrt(squares) * weights, axis=1) / weights.sum(), weights))
+    return jnp.exp(-gamma * squares), gamma
 
 
 def hellinger_gamma(x: Array, weights: Array | None = None) -> Array:
@@ -55,4 +59,4 @@ def laplacian_gamma(x: Array, weights: Array | None = None) -> Array:
 
 
 def polynomial_gamma(x: Array, weights: Array | None = None) -> Array:
-    return 1 / nonzero(_mean((as_float(x) ** 2).sum(axis=1), weights))
+    return 1 / nonzero(_mean((x**2).sum(axis=1), weights))

@@ -1,27 +1,60 @@
 """Kernels: pure functions from two sets of rows to their Gram matrix.
 
 Bind parameters with `functools.partial`. A `gamma` left as None comes from the data: from the
-training set in a fit, and from `b` in a direct call.
+training set in a fit, and from `b` in a direct call. A vector `gamma` gives each column its own.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxml import _widths, distances
-from jaxml._runtime.numerics import as_float, dot
+from jaxml._runtime.compilation import compiled, public
+from jaxml._runtime.numerics import as_float, dot, safe_sqrt, typical_row, unit_rows
 
 __all__ = ["hellinger_rbf", "laplacian", "linear", "normalized_rbf", "polynomial", "rbf"]
 
+# The error in the Gaussian's exponent past which distances come from differences, not from a product.
+_EXPONENT_ERROR = 3e-4
 
+
+def _by_column(a: Array, b: Array, gamma: Any, root: bool = True) -> tuple[Array, Array, Any]:
+    """A vector `gamma` goes into the rows, and leaves 1."""
+    a, b, gamma = as_float(a), as_float(b), jnp.asarray(gamma)
+    if not gamma.ndim or gamma.size == 1 or gamma.ndim > 1:
+        return a, b, gamma
+    if len(gamma) != a.shape[1]:
+        raise ValueError(f"gamma has {len(gamma)} entries but the rows have {a.shape[1]} columns.")
+    factors = safe_sqrt(gamma) if root else gamma
+    return a * factors, b * factors, 1.0
+
+
+@public
 def linear(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """⟨a, b⟩.
 
-    >>> linear(jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]])).tolist()
-    [[11.0]]
+    Args:
+        a: n rows.
+        b: m rows.
+
+    Returns:
+        The n × m Gram matrix.
+
+    Example:
+        >>> linear(jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]])).tolist()
+        [[11.0]]
     """
     return dot(as_float(a), as_float(b).T)
+
+
+@compiled(("degree",))
+def _polynomial(a: Array, b: Array, gamma: Any, degree: int, coef0: Any) -> Array:
+    a, b, gamma = _by_column(a, b, _widths.polynomial_gamma(as_float(b)) if gamma is None else gamma)
+    return (gamma * linear(a, b) + coef0) ** degree
 
 
 def polynomial(
@@ -31,52 +64,133 @@ def polynomial(
     degree: int = 3,
     coef0: ArrayLike = 1.0,
 ) -> Float[Array, "n m"]:
-    """(γ ⟨a, b⟩ + coef0)^degree. By default 1/γ is the mean squared norm.
+    """(γ ⟨a, b⟩ + coef0)^degree.
 
-    >>> polynomial(jnp.array([[1.0]]), jnp.array([[2.0]]), gamma=1.0, degree=2).tolist()
-    [[9.0]]
+    Args:
+        a: n rows.
+        b: m rows.
+        gamma: By default 1 over the mean squared norm.
+        degree: The power.
+        coef0: The weight of the lower powers.
+
+    Returns:
+        The n × m Gram matrix.
+
+    Example:
+        >>> polynomial(jnp.array([[1.0]]), jnp.array([[2.0]]), gamma=1.0, degree=2).tolist()
+        [[9.0]]
     """
-    gamma = _widths.polynomial_gamma(b) if gamma is None else gamma
-    return (gamma * linear(a, b) + coef0) ** degree
+    if isinstance(degree, Array):
+        return _polynomial(a, b, gamma, 1, coef0) ** degree
+    return _polynomial(a, b, gamma, degree, coef0)
 
 
+def _exponent(a: Array, b: Array, gamma: Array) -> Array:
+    return -distances.squared_euclidean(a, b) * gamma
+
+
+@jax.custom_jvp
+def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
+    if a.shape[1] <= distances._FEW_COLUMNS:
+        return jnp.exp(_exponent(a, b, gamma))
+    # Only rows near some row of b matter, so b's reach bounds the error of the product.
+    error = jnp.finfo(b.dtype).eps * jnp.max(gamma) * jnp.sum((b - typical_row(b)) ** 2, axis=1).max()
+    return lax.cond(
+        error <= _EXPONENT_ERROR,
+        lambda: jnp.exp(_exponent(a, b, gamma)),
+        lambda: lax.map(lambda row: jnp.exp(-jnp.sum((row - b) ** 2, axis=1) * gamma).ravel(), a),
+    )
+
+
+@_gaussian.defjvp
+def _gaussian_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    gram = _gaussian(*primals)
+    return gram, gram * jax.jvp(_exponent, primals, tangents)[1]
+
+
+@public
 def rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None) -> Float[Array, "n m"]:
-    """exp(-γ ‖a - b‖²). By default γ = 1 / 2σ², with σ the mean distance (Perrot and Habrard 2015).
+    """exp(-γ ‖a - b‖²).
 
-    >>> round(rbf(jnp.array([[0.0]]), jnp.array([[2.0]]), gamma=0.25).item(), 4)
-    0.3679
+    Args:
+        a: n rows.
+        b: m rows.
+        gamma: By default 1 / 2σ², with σ the mean distance.
+
+    Returns:
+        The n × m Gram matrix.
+
+    Example:
+        >>> round(rbf(jnp.array([[0.0]]), jnp.array([[2.0]]), gamma=0.25).item(), 4)
+        0.3679
+
+    References:
+        The width is from Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    gamma = _widths.rbf_gamma(b) if gamma is None else gamma
-    return jnp.exp(-distances.squared_euclidean(a, b) * gamma)
+    a, b, gamma = _by_column(a, b, _widths.rbf_gamma(as_float(b)) if gamma is None else gamma)
+    if jnp.ndim(gamma) > 1:  # A stack of widths, broadcast against the matrix.
+        return jnp.exp(_exponent(a, b, gamma))
+    return _gaussian(a, b, as_float(gamma))
 
 
+@public
 def laplacian(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None) -> Float[Array, "n m"]:
-    """exp(-γ ‖a - b‖₁). By default 1/γ is the mean L1 distance.
+    """exp(-γ ‖a - b‖₁).
 
-    >>> round(laplacian(jnp.array([[0.0]]), jnp.array([[2.0]]), gamma=0.5).item(), 4)
-    0.3679
+    Args:
+        a: n rows.
+        b: m rows.
+        gamma: By default 1 over the mean L1 distance.
+
+    Returns:
+        The n × m Gram matrix.
+
+    Example:
+        >>> round(laplacian(jnp.array([[0.0]]), jnp.array([[2.0]]), gamma=0.5).item(), 4)
+        0.3679
     """
-    gamma = _widths.laplacian_gamma(b) if gamma is None else gamma
+    a, b, gamma = _by_column(a, b, _widths.laplacian_gamma(as_float(b)) if gamma is None else gamma, root=False)
     return jnp.exp(-distances.manhattan(a, b) * gamma)
 
 
+@public
 def normalized_rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike = 4.0) -> Float[Array, "n m"]:
-    """½ exp(-γ ‖a/‖a‖ - b/‖b‖‖²), whose feature space has diameter at most 1 (Maurer 2008).
+    """½ exp(-γ ‖a/‖a‖ - b/‖b‖‖²), whose feature space has diameter at most 1.
 
-    The rows are normalised, so the paper's γ = 4 needs no data.
+    Args:
+        a: n rows.
+        b: m rows.
+        gamma: The rows are normalised, so the paper's 4 needs no data.
 
-    >>> normalized_rbf(jnp.array([[1.0, 0.0]]), jnp.array([[7.0, 0.0]])).tolist()
-    [[0.5]]
+    Returns:
+        The n × m Gram matrix.
+
+    Example:
+        >>> normalized_rbf(jnp.array([[1.0, 0.0]]), jnp.array([[7.0, 0.0]])).tolist()
+        [[0.5]]
+
+    References:
+        Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
-    return 0.5 * rbf(_widths.unit_rows(a), _widths.unit_rows(b), gamma)
+    return 0.5 * rbf(unit_rows(as_float(a)), unit_rows(as_float(b)), gamma)
 
 
+@public
 def hellinger_rbf(
     a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None
 ) -> Float[Array, "n m"]:
     """`rbf` on the square roots of rows scaled to sum to 1: a kernel for histograms and counts.
 
-    >>> hellinger_rbf(jnp.array([[1.0, 3.0]]), jnp.array([[2.0, 6.0]]), gamma=1.0).tolist()
-    [[1.0]]
+    Args:
+        a: n rows.
+        b: m rows.
+        gamma: By default as in `rbf`, from the roots.
+
+    Returns:
+        The n × m Gram matrix.
+
+    Example:
+        >>> hellinger_rbf(jnp.array([[1.0, 3.0]]), jnp.array([[2.0, 6.0]]), gamma=1.0).tolist()
+        [[1.0]]
     """
-    return rbf(_widths.root_histograms(a), _widths.root_histograms(b), gamma)
+    return rbf(_widths.root_histograms(as_float(a)), _widths.root_histograms(as_float(b)), gamma)

@@ -4,20 +4,27 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxml import _widths
 from jaxml._inputs import arrays, settings
-from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._model.metric import released
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
+from jaxml._runtime.placement import whole
+from jaxml._runtime.tracing import is_traced
+from jaxml.typing import Rows
 
 __all__ = ["select"]
 
 _EXACT_RADIUS_ROWS = 2**15
 
 
-@compiled("method")
-def _greedy(x: Array, least: int, most: int, radius: Array | None, method: str) -> tuple[Array, Array]:
+@compiled(("method",))
+def _greedy(x: Array, counted: Array, least: int, most: int, radius: Array | None, method: str) -> tuple[Array, Array]:
     x = lax.stop_gradient(x)
-    radius = _widths.mean_distance(x[:: -(-len(x) // _EXACT_RADIUS_ROWS)]) if radius is None else radius
+    stride = -(-len(x) // _EXACT_RADIUS_ROWS)
+    radius = _widths.mean_distance(x[::stride], counted[::stride]) if radius is None else radius
 
     def wanted(state: tuple[Array, ...]) -> Array:
         count, _, _, nearest = state
@@ -28,6 +35,7 @@ def _greedy(x: Array, least: int, most: int, radius: Array | None, method: str) 
         row = jnp.argmax(score).astype(index.dtype)
         away = jnp.sqrt(jnp.sum((x - x[row]) ** 2, axis=1))
         score = jnp.where(count == 0, away, score + away if method == "sum" else jnp.minimum(score, away))
+        score = jnp.where(counted > 0, score, -jnp.inf)
         return count + 1, index.at[count].set(row), score.at[row].set(-jnp.inf), jnp.minimum(nearest, away)
 
     norms = jnp.sum(x**2, axis=1)
@@ -36,27 +44,37 @@ def _greedy(x: Array, least: int, most: int, radius: Array | None, method: str) 
     return index, count
 
 
-def select(x: Any, min_count: int = 1, *, count: int | None = None, radius: Any = None, method: str = "sum") -> Array:
-    """The indices of landmarks, starting from the row of largest norm (after Kar and Jain 2011).
+def select(
+    x: Rows, min_count: int = 1, *, count: int | None = None, radius: ArrayLike | None = None, method: str = "sum"
+) -> Array:
+    """Choose landmarks greedily, starting from the row of largest norm.
 
-    "sum", the paper's method, adds the row with the largest sum of distances to those chosen.
-    "farthest" adds the row farthest from its nearest landmark, and needs far fewer.
+    Args:
+        x: The rows.
+        min_count: It stops once there are so many and every row is within `radius` of one.
+        count: Stop at exactly so many instead.
+        radius: By default the mean distance.
+        method: "sum", the paper's, adds the row with the largest sum of distances to those chosen. "farthest"
+            adds the row farthest from its nearest landmark, and needs far fewer.
 
-    It stops at exactly `count`, if that is given. Otherwise it stops once there are `min_count` and
-    every row is within `radius` of one: by default the mean distance. Under `jit` that count is not
-    known, so the result has one entry a row, padded with -1.
+    Returns:
+        Row numbers. Under `jit` with no `count`, one entry a row, padded with -1.
 
-    >>> select([[0.0], [1.0], [9.0], [10.0]]).tolist()
-    [3, 0]
+    Example:
+        >>> select([[0.0], [1.0], [9.0], [10.0]]).tolist()
+        [3, 0]
+
+    References:
+        Kar and Jain, Similarity-based Learning via Data Driven Embeddings, NIPS 2011.
     """
-    x = arrays.columns(x, "x")
+    x = whole(arrays.columns(x, "x"))
     settings.choice(method, "method", ("sum", "farthest"))
     least = settings.count(min_count, "min_count") if count is None else settings.count(count, "count")
     if least > len(x):
         raise ValueError(f"{least} landmarks were asked for, but x has only {len(x)} rows.")
     x = arrays.cast(x, arrays.float_type(x))
     radius = None if radius is None else settings.number(radius, "radius", x.dtype, zero_ok=True)[0]
-    if count is not None:
-        return _greedy(x, least, least, x.dtype.type(0), method)[0][:least]
-    index, found = _greedy(x, least, len(x), radius, method)
-    return index if is_traced(found) else index[: int(found)]
+    size, most = size_for(x), len(x) if count is None else least
+    rows = pad_rows(x, size), pad_weights(None, len(x), size, x.dtype)
+    index, found = _greedy(*rows, least, most, radius if count is None else x.dtype.type(0), method)
+    return released(trim(index, most if is_traced(found) else int(found)))

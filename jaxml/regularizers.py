@@ -4,35 +4,62 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.numerics import as_float, dot, safe_sqrt
 
 __all__ = ["gram_norm", "squared_gram_norm", "trace"]
 
 
 def gram_norm(operator: Float[Array, "d r"]) -> Float[Array, ""]:
-    """‖T*T‖_F, the Frobenius norm of the Mahalanobis matrix (Maurer 2008).
+    """‖T*T‖_F, the Frobenius norm of the Mahalanobis matrix.
 
-    >>> gram_norm(jnp.array([[2.0, 0.0]])).item()
-    4.0
+    Args:
+        operator: T.
+
+    Returns:
+        The norm, whose gradient at 0 is 0.
+
+    Example:
+        >>> gram_norm(jnp.array([[2.0, 0.0]])).item()
+        4.0
+
+    References:
+        Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
     return safe_sqrt(squared_gram_norm(operator))
 
 
 def squared_gram_norm(operator: Float[Array, "d r"]) -> Float[Array, ""]:
-    """‖T*T‖_F² (Jin, Wang and Zhou 2009).
+    """‖T*T‖_F².
 
-    >>> squared_gram_norm(jnp.array([[2.0, 0.0]])).item()
-    16.0
+    Args:
+        operator: T.
+
+    Returns:
+        The squared norm.
+
+    Example:
+        >>> squared_gram_norm(jnp.array([[2.0, 0.0]])).item()
+        16.0
+
+    References:
+        Jin, Wang and Zhou, Regularized Distance Metric Learning, NIPS 2009.
     """
     # Both Gram matrices have this norm, so form the smaller.
-    tall = operator if operator.shape[0] >= operator.shape[1] else operator.T
+    tall = as_float(operator if operator.shape[0] >= operator.shape[1] else operator.T)
     return jnp.sum(dot(tall.T, tall) ** 2)
 
 
 def trace(operator: Float[Array, "d r"]) -> Float[Array, ""]:
     """‖T‖_F², the trace of the Mahalanobis matrix.
 
-    >>> trace(jnp.array([[2.0, 1.0]])).item()
-    5.0
+    Args:
+        operator: T.
+
+    Returns:
+        The sum of its squared entries.
+
+    Example:
+        >>> trace(jnp.array([[2.0, 1.0]])).item()
+        5.0
     """
-    return jnp.sum(operator**2)
+    return jnp.sum(as_float(operator) ** 2)

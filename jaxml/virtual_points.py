@@ -1,9 +1,7 @@
 """Virtual points: where RVML asks each example to land."""
 
-import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,14 +9,19 @@ from jax.typing import ArrayLike
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels, settings
-from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.padding import pad_rows, pad_weights, size_for
+from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree
+from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host
 from jaxml._solvers.transport import class_regularized_plan
 from jaxml.landmarks import select
+from jaxml.typing import Labels, Numbers, Rows
 
-__all__ = ["classes", "transport"]
+__all__ = ["Transport", "classes", "transport"]
 
 _PLAN_COPIES = 6
 _LANDMARK_STEP = 128
@@ -29,17 +32,31 @@ def _counted(y: Any, x: Any, num_classes: int | None) -> tuple[Any, int]:
     return encoded.codes, labels.known_count(encoded)
 
 
-def classes(y: Any, num_classes: int | None = None) -> Array:
-    """The unit vector of each example's class, with the classes in sorted order.
+def classes(y: Labels, num_classes: int | None = None) -> Array:
+    """The unit vector of each example's class.
 
-    >>> classes(["b", "a"]).tolist()
-    [[0.0, 1.0], [1.0, 0.0]]
+    Args:
+        y: One label a row.
+        num_classes: The width, if some classes are missing from `y` or it is traced.
+
+    Returns:
+        One-hot rows, with the classes in sorted order.
+
+    Example:
+        >>> classes(["b", "a"]).tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
-    return jax.nn.one_hot(*_counted(y, y, num_classes))
+    codes, count = _counted(y, y, num_classes)
+    require_memory(
+        8 * len(codes) * count, f"One-hot rows for {len(codes)} labels of {count} classes", "rvml.fit takes y itself."
+    )
+    return to_device((codes[:, None] == np.arange(count)[None]).astype(arrays.float_type(codes)))
 
 
 @pytree
 class Transport:
+    """What `transport` returns."""
+
     points: Array
     """Each example's virtual point: the mean of the landmarks under its row of the plan."""
     landmarks: Array
@@ -52,12 +69,14 @@ class Transport:
         return describe("Transport", **vars(self))
 
 
-def _destinations(x: Any, landmarks: Any, num_classes: int) -> tuple[Array, Any, int]:
+def _destinations(x: Any, weights: Any, landmarks: Any, num_classes: int) -> tuple[Array, Any, int]:
     """The landmarks with any padding, how many times each is listed, and how many to report."""
     if np.ndim(landmarks):
         points = arrays.cast(arrays.columns(landmarks, "landmarks"), x.dtype)
         arrays.same_width(points, "landmarks", x, "x")
-        return jnp.asarray(points), np.ones(len(points), x.dtype), len(points)
+        return points, np.ones(len(points), x.dtype), len(points)
+    if weights is not None and not is_traced(weights):
+        x = take_rows(x, np.flatnonzero(weights))
     if landmarks is None or isinstance(landmarks, str):
         settings.choice(landmarks, "landmarks", (None, "sum", "farthest"))
         index = select(x, min(num_classes, len(x)), method=landmarks or "sum")
@@ -65,15 +84,16 @@ def _destinations(x: Any, landmarks: Any, num_classes: int) -> tuple[Array, Any,
         index = select(x, count=settings.count(landmarks, "landmarks"))
     # Each fold finds its own number of landmarks, and padding lets them share a compilation.
     size = len(index) if is_traced(index) else -(-len(index) // _LANDMARK_STEP) * _LANDMARK_STEP
-    return *_padded(x, index, size), len(index)
+    return *_padded(x, to_host(index), size), len(index)
 
 
-@compiled("size")
+@compiled(("size",), portable=True)
 def _padded(x: Array, index: Array, size: int) -> tuple[Array, Array]:
     """Copies of the first landmark stand for -1 and fill the list. They share its mass, so they change nothing."""
-    index = jnp.pad(index, (0, size - len(index)), constant_values=-1)
-    copies = jnp.where((index < 0).at[0].set(True), 1 + jnp.sum(index < 0), 1).astype(x.dtype)
-    return x[jnp.where(index < 0, index[0], index)], copies
+    xp = namespace(x, index)
+    index = xp.pad(index, (0, size - len(index)), constant_values=-1)
+    copies = xp.where((index < 0) | (xp.arange(size) == 0), 1 + xp.sum(index < 0), 1).astype(x.dtype)
+    return x[xp.where(index < 0, index[0], index)], copies
 
 
 @compiled()
@@ -84,30 +104,35 @@ def _cost(x: Array, landmarks: Array) -> Array:
     return safe_sqrt(jnp.where(squares <= 8 * jnp.finfo(x.dtype).eps * spread, 0, squares))
 
 
-@compiled("count")
-def _unpadded(plan: Array, landmarks: Array, count: int) -> tuple[Array, Array, Array]:
+@compiled(("rows", "count"), portable=True)
+def _unpadded(plan: Array, landmarks: Array, rows: int, count: int) -> tuple[Array, Array, Array]:
     """The virtual points, the landmarks and the plan."""
-    points = dot(plan, landmarks) / plan.sum(axis=1, keepdims=True)
-    return points, landmarks[:count], plan[:, :count].at[:, 0].add(plan[:, count:].sum(axis=1))
+    plan, xp = plan[:rows], namespace(plan)
+    first = plan[:, :1] + plan[:, count:].sum(axis=1, keepdims=True)
+    return (
+        dot(plan, landmarks) / plan.sum(axis=1, keepdims=True),
+        landmarks[:count],
+        xp.hstack([first, plan[:, 1:count]]),
+    )
 
 
 def transport(
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
-    landmarks: Any = "sum",
+    landmarks: str | int | Rows = "sum",
     epsilon: ArrayLike = 2.0,
     eta: ArrayLike = 10.0,
     rounds: int = 10,
     tol: float = 1e-4,
     max_iterations: int = 2000,
-    sample_weight: Any = None,
+    sample_weight: Numbers | None = None,
     num_classes: int | None = None,
 ) -> Transport:
-    """Move the examples to landmarks, so that each landmark draws on one class (Courty et al. 2014).
+    """Move the examples to landmarks, so that each landmark draws on one class.
 
     The cost is the unsquared distance. The defaults suit data scaled to (x - mean) / 3σ, as
-    `rvml.fit` passes it. The result has `points`, `landmarks`, `plan`, `marginal_error` and `converged`.
+    `rvml.fit` passes it.
 
     Args:
         landmarks: A method of `landmarks.select`, a count, or the points themselves.
@@ -117,33 +142,46 @@ def transport(
         tol: The L1 error allowed in the plan's marginals.
         max_iterations: Sinkhorn iterations a round.
 
-    >>> result = transport([[-1.0], [-0.9], [0.9], [1.0]], [0, 0, 1, 1])
-    >>> jnp.round(result.points).ravel().tolist()
-    [-1.0, -1.0, 1.0, 1.0]
+    Returns:
+        A `Transport`.
+
+    Example:
+        >>> result = transport([[-1.0], [-0.9], [0.9], [1.0]], [0, 0, 1, 1])
+        >>> jnp.round(result.points).ravel().tolist()
+        [-1.0, -1.0, 1.0, 1.0]
+
+    References:
+        Courty, Flamary and Tuia, Domain Adaptation with Regularized Optimal Transport, ECML 2014.
     """
-    x = arrays.columns(x, "x")
+    x = whole(arrays.columns(x, "x"))
     x = arrays.cast(x, arrays.float_type(x))
     codes, num_classes = _counted(y, x, num_classes)
     epsilon, valid_epsilon = settings.number(epsilon, "epsilon", x.dtype)
     eta, valid_eta = settings.number(eta, "eta", x.dtype, zero_ok=True)
-    limits = settings.number(tol, "tol", x.dtype)[0], settings.count(max_iterations, "max_iterations")
+    limits = settings.number(tol, "tol", x.dtype)[0], min(settings.count(max_iterations, "max_iterations"), 2**30)
     weights, valid_weights = arrays.sample_weights(sample_weight, x)
-    weights = np.ones(len(x), x.dtype) if weights is None else weights + np.finfo(x.dtype).eps ** 2
     rounds = settings.count(rounds, "rounds")
 
-    points, copies, count = _destinations(x, landmarks, num_classes)
+    points, copies, count = _destinations(x, weights, landmarks, num_classes)
     job = f"A transport from {len(x)} rows to {count} landmarks"
     require_memory(
-        _PLAN_COPIES * len(x) * len(points) * x.dtype.itemsize, job, 'Pass landmarks="farthest", or a count.'
+        (_PLAN_COPIES * len(points) + 2 * num_classes) * len(x) * x.dtype.itemsize,
+        job,
+        'Pass landmarks="farthest", or a count.',
     )
+    size = size_for(x, codes, weights, points)
+    rows, codes = pad_rows((x, whole(codes)), size)
+    # Sinkhorn divides by the masses, so none may be quite 0.
+    weights = pad_weights(weights, len(x), size, x.dtype) + np.finfo(x.dtype).eps ** 2
     plan, error = class_regularized_plan(
-        _cost(x, points), codes, weights, copies, epsilon, eta, *limits, num_classes, rounds
+        _cost(rows, points), codes, weights, copies, epsilon, eta, *limits, num_classes, rounds
     )
+    error = to_host(error)
     converged = (error <= tol) & (valid_epsilon & valid_eta & valid_weights)
     if not is_traced(converged) and not converged:
         message = (
             f"The transport did not converge: its marginals are off by {float(error):.1e}, above tol={tol}. "
             "Standardise x, or raise epsilon or max_iterations."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Transport(*_unpadded(plan, points, count), error, converged)
+        warn(message)
+    return to_device(Transport(*_unpadded(plan, points, len(x), count), error, converged))

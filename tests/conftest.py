@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxml._runtime.versions import enable_x64
+
 os.environ["MPLBACKEND"] = "agg"
 # Threaded BLAS crawls when the test workers already fill the cores.
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
@@ -21,22 +23,30 @@ settings.load_profile("quick")
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    with enable_x64():
         yield
+
+
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **details: (
+        event.endswith("backend_compile_duration") and _compiled.append(details.get("fun_name"))
+    )
+)
 
 
 @pytest.fixture
 def compilations():
     """The programs that XLA compiles during a test."""
-    seen = []
-
-    def listen(event, *_, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    _compiled.clear()
     jax.jit(lambda x: x + 1)(np.float32(0))
-    assert seen, "the listener no longer sees compilations"
-    seen.clear()
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
+    assert _compiled, "the listener no longer sees compilations"
+    _compiled.clear()
+    return _compiled
+
+
+@pytest.fixture
+def accelerator_path(monkeypatch):
+    """What runs on a GPU, with every array large enough to stay on the device."""
+    monkeypatch.setenv("JAXML_PATH", "accelerator")
+    monkeypatch.setattr("jaxml._runtime.tracing._SMALL_ON_ACCELERATOR", 0)

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # From the bottom up. Parts that share a level may import one another, except for the learners.
 LEVELS = [
-    {"_runtime"},
+    {"_runtime", "typing"},
     {"distances", "kernels", "losses", "regularizers", "_widths", "_inputs"},
     {"_solvers"},
     {"_model"},

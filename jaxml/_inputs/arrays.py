@@ -1,6 +1,9 @@
 """Checks on rows of numbers: features, targets and weights."""
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -8,10 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._inputs import settings
-from jaxml._runtime.compilation import is_traced
+from jaxml._runtime import placement
+from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
+from jaxml._runtime.tracing import is_readable, is_small, is_traced, to_host, under_transform
 
-_all_finite = jax.jit(lambda x: jnp.isfinite(x).all())
+
+@compiled()
+def all_finite(x: Any) -> Any:
+    return jnp.isfinite(x).all()
 
 
 def to_numpy(x: Any, name: str) -> np.ndarray:
@@ -67,10 +75,11 @@ def _require_finite(x: Any, name: str, columns: Any) -> None:
     if x.dtype.kind in "biu" or is_traced(x):
         return
     if isinstance(x, jax.Array):
-        with jax.ensure_compile_time_eval():
-            if _all_finite(x):
-                return
-        if not x.is_fully_addressable:
+        if is_readable(x) and under_transform():
+            pass  # A constant inside `jit`, where a program would only give a tracer.
+        elif is_traced(finite := all_finite(x)) or finite:
+            return
+        if not is_readable(x):
             raise ValueError(f"{name} has NaN or infinity.")
         x = np.asarray(x)
     largest = np.finfo(float_type(x)).max
@@ -86,12 +95,13 @@ def _require_finite(x: Any, name: str, columns: Any) -> None:
 
 
 def numbers(x: Any, name: str) -> Any:
-    """A non-empty, finite array. JAX arrays stay where they are; all else becomes NumPy, in its own type."""
+    """A non-empty, finite array. It keeps its type, and is put where work on it is cheapest."""
     if isinstance(x, list | tuple) and x and isinstance(x[0], jax.Array) and is_traced(x):
         x = jnp.asarray(x)
     array = x if isinstance(x, jax.Array) and x.ndim and x.dtype.kind != "c" else _numeric(x, name)
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed.")
+    array = placement.place(array)
     _require_finite(array, name, getattr(x, "columns", None))
     return array
 
@@ -123,8 +133,24 @@ def float_type(x: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+@compiled(("dtype",), effort="light")
+def _cast(x: Any, dtype: Any) -> Any:
+    return x.astype(dtype)
+
+
 def cast(x: Any, dtype: Any) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
+    if x.dtype == dtype:
+        return x
+    return _cast(x, np.dtype(dtype)) if isinstance(x, jax.Array) else x.astype(dtype)
+
+
+def in_row_order(x: Any) -> Any:
+    """NumPy's sums round differently on a frame's column-major values. A large array is left to its blocks."""
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) and is_small(x) else x
+
+
+def floats(x: Any) -> Any:
+    return cast(x, float_type(x))
 
 
 def cast_floats(tree: Any, dtype: Any) -> Any:
@@ -157,20 +183,24 @@ def frequencies(weights: Any, x: Any, x_name: str = "x") -> Any:
     if weights.ndim != 1:
         raise ValueError(f"sample_weight must have one number a row, but its shape is {weights.shape}.")
     same_length(x, x_name, weights, "sample_weight")
-    if not is_traced(weights) and getattr(weights, "is_fully_addressable", True):
-        weights = np.asarray(weights)
-        if weights.min() < 0:
-            raise ValueError(f"sample_weight is negative at row {np.argmax(weights < 0)}.")
+    if isinstance(weights := to_host(weights), np.ndarray) and weights.min() < 0:
+        raise ValueError(f"sample_weight is negative at row {np.argmax(weights < 0)}.")
     return cast(weights, float_type(x))
 
 
 def sample_weights(weights: Any, x: Any, x_name: str = "x") -> tuple[Any, Any]:
-    """Weights with mean 1, or None, and whether they are valid."""
-    weights = frequencies(weights, x, x_name)
+    """Weights whose positive ones have mean 1, or None, and whether they are valid."""
+    weights = placement.whole(frequencies(weights, x, x_name))
     if weights is None:
         return None, True
     valid = settings.require((weights.min() >= 0) & (weights.max() > 0), "sample_weight is zero in every row.")
-    return weights / weights.mean(), valid
+    return normalized(weights), valid
+
+
+def normalized(weights: Any) -> Any:
+    """Weights that sum to the count of the positive ones."""
+    weights = weights / weights.max()  # Their sum must not overflow.
+    return weights * ((weights > 0).sum().astype(weights.dtype) / weights.sum())
 
 
 def large_offset(x: Any) -> np.ndarray | None:
@@ -185,6 +215,19 @@ def large_offset(x: Any) -> np.ndarray | None:
     return median if np.any(np.abs(median) > 16 * spread) else None
 
 
+def rounding_noise(x: Any) -> Any:
+    """For each column, the deviation that rounding alone could give it."""
+    sample = flat(placement.take_rows(x, np.linspace(0, len(x) - 1, 9).astype(np.int32)))
+    if x.dtype.kind in "biu":
+        return np.zeros(sample.shape[1], float_type(x))
+    eps: Any = float(jnp.finfo(x.dtype).eps)
+    if isinstance(sample, np.ndarray) and x.dtype == np.float64:
+        # A frame widens float32 columns, but not their accuracy. Whole numbers are exact in any type.
+        widened = (sample == sample.astype(np.float32)).all(axis=0) & (sample != sample.round()).any(axis=0)
+        eps = np.where(widened & (np.abs(sample).max(axis=0) < 2**10), np.finfo(np.float32).eps, eps)
+    return cast(2 * eps * abs(sample).min(axis=0), float_type(x))
+
+
 def subtract_on_host(x: np.ndarray, offset: np.ndarray, dtype: Any) -> np.ndarray:
     """`x - offset` in float64, rounded to `dtype` without a float64 copy of `x`."""
     return np.subtract(flat(x), offset, out=np.empty(flat(x).shape, dtype), dtype=np.float64, casting="unsafe")
@@ -196,3 +239,17 @@ def distinct_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     as_bytes = table.view(np.dtype((np.void, table.shape[1] * table.itemsize))).ravel()
     _, first, place = np.unique(as_bytes, return_index=True, return_inverse=True)
     return first, place.astype(np.int32)
+
+
+_row_names: contextvars.ContextVar[Callable[[int], str]] = contextvars.ContextVar("row_names", default="row {}".format)
+row_names = _row_names.get
+
+
+@contextlib.contextmanager
+def naming_rows(name: Callable[[int], str]) -> Iterator[None]:
+    """For callers that reorder or stack the user's rows, so that messages still use the user's numbers."""
+    token = _row_names.set(name)
+    try:
+        yield
+    finally:
+        _row_names.reset(token)

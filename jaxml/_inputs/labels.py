@@ -1,6 +1,7 @@
 """Checks on class labels and same/different flags.
 
-Labels are encoded on the host, since JAX has no strings and would cut integers to 32 bits.
+Labels are encoded on the host, since JAX has no strings and would cut integers to 32 bits. Only
+large arrays of small integers that are on an accelerator already are encoded there.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._inputs import arrays, settings
-from jaxml._runtime.compilation import is_traced
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.placement import place, row_sharding, whole
+from jaxml._runtime.tracing import is_readable, is_traced, under_transform
 
 
 class Labels(NamedTuple):
@@ -22,8 +25,8 @@ class Labels(NamedTuple):
     valid: Any = True
 
 
-def _stays_on_device(y: Any) -> bool:
-    return is_traced(y) or not getattr(y, "is_fully_addressable", True)
+def _is_readable(y: Any) -> bool:
+    return not isinstance(y, jax.Array) or is_readable(y)
 
 
 def _vector(y: Any, name: str) -> Any:
@@ -79,11 +82,28 @@ def _unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return classes, codes.astype(np.int32)
 
 
+@compiled(any_order=True)
+def _unique_on_device(y: Any) -> tuple[Any, Any, Any]:
+    """Whether the labels are below their count, which of those values occur, and the codes."""
+    y = y.astype(jnp.int32)
+    present = jnp.zeros(len(y), jnp.int32).at[y].add(1) > 0
+    return (y.min() >= 0) & (y.max() < len(y)), present, (jnp.cumsum(present, dtype=jnp.int32) - 1)[y]
+
+
+def _classes_and_codes(y: Any, name: str) -> tuple[np.ndarray, Any]:
+    resident = isinstance(y, jax.Array) and isinstance(place(y), jax.Array) and row_sharding(y) is None
+    if resident and y.ndim == 1 and y.dtype.kind in "iu" and y.dtype.itemsize <= 4 and not under_transform():
+        small, present, codes = _unique_on_device(y)
+        if small:
+            return np.flatnonzero(present).astype(y.dtype), codes
+    return _unique(values(y, name))
+
+
 def encode(y: Any, x: Any, name: str = "y", x_name: str = "x", num_classes: int | None = None) -> Labels:
     """One code for each row of `x`. Labels on a device must be codes already."""
     if num_classes is not None:
         num_classes = settings.count(num_classes, "num_classes", 2)
-    if _stays_on_device(y):
+    if not _is_readable(y):
         y = _vector(y, name)
         arrays.same_length(x, x_name, y, name)
         if y.dtype.kind not in "biu":
@@ -91,16 +111,54 @@ def encode(y: Any, x: Any, name: str = "y", x_name: str = "x", num_classes: int 
         codes = y.astype(jnp.int32)
         in_range = True if num_classes is None else (codes.min() >= 0) & (codes.max() < num_classes)
         return Labels(codes, None, num_classes, settings.require(in_range, f"{name} must lie in 0..num_classes-1."))
-    array = values(y, name)
-    arrays.same_length(x, x_name, array, name)
-    classes, codes = _unique(array)
+    classes, codes = _classes_and_codes(y, name)
+    arrays.same_length(x, x_name, codes, name)
     if num_classes is None:
         return Labels(codes, classes, len(classes))
     if len(classes) > num_classes:
         raise ValueError(f"{name} has {len(classes)} classes but num_classes is {num_classes}.")
-    if array.dtype.kind in "iu" and classes[0] >= 0 and classes[-1] < num_classes:
-        return Labels(array.astype(np.int32), np.arange(num_classes), num_classes)
+    if classes.dtype.kind in "iu" and classes[0] >= 0 and classes[-1] < num_classes:
+        return Labels(
+            codes if classes[-1] < len(classes) else classes.astype(np.int32)[codes],
+            np.arange(num_classes),
+            num_classes,
+        )
     return Labels(codes, classes, num_classes)
+
+
+def are_flags(y: Any) -> bool:
+    """Whether `y` has a column for each label, so that a row may have several."""
+    shape = y.shape if hasattr(y, "shape") else () if y is None else arrays.to_numpy(y, "y").shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def flags(y: Any, name: str = "y") -> np.ndarray:
+    table = np.asarray(arrays.numbers(y, name))
+    if table.ndim != 2 or not np.isin(table, (0, 1)).all():
+        raise ValueError(
+            f"{name} must have one label a row, or a column of 0 and 1 for each label, but is neither. "
+            "For regression targets, use rvml.fit(x, targets=...)."
+        )
+    return table > 0
+
+
+def comparable(y: Any, x: Any, x_name: str = "x") -> Any:
+    """For pure functions: a vector that is equal where the labels are."""
+    if is_traced(y) and not isinstance(y, jax.Array):
+        y = jnp.asarray(y)
+    if isinstance(y, jax.Array):
+        y = _vector(y, "y")
+    elif (array := arrays.to_numpy(y, "y")).dtype.kind == "f":
+        y = _unique(_vector(array, "y"))[1]
+    else:
+        y = _unique(values(y))[1]
+    arrays.same_length(x, x_name, y, "y")
+    return y
+
+
+def comparable_flags(same: Any) -> Any:
+    """For pure functions: a vector that is positive for same pairs."""
+    return _vector(same if isinstance(same, jax.Array) else arrays.to_numpy(same, "same"), "same")
 
 
 def known_count(encoded: Labels) -> int:
@@ -120,23 +178,27 @@ def encode_together(a: Any, a_name: str, b: Any, b_name: str) -> tuple[Any, Any]
     return codes[: len(a)], codes[len(a) :]
 
 
+@compiled(portable=True)
+def _vary(codes: Any) -> Any:
+    return codes.min() != codes.max()
+
+
 def require_two_classes(codes: Any, name: str = "y") -> Any:
-    if isinstance(codes, jax.Array) and not _stays_on_device(codes):
-        codes = np.asarray(codes)
     message = f"{name} has 1 class in {len(codes)} rows, and at least 2 classes are needed."
-    return settings.require(codes.min() != codes.max(), message)
+    varied = codes.min() != codes.max() if isinstance(codes, np.ndarray) else _vary(codes)
+    return settings.require(varied, message)
 
 
 def require_same_pairs(codes: Any, name: str = "y") -> None:
-    if not _stays_on_device(codes) and np.bincount(codes).max() < 2:
+    if is_readable(codes) and np.bincount(codes).max() < 2:
         raise ValueError(f"{name} has {len(codes)} classes in {len(codes)} rows, so no two rows are the same class.")
 
 
 def same_flags(same: Any, x: Any, x_name: str) -> Any:
     """Booleans, from booleans, 1 / 0 or +1 / -1."""
-    flags = _vector(arrays.numbers(same, "same"), "same")
+    flags = _vector(whole(arrays.numbers(same, "same")), "same")
     arrays.same_length(x, x_name, flags, "same")
-    if not _stays_on_device(flags):
+    if is_readable(flags):
         flags = np.asarray(flags)
         if (other := ~np.isin(flags, (1, -1 if flags.min() < 0 else 0))).any():
             row = np.argmax(other)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.compilation import is_traced
+from jaxml._runtime.tracing import is_traced, to_host
 
 
 def require(holds: Any, message: str) -> Any:
@@ -29,7 +29,18 @@ def number(value: Any, name: str, dtype: Any = float, *, zero_ok: bool = False) 
     value = float(value)
     if not (np.isfinite(value) and (value >= 0 if zero_ok else value > 0)):
         raise ValueError(f"{name} must be finite and {'at least 0' if zero_ok else 'positive'}, got {value}.")
+    if value > float(np.finfo(dtype).max):
+        raise ValueError(f"{name} is {value}, which is too large for {np.dtype(dtype)}.")
     return np.asarray(value, dtype), True
+
+
+def per_column(value: Any, name: str, dtype: Any) -> tuple[Any, Any]:
+    """A positive number, or a vector of non-negative ones that are not all 0."""
+    if not (jnp.ndim(value) if isinstance(value, jax.Array) else np.ndim(value)):
+        return number(value, name, dtype)
+    value = value.astype(dtype) if is_traced(value) else np.array(value, dtype)
+    holds = value.ndim == 1 and ((value >= 0) & (value < np.inf)).all() & (value.max() > 0)
+    return value, require(holds, f"{name} must be one number, or one a column: finite, at least 0 and not all 0.")
 
 
 def share(value: Any, name: str) -> float:
@@ -41,7 +52,8 @@ def share(value: Any, name: str) -> float:
 def count(value: Any, name: str, least: int = 1) -> int:
     if is_traced(value):
         raise ValueError(f"{name} sets a shape, so it must be a Python integer, not a traced value.")
-    if isinstance(value, bool) or np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
+    integer = type(value) is int or (not np.ndim(value) and np.asarray(value).dtype.kind in "iu")
+    if not integer or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
     return int(value)
 
@@ -60,9 +72,15 @@ def random_key(key: Any, purpose: str = "This function") -> jax.Array:
     raise ValueError(f"{purpose} needs key=, one random key such as jax.random.key(0); got {key!r}.")
 
 
+def key_bits(key: jax.Array) -> Any:
+    """The key's integers, on the host unless it is traced."""
+    with jax.ensure_compile_time_eval():
+        return to_host(jax.random.key_data(key))
+
+
 def host_generator(key: jax.Array) -> np.random.Generator:
     """NumPy's generator, seeded by `key`, for choices made on the host."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+    return np.random.default_rng(key_bits(key).tolist())
 
 
 def not_traced(what: str, *values: Any) -> None:

@@ -30,6 +30,8 @@ def in_batch(number: int) -> Iterator[None]:
 
 
 def require_anchors(kernel: Any, anchors: Any) -> None:
+    if isinstance(kernel, str) and kernel == "precomputed":
+        raise ValueError("A stream has no Gram matrix of all its rows, so it takes no precomputed kernel.")
     if kernel is not None and anchors is None:
         raise ValueError(
             "An exact kernel would keep every row of the stream: pass anchors= as a count, an array or 'auto'."

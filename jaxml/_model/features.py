@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._inputs.arrays import flat
 from jaxml._model import kernel as _kernel
-from jaxml._runtime.pytree import Function, pytree
+from jaxml._runtime.functions import Function
+from jaxml._runtime.numerics import unit_rows
+from jaxml._runtime.pytree import pytree
+from jaxml._runtime.tracing import namespace
 
 
 class FeatureMap:
@@ -17,6 +19,15 @@ class FeatureMap:
 
     def __call__(self, x: Any) -> Array:
         raise TypeError(f"{type(self).__name__} is not callable.")
+
+    def _parts(self) -> tuple[Any, ...] | None:
+        """The maps inside this one, or None if its own arithmetic needs JAX."""
+        return ()
+
+
+def runs_on_numpy(feature_map: Any) -> bool:
+    parts = feature_map._parts() if isinstance(feature_map, FeatureMap) else None
+    return parts is not None and all(map(runs_on_numpy, parts))
 
 
 @pytree
@@ -59,6 +70,27 @@ class KernelColumns(FeatureMap):
     def __call__(self, x: Array) -> Array:
         return self.scale * _kernel.gram(self.kernel, flat(x), self.anchors)
 
+    def _parts(self) -> None:
+        return None
+
+
+@pytree
+class Normalize(FeatureMap):
+    def __call__(self, x: Array) -> Array:
+        return unit_rows(flat(x))
+
+
+@pytree
+class SideBySide(FeatureMap):
+    maps: tuple[Any, ...]
+
+    def __call__(self, x: Array) -> Array:
+        outputs = [apply(each, x) for each in self.maps]
+        return namespace(*outputs).concatenate(outputs, axis=1)
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.maps
+
 
 @pytree
 class Chain(FeatureMap):
@@ -66,8 +98,16 @@ class Chain(FeatureMap):
 
     def __call__(self, x: Array) -> Array:
         for stage in self.stages:
-            x = stage(x)
-        return flat(jnp.asarray(x))
+            x = getattr(stage, "_apply", stage)(x)
+        return flat(x)
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.stages
+
+
+def apply(feature_map: Any, x: Array) -> Array:
+    """With none of the checks that a metric makes on a user's rows."""
+    return Chain((feature_map,))(x)
 
 
 def as_feature_map(function: Callable[..., Any]) -> Any:

@@ -12,7 +12,9 @@ from jax import Array
 from jaxml import _widths, kernels
 from jaxml._inputs import settings
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.pytree import Function, describe, pytree, static
+from jaxml._runtime.functions import Function
+from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._runtime.tracing import namespace
 
 
 class Traits(NamedTuple):
@@ -33,6 +35,8 @@ _TRAITS = {
     "normalized_rbf": Traits(False, False, 1.0),
     "hellinger_rbf": Traits(False, False, 2.0, _widths.hellinger_gamma),
 }
+# Its rows are kernel values against the training rows. Each training row also ends in its own number.
+PRECOMPUTED = "precomputed"
 
 
 @pytree
@@ -44,9 +48,11 @@ class BuiltInKernel:
     degree: int | None = static(default=None)
 
     def __post_init__(self) -> None:
-        settings.choice(self.name, "kernel", _TRAITS)
+        settings.choice(self.name, "kernel", [*_TRAITS, PRECOMPUTED])
 
     def __call__(self, a: Array, b: Array) -> Array:
+        if self.name == PRECOMPUTED:
+            return jnp.asarray(a)[:, jnp.asarray(b)[:, -1].astype(jnp.int32)]
         degree = {} if self.degree is None else {"degree": self.degree}
         return getattr(kernels, self.name)(a, b, **self.parameters, **degree)
 
@@ -57,18 +63,26 @@ class BuiltInKernel:
 Kernel = BuiltInKernel | Function
 
 
+def is_named(kernel: Any, name: str) -> bool:
+    return isinstance(kernel, BuiltInKernel) and kernel.name == name
+
+
 def traits(kernel: Kernel | None) -> Traits:
-    if isinstance(kernel, Function):
+    if isinstance(kernel, Function) or is_named(kernel, PRECOMPUTED):
         return Traits()
     return _TRAITS["linear" if kernel is None else kernel.name]
 
 
-def bind(kernel: Callable[..., Array] | None, dtype: Any) -> tuple[Kernel | None, Any]:
+def bind(kernel: Any, dtype: Any) -> tuple[Kernel | None, Any]:
     """The user's `kernel` argument as a pytree, and whether its parameters are valid."""
     if kernel is None or isinstance(kernel, BuiltInKernel):
         return kernel, True
     if isinstance(kernel, str):
-        raise TypeError(f"kernel must be a function such as jaxml.kernels.rbf, got the string {kernel!r}.")
+        if kernel == PRECOMPUTED:
+            return BuiltInKernel({}, PRECOMPUTED), True
+        raise TypeError(
+            f"kernel must be a function such as jaxml.kernels.rbf or 'precomputed', got the string {kernel!r}."
+        )
     function: Any = kernel
     given: dict[str, Any] = {}
     while isinstance(function, functools.partial) and not function.args:
@@ -81,31 +95,42 @@ def bind(kernel: Callable[..., Array] | None, dtype: Any) -> tuple[Kernel | None
     call.apply_defaults()
     degree = settings.count(call.arguments["degree"], "degree") if "degree" in call.arguments else None
     parameters, valid = {}, True
-    for key in ("gamma", "coef0"):
-        if call.arguments.get(key) is not None:
-            parameters[key], fine = settings.number(call.arguments[key], key, dtype, zero_ok=key == "coef0")
-            valid &= fine
+    if call.arguments.get("gamma") is not None:
+        parameters["gamma"], valid = settings.per_column(call.arguments["gamma"], "gamma", dtype)
+    if "coef0" in call.arguments:
+        parameters["coef0"], fine = settings.number(call.arguments["coef0"], "coef0", dtype, zero_ok=True)
+        valid &= fine
     return BuiltInKernel(parameters, name, degree), valid
 
 
 def lacks_width(kernel: Kernel | None) -> bool:
-    return isinstance(kernel, BuiltInKernel) and kernel.name != "linear" and "gamma" not in kernel.parameters
+    return traits(kernel).default_gamma is not None and "gamma" not in getattr(kernel, "parameters", ())
 
 
 @compiled()
 def with_width(kernel: BuiltInKernel, scaler: Callable[[Array], Array], x: Array, weights: Any) -> BuiltInKernel:
     default_gamma = _TRAITS[kernel.name].default_gamma
     assert default_gamma is not None
-    gamma = default_gamma(scaler(x), weights)
+    return at_width(kernel, default_gamma(scaler(x), weights))
+
+
+def at_width(kernel: BuiltInKernel, gamma: Any) -> BuiltInKernel:
     return BuiltInKernel(kernel.parameters | {"gamma": gamma}, kernel.name, kernel.degree)
 
 
 def gram(kernel: Kernel, a: Array, b: Array) -> Array:
-    matrix = jnp.asarray(kernel(a, b), jnp.result_type(a, b))
+    matrix = jnp.asarray(kernel(jnp.asarray(a), jnp.asarray(b)), jnp.result_type(a, b))
     if matrix.shape != (len(a), len(b)):
         raise ValueError(f"kernel must return a Gram matrix of shape {(len(a), len(b))}, got {matrix.shape}.")
     return matrix
 
 
+def numbered(gram: Any) -> Any:
+    """The training rows of a precomputed kernel, from their Gram matrix."""
+    xp = namespace(gram)
+    return xp.column_stack([gram, xp.arange(len(gram), dtype=gram.dtype)])
+
+
+@compiled()
 def diagonal(kernel: Kernel, x: Array) -> Array:
     return jax.vmap(lambda row: gram(kernel, row[None], row[None])[0, 0])(x)

@@ -1,15 +1,18 @@
 """SCML's local model, a dissimilarity that has no embedding."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jaxml._inputs import arrays
-from jaxml._model.metric import Metric, require_matrix_room
+from jaxml._model.metric import Metric, released
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, safe_sqrt, typical_row
+from jaxml._runtime.padding import pad_rows, size_for, trim
+from jaxml._runtime.placement import whole
 from jaxml._runtime.pytree import describe, pytree
+from jaxml._runtime.tracing import to_host
+from jaxml.typing import Rows
 
 
 @pytree
@@ -26,27 +29,38 @@ class LocalMetric:
     slopes: Array
     intercepts: Array
 
-    def weights(self, x: Any) -> Array:
+    def weights(self, x: Rows) -> Array:
         """wᵢ(x) = (⟨slopeᵢ, z(x)⟩ + interceptᵢ)², for each basis."""
-        return (dot(self.location(x), self.slopes) + self.intercepts) ** 2
+        return released(_weights(self.location._embed(x, "x"), self.slopes, self.intercepts))
 
-    def distance(self, a: Any, b: Any) -> Array:
+    def distance(self, a: Rows, b: Rows) -> Array:
         """The dissimilarity from each `a[i]` to `b[i]`."""
         pa, pb = self.projection(a), self.projection(b)
         arrays.paired(pa, pb)
-        return safe_sqrt(jnp.sum(self.weights(a) * (pa - pb) ** 2, axis=-1))
+        return released(_within_pairs(self.weights(a), pa, pb))
 
-    def pairwise(self, a: Any, b: Any = None) -> Array:
+    def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of dissimilarities from every row of `a` to every row of `b`, or of `a`."""
-        weights, pa = jnp.atleast_2d(self.weights(a), self.projection(a))
-        pb = pa if b is None else jnp.atleast_2d(self.projection(b))
-        require_matrix_room(pa, pb)
-        return map_rows(_from_rows, pb, pa, weights, width=len(pb), least=256)
+        pa, pb = self.projection._both(a, b)
+        weights = whole(to_host(self.weights(a))).reshape(pa.shape)
+        table = map_rows(_from_rows, pad_rows(pb, size_for(pb)), pa, weights, width=len(pb), least=256)
+        return released(trim(table, len(pa), len(pb)))
 
     def __repr__(self) -> str:
         return describe("LocalMetric", slopes=self.slopes)
 
 
+@compiled(portable=True)
+def _weights(z: Array, slopes: Array, intercepts: Array) -> Array:
+    return (dot(z, slopes) + intercepts) ** 2
+
+
+@compiled(portable=True)
+def _within_pairs(weights: Array, pa: Array, pb: Array) -> Array:
+    return safe_sqrt((weights * (pa - pb) ** 2).sum(axis=-1))
+
+
 def _from_rows(pb: Array, pa: Array, weights: Array) -> Array:
+    pa, pb = pa - typical_row(pb), pb - typical_row(pb)
     own = jnp.sum(weights * pa**2, axis=1, keepdims=True)
     return safe_sqrt(own + dot(jnp.hstack([weights, -2 * weights * pa]), jnp.hstack([pb**2, pb]).T))

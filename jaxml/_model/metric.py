@@ -13,14 +13,22 @@ from jax.typing import ArrayLike
 
 from jaxml import distances
 from jaxml._inputs import arrays, settings
-from jaxml._model import kernel as _kernel
-from jaxml._model.features import Chain, FeatureMap, KernelColumns, Shift, Standardize, as_feature_map, chain, stages
+from jaxml._model import features as maps
+from jaxml._model.features import Chain, FeatureMap, KernelColumns, Normalize, Shift, SideBySide, Standardize, chain
+from jaxml._model.kernel import PRECOMPUTED, BuiltInKernel, diagonal, is_named, numbered
 from jaxml._runtime.blocks import map_rows, sum_rows
-from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, safe_sqrt
-from jaxml._runtime.pytree import Function, describe, pytree, static
+from jaxml._runtime.padding import pad_rows, pad_zeros, size_for, trim
+from jaxml._runtime.placement import whole
+from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._runtime.tracing import is_small, is_traced, namespace, to_device, to_host
+from jaxml.typing import Rows
 
+# Copying more anchors than this at each call would cost more than sharing a program saves.
+_PADDED_NUMBERS = 2**17
 ESSENTIAL_SHARE = 0.02
 
 
@@ -43,11 +51,16 @@ class Spectrum:
 class Metric(FeatureMap):
     """A learned distance: the Euclidean distance between embeddings `features(x) @ weights`.
 
-    Every method takes raw inputs. `features` is any callable on a batch, another `Metric` included.
+    Every method takes raw inputs.
 
-    >>> metric = Metric(lambda x: x, jnp.array([[3.0], [4.0]]))
-    >>> metric.distance([0.0, 0.0], [1.0, 1.0]).item()
-    7.0
+    Attributes:
+        features: Any callable on a batch, another `Metric` included.
+        weights: The matrix, of shape (features, rank).
+
+    Example:
+        >>> metric = Metric(lambda x: x, jnp.array([[3.0], [4.0]]))
+        >>> metric.distance([0.0, 0.0], [1.0, 1.0]).item()
+        7.0
     """
 
     features: Callable[[Array], Array]
@@ -59,11 +72,30 @@ class Metric(FeatureMap):
 
     def __post_init__(self) -> None:
         if callable(self.features):  # JAX also builds instances around placeholders.
-            object.__setattr__(self, "features", as_feature_map(self.features))
+            object.__setattr__(self, "features", maps.as_feature_map(self.features))
 
-    def __call__(self, x: Any) -> Array:
+    @staticmethod
+    def linear(matrix: Rows) -> "Metric":
+        """The metric that embeds x as `x @ matrix`.
+
+        Args:
+            matrix: Of shape (features, rank). For metric-learn's `components_`, pass the transpose.
+
+        Returns:
+            A metric that saves and loads with nothing passed back.
+
+        Example:
+            >>> Metric.linear([[3.0], [4.0]]).distance([0.0, 0.0], [1.0, 1.0]).item()
+            7.0
+        """
+        weights = arrays.numbers(matrix, "matrix")
+        if weights.ndim != 2:
+            raise ValueError(f"matrix must have shape (features, rank), got {weights.shape}.")
+        return Metric(Chain(()), to_device(arrays.floats(weights)), 1.0, weights.shape[:1])
+
+    def __call__(self, x: Rows) -> Array:
         """Embed a batch of examples, or a single one."""
-        return self._embed(x, "x")
+        return released(self._embed(x, "x"))
 
     def _embed(self, x: Any, name: str) -> Array:
         if np.ndim(self.weights) != 2:
@@ -75,36 +107,104 @@ class Metric(FeatureMap):
         z = embed(self, x)
         return z[0] if single else z
 
-    def distance(self, a: Any, b: Any) -> Array:
+    def _apply(self, x: Array) -> Array:
+        x = x if self.input_shape is None or x.shape[1:] == self.input_shape else x.reshape(-1, *self.input_shape)
+        features = maps.apply(self.features, x)
+        if features.shape[1] != len(self.weights):
+            raise ValueError(f"The features have {features.shape[1]} columns but weights has {len(self.weights)} rows.")
+        return dot(features, self.weights)
+
+    def _parts(self) -> tuple[Any, ...]:
+        return (self.features,)
+
+    def distance(self, a: Rows, b: Rows) -> Array:
         """The distance from each `a[i]` to `b[i]`. Either side may be a single example."""
         za, zb = self._embed(a, "a"), self._embed(b, "b")
         arrays.paired(za, zb)
-        return _norm_of_difference(za, zb)
+        return released(_norm_of_difference(za, zb))
 
-    def pairwise(self, a: Any, b: Any = None) -> Array:
+    def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of distances from every row of `a` to every row of `b`, or of `a`."""
         za, zb = self._both(a, b)
-        return map_rows(_distances_to, zb, za, width=zb.size)
+        table = map_rows(_distances_to, pad_rows(zb, size_for(zb)), za, width=zb.size)
+        return released(trim(table, len(za), len(zb)))
 
-    def kernel(self, a: Any, b: Any = None) -> Array:
+    def kernel(self, a: Rows, b: Rows | None = None) -> Array:
         """The induced kernel ⟨Ta, Tb⟩: the Gram matrix of the embeddings."""
-        za, zb = self._both(a, b)
-        return dot(za, zb.T)
+        return released(_products(*self._both(a, b)))
 
     def _both(self, a: Any, b: Any) -> tuple[Array, Array]:
-        za = jnp.atleast_2d(self._embed(a, "a"))
-        zb = za if b is None else jnp.atleast_2d(self._embed(b, "b"))
+        za = whole(self._embed(a, "a"))
+        zb = za if b is None else whole(self._embed(b, "b"))
+        za, zb = (z.reshape(-1, z.shape[-1]) for z in (za, zb))
         require_matrix_room(za, zb)
         return za, zb
 
-    def same(self, a: Any, b: Any) -> Array:
+    def same(self, a: Rows, b: Rows) -> Array:
         """Whether each pair is closer than `threshold`."""
-        return self.distance(a, b) < self.threshold
+        return released(_below(self.distance(a, b), self.threshold))
 
     def with_threshold(self, threshold: ArrayLike) -> "Metric":
         """The same metric with another threshold, such as one from `evaluate.calibrate_threshold`."""
         threshold, _ = settings.number(threshold, "threshold", self.weights.dtype, zero_ok=True)
         return dataclasses.replace(self, threshold=threshold)
+
+    def normalized(self) -> "Metric":
+        """The metric whose embeddings are this one's at unit length, so that d² = 2 - 2 cosine.
+
+        Returns:
+            A metric with threshold 1, which is an angle of 60°.
+
+        Example:
+            >>> Metric.linear(jnp.eye(2)).normalized()([0.0, 7.0]).tolist()
+            [0.0, 1.0]
+        """
+        identity = np.eye(self.weights.shape[1], dtype=self.weights.dtype)
+        return Metric(chain(self, Normalize()), to_device(identity), 1.0, self.input_shape)
+
+    def blend(self, other: "Metric", share: ArrayLike) -> "Metric":
+        """The metric with d² = (1 - share) d₁² + share d₂²: the two embeddings side by side.
+
+        Args:
+            other: A metric on the same inputs. Normalise both first unless their scales are alike.
+            share: The weight of `other`, from 0 to 1.
+
+        Returns:
+            A metric whose threshold is blended in the same way.
+
+        Example:
+            >>> Metric.linear([[1.0]]).blend(Metric.linear([[7.0]]), 0.5).distance([0.0], [1.0]).round(3).item()
+            5.0
+        """
+        if not isinstance(other, Metric):
+            raise TypeError(f"other must be a metric, such as fit.metric; got {type(other).__name__}.")
+        shapes = [shape for shape in (self.input_shape, other.input_shape) if shape is not None]
+        if len({math.prod(shape) for shape in shapes}) > 1:
+            raise ValueError(f"The metrics take different inputs, of shapes {shapes[0]} and {shapes[1]}.")
+        share = settings.number(share, "share", self.weights.dtype, zero_ok=True)[0]
+        settings.require(share <= 1, f"share must lie between 0 and 1, got {share}.")
+        xp, widths = namespace(share), (self.weights.shape[1], other.weights.shape[1])
+        weights = xp.diag(xp.concatenate([xp.full(widths[0], 1 - share), xp.full(widths[1], share)]))
+        squares = to_host((self.threshold, other.threshold))
+        threshold = safe_sqrt((1 - share) * squares[0] ** 2 + share * squares[1] ** 2)
+        shape = max(shapes, key=len, default=None)
+        return Metric(SideBySide((self, other)), *to_device((safe_sqrt(weights), threshold)), shape)
+
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """A linear metric as plain arrays, for serving without JAX.
+
+        Returns:
+            `matrix` and `offset`, such that the embedding of flat rows is `x @ matrix + offset`. They are
+            float64, so that a large offset in the inputs keeps its digits.
+
+        Example:
+            >>> [each.tolist() for each in Metric.linear([[2.0]]).affine()]
+            [[[2.0]], [0.0]]
+        """
+        linear, matrix, offset = linear_part(arrays.cast_floats(self, np.float64))
+        if not linear:
+            raise ValueError(f"affine needs a linear metric, and this one's features are {_path(self)}.")
+        return np.array(matrix), np.array(offset)
 
     def matrix(self) -> Array:
         """The Mahalanobis matrix M, so that the squared distance is (a - b)ᵀ M (a - b).
@@ -112,26 +212,31 @@ class Metric(FeatureMap):
         For a linear metric, a and b are raw inputs. Otherwise they are the output of the last
         nonlinear map: an encoder's features, or a kernel's columns.
         """
-        factor = linear_part(self)[1]
+        factor = linear_part(to_host(self))[1]
         size = len(factor) ** 2 * factor.dtype.itemsize
         require_memory(size, f"A {len(factor)} × {len(factor)} matrix", "Call the metric for embeddings instead.")
-        return dot(factor, factor.T)
+        return released(_products(factor, factor))
 
     def spectrum(self) -> Spectrum:
         """The spectrum of T in the space where it was learned: scaled inputs, or the kernel's space."""
-        values = _singular_pairs(self)[0]
-        essential = jnp.sum(values > ESSENTIAL_SHARE * values[0])
-        return Spectrum(values, values.sum(), safe_sqrt(jnp.sum(values**2)), values[0], essential)
+        values = to_host(_singular_pairs(self)[0])
+        essential = (values > ESSENTIAL_SHARE * values[0]).sum()
+        return to_device(Spectrum(values, values.sum(), safe_sqrt((values**2).sum()), values[0], essential))
 
     def truncate(self, rank: int) -> "Metric":
         """The metric of the `rank` largest singular values."""
         if settings.count(rank, "rank") > self.weights.shape[1]:
             raise ValueError(f"rank is {rank}, but the metric has only {self.weights.shape[1]} dimensions.")
-        return dataclasses.replace(self, weights=dot(self.weights, _singular_pairs(self)[1][:, :rank]))
+        directions = to_host(_singular_pairs(self)[1])[:, :rank]
+        return dataclasses.replace(self, weights=released(_products(self.weights, directions.T)))
 
     def __repr__(self) -> str:
-        names = [_stage_name(stage) for stage in stages(self.features) if not isinstance(stage, Shift)]
-        return describe("Metric", features=" → ".join(names), weights=self.weights, threshold=self.threshold)
+        return describe("Metric", features=_path(self), weights=self.weights, threshold=self.threshold)
+
+
+def released(result: Any) -> Array:
+    """A new array, on its way to the user."""
+    return result if isinstance(result, jax.Array) else jax.device_put(result)
 
 
 def require_matrix_room(za: Array, zb: Array) -> None:
@@ -139,10 +244,15 @@ def require_matrix_room(za: Array, zb: Array) -> None:
     require_memory(size, f"A {len(za)} × {len(zb)} matrix", "The functions in jaxml.evaluate work in blocks.")
 
 
-def _stage_name(stage: Any) -> str:
-    if isinstance(stage, KernelColumns):
-        return f"{stage.kernel.name} on {stage.anchors.shape[-2]} anchors"
-    return stage.name if isinstance(stage, Function) else type(stage).__name__.lower()
+def _path(feature_map: Any) -> str:
+    if isinstance(feature_map, Metric | Chain):
+        names = [_path(stage) for stage in feature_map._parts() if not isinstance(stage, Shift)]
+        return " → ".join(names) or "identity"
+    if isinstance(feature_map, SideBySide):
+        return f"({' | '.join(map(_path, feature_map.maps))})"
+    if isinstance(feature_map, KernelColumns):
+        return f"{feature_map.kernel.name} on {feature_map.anchors.shape[-2]} anchors"
+    return feature_map.name if isinstance(feature_map, Function) else type(feature_map).__name__.lower()
 
 
 def _as_batch(x: Any, shape: tuple[int, ...] | None, name: str) -> tuple[Any, bool]:
@@ -171,52 +281,68 @@ def _without_shift(feature_map: Any) -> tuple[Shift | None, Any]:
     if isinstance(feature_map, Chain) and feature_map.stages:
         shift, rest = _without_shift(feature_map.stages[0])
         return shift, chain(rest, *feature_map.stages[1:])
+    if isinstance(feature_map, SideBySide):
+        shifts, rests = zip(*map(_without_shift, feature_map.maps), strict=True)
+        if common := next(filter(None, shifts), None):
+            gaps = (Shift.by((0 if own is None else own.offset) - common.offset) for own in shifts)
+            return common, SideBySide(tuple(map(chain, gaps, rests)))
     return None, feature_map
 
 
-def _apply(feature_map: Any, x: Array) -> Array:
-    if not isinstance(feature_map, Metric):
-        return arrays.flat(jnp.asarray(feature_map(x)))
-    features = _apply(feature_map.features, x)
-    if features.shape[1] != len(feature_map.weights):
-        raise ValueError(
-            f"The features have {features.shape[1]} columns but weights has {len(feature_map.weights)} rows."
-        )
-    return dot(features, feature_map.weights)
+def _with_padded_anchors(metric: Any) -> Any:
+    """Anchors of weight 0 let exact kernel metrics of about one size share a program."""
+    columns = kernel_columns(metric) if isinstance(metric, Metric) else None
+    if columns is None or not isinstance(columns.kernel, BuiltInKernel) or not is_small(metric):
+        return metric
+    size = size_for(anchors := np.asarray(columns.anchors))
+    if size * (anchors.shape[1] + metric.weights.shape[1]) > _PADDED_NUMBERS:
+        return metric
+    before = _around_kernel(metric)[0]
+    after = pad_zeros(maps.stages(metric.features)[len(before.stages) + 1 :], size)
+    padded = chain(before, dataclasses.replace(columns, anchors=pad_rows(anchors, size)), *after)
+    return Metric(padded, pad_zeros(metric.weights, size))
 
 
 def embed(feature_map: Any, x: Any, progress: bool | None = False) -> Array:
-    """Apply any feature map to checked rows, in blocks."""
+    """Apply any feature map to checked rows, in blocks. Rows on the host give a result there."""
     dtype = arrays.float_type(x)
     if isinstance(feature_map, Metric) and x.dtype.kind in "biu":
         dtype = arrays.float_type(feature_map.weights)
-    shift, rest = _without_shift(feature_map)
-    if shift is not None and isinstance(x, np.ndarray) and not is_traced(shift):
-        x, feature_map = arrays.subtract_on_host(x, shift.offset, dtype), rest
-    widths = [len(leaf) for leaf in jax.tree.leaves(feature_map) if np.ndim(leaf)]
-    width = max([math.prod(x.shape[1:]), *widths])
-    return map_rows(_apply, feature_map, arrays.cast(x, dtype), width=width, least=128, progress=progress)
+    if isinstance(x, np.ndarray) and not is_traced(feature_map):
+        shift, rest = _without_shift(feature_map)
+        if shift is not None:
+            x, feature_map = arrays.subtract_on_host(x, shift.offset, dtype), rest
+    feature_map = _with_padded_anchors(feature_map)
+    width = max([math.prod(x.shape[1:]), *(len(leaf) for leaf in jax.tree.leaves(feature_map) if np.ndim(leaf))])
+    options: dict[str, Any] = {"least": 128, "progress": progress, "portable": maps.runs_on_numpy(feature_map)}
+    return map_rows(maps.apply, feature_map, arrays.in_row_order(arrays.cast(x, dtype)), width=width, **options)
 
 
-def linear_part(metric: Metric) -> tuple[bool, Array]:
-    """Whether the metric is linear in its input, and the matrix that follows its last nonlinear map."""
-    factor = jnp.asarray(metric.weights)
-    for stage in reversed(stages(metric.features)):
+def linear_part(metric: Metric) -> tuple[bool, Array, Array]:
+    """Whether the metric is linear in its input, and the matrix and offset that follow its last nonlinear map."""
+    factor, offset = metric.weights, np.zeros(metric.weights.shape[1], metric.weights.dtype)
+    for stage in reversed(maps.stages(metric.features)):
         if isinstance(stage, Standardize):
             factor = stage.scale[:, None] * factor
-        elif isinstance(stage, Metric):
-            linear, inner = linear_part(stage)
-            factor = dot(inner, factor)
-            if not linear:
-                return False, factor
-        elif not isinstance(stage, Shift):
-            return False, factor
-    return True, factor
+            offset = offset - dot(stage.mean, factor)
+        elif isinstance(stage, Shift):
+            offset = offset - dot(stage.high + stage.low, factor)
+        elif isinstance(stage, Metric | SideBySide):
+            linear, inner, shifts = zip(*map(linear_part, getattr(stage, "maps", [stage])), strict=True)
+            if len(linear) > 1 and not all(linear):
+                return False, factor, offset
+            xp = namespace(*inner)
+            factor, offset = dot(xp.hstack(inner), factor), offset + dot(xp.hstack(shifts), factor)
+            if not all(linear):
+                return False, factor, offset
+        else:
+            return False, factor, offset
+    return True, factor, offset
 
 
 def _around_kernel(metric: Metric) -> tuple[Chain, KernelColumns | None]:
     """The stages before the operator's kernel, and that kernel. Kernel PCA centres its columns afterwards."""
-    all_stages = stages(metric.features)
+    all_stages = maps.stages(metric.features)
     kinds = [type(stage) for stage in all_stages]
     for ending in ([KernelColumns], [KernelColumns, Standardize]):
         if kinds[-len(ending) :] == ending:
@@ -247,19 +373,35 @@ def _singular_pairs(metric: Metric) -> tuple[Array, Array]:
 
 
 def before_kernel(metric: Metric, x: Any) -> Array:
-    """Checked rows as the metric's kernel sees them or, with no kernel, as its matrix does."""
-    return embed(_around_kernel(metric)[0], _as_batch(x, metric.input_shape, "x")[0])
+    """The checked training rows as the metric's kernel sees them or, with no kernel, as its matrix does."""
+    before, columns = _around_kernel(metric)
+    rows = embed(before, _as_batch(x, metric.input_shape, "x")[0])
+    if columns is None or not is_named(columns.kernel, PRECOMPUTED):
+        return rows
+    if rows.shape[0] != rows.shape[1]:
+        raise ValueError(f"With a precomputed kernel, x must be the training Gram matrix, but it is {rows.shape}.")
+    return numbered(rows)
 
 
 def squared_feature_norms(metric: Metric, x: Any) -> Array:
     """‖φ(x)‖² in the space where the metric's operator acts."""
     columns, inputs = kernel_columns(metric), before_kernel(metric, x)
-    return jnp.sum(inputs**2, axis=1) if columns is None else columns.scale * _kernel.diagonal(columns.kernel, inputs)
+    return (inputs**2).sum(axis=1) if columns is None else columns.scale * diagonal(columns.kernel, inputs)
 
 
-@compiled()
+@compiled(portable=True)
 def _norm_of_difference(za: Array, zb: Array) -> Array:
-    return safe_sqrt(jnp.sum((za - zb) ** 2, axis=-1))
+    return safe_sqrt(((za - zb) ** 2).sum(axis=-1))
+
+
+@compiled(portable=True)
+def _below(values: Array, threshold: Array) -> Array:
+    return values < threshold
+
+
+@compiled(portable=True)
+def _products(a: Array, b: Array) -> Array:
+    return dot(a, b.T)
 
 
 def _distances_to(gallery: Array, queries: Array) -> Array:

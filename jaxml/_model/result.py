@@ -1,29 +1,45 @@
 """The one result."""
 
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
 
+import numpy as np
 from jax import Array
 
 from jaxml._model.metric import Metric
 from jaxml._runtime.pytree import describe, pytree
+from jaxml._runtime.tracing import is_readable
+from jaxml._solvers.status import Status, unless
 
 
 @pytree
 class Fit:
-    """What every learner returns. Some add fields of their own."""
+    """What every learner returns: a frozen pytree. Some add fields of their own."""
 
     metric: Metric
     objective: Array
     """The objective at the returned metric."""
     converged: Array
-    """False if the solver ran out of steps or, under `jit`, if a check failed."""
+    """Whether `status` is `Status.CONVERGED`."""
     lam: Array | None
     """The regularisation strength, given or chosen. None if the method has none."""
     history: Array | None
     """The mean objective over each chunk of steps, padded with NaN under `jit`. None for a closed form."""
+    _status: Array | None = dataclasses.field(default=None, kw_only=True)
 
     _shown: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def status(self) -> Status | Array:
+        """Why the fit ended. Under `jit` or for a `vmap` batch, integers that compare with the members of `Status`."""
+        code = unless(self.converged, Status.OUT_OF_STEPS) if self._status is None else self._status
+        return Status(int(code)) if is_readable(code) and not np.ndim(code) else code
+
     def __repr__(self) -> str:
-        fields = {name: getattr(self, name) for name in ("objective", "converged", "lam", *self._shown, "metric")}
+        fields = {name: getattr(self, name) for name in ("objective", "status", "lam", *self._shown, "metric")}
         return describe("Fit", **{name: value for name, value in fields.items() if value is not None})
+
+
+def shared_fields(fit: Fit) -> dict[str, Any]:
+    """For making a subclass's result from this one."""
+    return {field.name: getattr(fit, field.name) for field in dataclasses.fields(Fit)}

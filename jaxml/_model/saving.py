@@ -1,5 +1,6 @@
 """Metrics on disk: one safetensors file, described in docs/file-format.md."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -12,17 +13,17 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxml._model.features import Chain, KernelColumns, Shift, Standardize, as_feature_map
+from jaxml._model.features import Chain, KernelColumns, Normalize, Shift, SideBySide, Standardize, as_feature_map
 from jaxml._model.forest import Forest
-from jaxml._model.kernel import BuiltInKernel, gram
+from jaxml._model.kernel import PRECOMPUTED, BuiltInKernel, gram
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
-from jaxml._runtime.compilation import is_traced
 from jaxml._runtime.files import replacing
-from jaxml._runtime.pytree import Function
+from jaxml._runtime.functions import Function
+from jaxml._runtime.tracing import is_traced
 
 _FORMAT = "jaxml-metric"
-_VERSION = 1
+_VERSIONS = ("1", "2")
 # These names and fields are the file format. Renaming a class or a field must not change them.
 _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "metric": (Metric, ("features", "weights", "threshold", "input_shape")),
@@ -33,10 +34,22 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "kernel_columns": (KernelColumns, ("kernel", "anchors", "scale")),
     "kernel": (BuiltInKernel, ("parameters", "name", "degree")),
     "forest": (Forest, ("linear", "columns", "thresholds", "leaves")),
+    "normalize": (Normalize, ()),
+    "side_by_side": (SideBySide, ("maps",)),
 }
+_VERSION_1_KINDS = {"metric", "local_metric", "chain", "shift", "standardize", "kernel_columns", "kernel", "forest"}
 _PROBE_ROWS = 4
 
 _Supplied = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+
+
+class Saveable:
+    """Marks what `save` takes besides metrics."""
+
+
+def register(kind: str, cls: type, fields: tuple[str, ...]) -> None:
+    """Let a class of a higher layer be saved. `fields` are the file's names for its own, in order."""
+    _KINDS[kind] = cls, fields
 
 
 class _ArgumentError(ValueError):
@@ -56,19 +69,30 @@ def _encode(value: Any, name: str, tensors: dict[str, np.ndarray], owner: Any = 
         return {"type": "external", "role": "kernel", "name": value.name, "probe": probe}
     for kind, (cls, fields) in _KINDS.items():
         if type(value) is cls:
-            return {"type": kind} | {
-                field: _encode(getattr(value, field), f"{name}.{field}", tensors, value) for field in fields
-            }
+            parts = zip(fields, (getattr(value, field.name) for field in dataclasses.fields(cls)), strict=True)
+            return {"type": kind} | {field: _encode(part, f"{name}.{field}", tensors, value) for field, part in parts}
     if isinstance(value, dict):
         return {"type": "parameters"} | {key: _encode(each, f"{name}.{key}", tensors) for key, each in value.items()}
     if isinstance(value, tuple):
         return [_encode(each, f"{name}.{index}", tensors) for index, each in enumerate(value)]
-    if value is None or type(value) in (str, int, float):
+    if value is None or type(value) in (str, int, float, bool):
         return value
     tensors[name] = np.array(value, order="C")
     if tensors[name].dtype.kind not in "if":
         raise ValueError(f"Cannot save {name}, of type {tensors[name].dtype}: convert it to float32.")
     return {"type": "tensor", "name": name}
+
+
+def _needs_version_2(node: Any) -> bool:
+    """A metric is written in the oldest version that can hold it, so that older releases open it too."""
+    if isinstance(node, dict):
+        if node["type"] in _KINDS.keys() - _VERSION_1_KINDS or (node["type"], node.get("name")) == (
+            "kernel",
+            PRECOMPUTED,
+        ):
+            return True
+        node = list(node.values())
+    return isinstance(node, list) and any(map(_needs_version_2, node))
 
 
 def _checksum(structure: str, tensors: dict[str, np.ndarray]) -> str:
@@ -79,20 +103,28 @@ def _checksum(structure: str, tensors: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def save(path: str | os.PathLike[str], metric: Metric | LocalMetric) -> None:
+def save(path: str | os.PathLike[str], metric: Metric | LocalMetric | Saveable) -> None:
     """Write `metric` to one file. If that fails, any old file at `path` is left whole.
 
-    A kernel or encoder of your own is not stored: `load` asks for it again.
+    Args:
+        path: The file, by custom ending in `.safetensors`.
+        metric: Such as `fit.metric`, or RVML's `Statistics`. A kernel or encoder of your own is not stored:
+            `load` asks for it again.
+
+    Example:
+        >>> save("metric.safetensors", Metric.linear([[1.0]]))  # doctest: +SKIP
     """
-    if not isinstance(metric, Metric | LocalMetric):
+    if not isinstance(metric, Metric | LocalMetric | Saveable):
         raise TypeError(f"save(path, metric) takes a metric, such as fit.metric; got {type(metric).__name__}.")
-    if is_traced(metric) or np.ndim(metric.weights if isinstance(metric, Metric) else metric.slopes) != 2:
+    matrix = next(getattr(metric, name) for name in ("slopes", "_xx", "weights") if hasattr(metric, name))
+    if is_traced(metric) or np.ndim(matrix) != 2:
         raise ValueError("save takes one concrete metric: call it outside jit, and pick one from a vmap batch.")
     tensors: dict[str, np.ndarray] = {}
-    structure = json.dumps(_encode(metric, "metric", tensors))
+    structure = json.dumps(tree := _encode(metric, "metric", tensors))
+    by_column = any(name.endswith(".parameters.gamma") and tensor.ndim for name, tensor in tensors.items())
     header = {
         "format": _FORMAT,
-        "version": str(_VERSION),
+        "version": _VERSIONS[by_column or _needs_version_2(tree)],
         "structure": structure,
         "sha256": _checksum(structure, tensors),
     }
@@ -146,9 +178,9 @@ def _read(path: Path) -> tuple[str, dict[str, np.ndarray]]:
         raise ValueError(f"{path} is damaged, or is not a saved metric: {error}") from None
     if not ours:
         raise ValueError(f"{path} is a safetensors file, but not a saved metric.")
-    if header.get("version") != str(_VERSION):
+    if header.get("version") not in _VERSIONS:
         raise ValueError(
-            f"{path} has format version {header.get('version')!r} and this jaxml reads version {_VERSION}. "
+            f"{path} has format version {header.get('version')!r} and this jaxml reads up to version {_VERSIONS[-1]}. "
             "If the file is newer, upgrade jaxml-metric."
         )
     if header.get("sha256") != _checksum(header.get("structure", ""), tensors):
@@ -159,14 +191,20 @@ def _read(path: Path) -> tuple[str, dict[str, np.ndarray]]:
 def load(path: str | os.PathLike[str], *, kernel: _Supplied = None, features: _Supplied = None) -> Any:
     """Read a metric that `save` wrote. No code in the file is run, and a damaged file raises `ValueError`.
 
-    Pass any `kernel` or `features` of your own again: as a list, in the order applied, if it has several.
+    Args:
+        path: The file.
+        kernel: Your own kernel, again: as a list, in the order applied, if the metric has several.
+        features: Your own encoder, in the same way.
 
-    >>> import tempfile, jaxml
-    >>> metric = jaxml.rvml.fit([[0.0], [1.0]], [0, 1], lam=0.1).metric
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(f"{folder}/metric.safetensors", metric)
-    ...     bool(load(f"{folder}/metric.safetensors").distance([0], [1]) == metric.distance([0], [1]))
-    True
+    Returns:
+        The `Metric`, `LocalMetric` or `Statistics`, exactly as it was saved.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/metric.safetensors", Metric.linear([[2.0]]))
+        ...     load(f"{folder}/metric.safetensors").distance([0], [1]).item()
+        2.0
     """
     structure, tensors = _read(Path(path).expanduser())
     given = {"kernel": kernel, "features": features}
@@ -180,7 +218,7 @@ def load(path: str | os.PathLike[str], *, kernel: _Supplied = None, features: _S
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} does not describe a valid metric: {error!r}") from error
-    if not isinstance(metric, Metric | LocalMetric):
+    if not isinstance(metric, Metric | LocalMetric | Saveable):
         raise ValueError(f"{path} does not describe a metric.")
     for role, left in supplied.items():
         if left:

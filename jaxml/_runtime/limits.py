@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 import jax
+import psutil
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_ASSUMED_BYTES = 16 * 2**30
 
 
 class TooLargeError(MemoryError, ValueError):
-    """The arguments ask for more memory than there is."""
+    """The arguments ask for more memory than there is. The message names the way out."""
 
 
 def memory_limit() -> float:
@@ -23,13 +23,11 @@ def memory_limit() -> float:
             raise ValueError(f"JAXML_MEMORY_GB must be a number, got {setting!r}.") from None
     if on_device := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return on_device
-    sizes = []
-    with contextlib.suppress(AttributeError, ValueError):
-        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    sizes = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(Path(path).read_text()))
-    return 0.8 * min(sizes, default=_ASSUMED_BYTES)
+    return 0.8 * min(sizes)
 
 
 def require_memory(size: float, job: str, way_out: str) -> None:

@@ -1,39 +1,76 @@
-"""Array arithmetic that is safe on every backend."""
+"""Array arithmetic that is safe on every backend. Most of it takes NumPy's arrays as well as JAX's."""
 
 import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+from jaxml._runtime.tracing import broadcasting, namespace, to_device
 
 _PANEL = 256
 
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """A product in full precision. The default is TF32 on GPUs and bfloat16 on TPUs."""
-    return jnp.matmul(a, b, precision="highest")
+    return jnp.matmul(a, b, precision="highest") if namespace(a, b) is jnp else namespace(a).matmul(a, b)
 
 
 def as_float(x: ArrayLike) -> Array:
-    """Integers would wrap around in differences and squares."""
-    x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+    """At least float32. Integers would wrap around in differences and squares, and half precision overflow in sums."""
+    x = to_device(x) if isinstance(x, np.ndarray) else jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(float)
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def constant(tree: Any) -> Any:
+    """`stop_gradient`, which leaves NumPy's arrays on the host."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree)
 
 
 def safe_sqrt(x: Array) -> Array:
     """A square root whose value and gradient are 0 at and below 0. NaN stays NaN."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+    xp = namespace(x)
+    return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))
 
 
 def nonzero(x: Array) -> Array:
     """`x` as a divisor: 1 where it is 0."""
-    return jnp.where(x == 0, 1, x)
+    return namespace(x).where(x == 0, 1, x)
+
+
+def typical_row(x: Array) -> Array:
+    """The median of three rows: among the data like a mean, and not moved by a wild value."""
+    xp, (first, middle, last) = namespace(x), (x[len(x) * sixth // 6] for sixth in (1, 3, 5))
+    return xp.maximum(xp.minimum(first, middle), xp.minimum(xp.maximum(first, middle), last))
+
+
+def unit_rows(x: Array) -> Array:
+    """Rows of Euclidean norm 1. A blank row stays blank."""
+    x = x / nonzero(constant(abs(x).max(axis=1, keepdims=True)))  # Keeps the squares in range.
+    return x / nonzero(safe_sqrt((x * x).sum(axis=1, keepdims=True)))
+
+
+def weighted_mean(values: Array, weights: Array | None) -> Array:
+    """Over the first axis."""
+    return values.mean(axis=0) if weights is None else dot(weights, values) / weights.sum()
+
+
+def segment_sum(values: Array, segments: Array, count: int) -> Array:
+    """The sum of the rows in each of `count` segments."""
+    if namespace(values, segments) is jnp:
+        return jax.ops.segment_sum(values, segments, count)
+    sums = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(sums, segments, values)
+    return sums  # type: ignore[return-value]
 
 
 def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
-    return matrix + value * jnp.eye(len(matrix), dtype=matrix.dtype)
+    return matrix + value * namespace(matrix, value).eye(len(matrix), dtype=matrix.dtype)
 
 
 def _panels(size: int) -> list[tuple[int, int]]:
@@ -44,7 +81,7 @@ def _panels(size: int) -> list[tuple[int, int]]:
 def outer_gram(a: Array) -> Array:
     """`a @ a.T`. XLA has no symmetric product, so compute the lower panels and mirror them."""
     panels = _panels(len(a))
-    if len(panels) == 1:
+    if len(panels) == 1 or namespace(a) is np:
         return dot(a, a.T)
     lower = jnp.concatenate([jnp.pad(dot(a[i:j], a[:j].T), ((0, 0), (0, len(a) - j))) for i, j in panels])
     return jnp.tril(lower) + jnp.tril(lower, -1).T
@@ -61,8 +98,12 @@ def cholesky(matrix: Array) -> Array:
 
 @jax.custom_jvp
 def jittered_cholesky(gram: Array) -> tuple[Array, Array]:
-    """The factor of `gram + jitter I`, and the jitter: the least that rounding errors allow."""
-    level = jnp.finfo(gram.dtype).eps * len(gram) ** 0.5 * nonzero(jnp.abs(jnp.diagonal(gram)).mean())
+    """The factor of `gram + jitter I`, and the jitter: the least that rounding errors allow.
+
+    Rows of zeros, as padding has, do not change it.
+    """
+    diagonal = jnp.abs(jnp.diagonal(gram))
+    level = jnp.finfo(gram.dtype).eps * nonzero(diagonal.sum() / nonzero((diagonal > 0).sum(dtype=gram.dtype)) ** 0.5)
 
     def failed(state: tuple[Array, Array]) -> Array:
         factor, jitter = state
@@ -80,3 +121,40 @@ def jittered_cholesky(gram: Array) -> tuple[Array, Array]:
 def _jittered_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     _, jitter = jittered_cholesky(lax.stop_gradient(primals[0]))
     return jax.jvp(lambda gram: (jnp.linalg.cholesky(add_diagonal(gram, jitter)), jitter), primals, tangents)
+
+
+def _ordered_eigh(matrix: Array) -> tuple[Array, Array]:
+    xp = namespace(matrix)
+    values, vectors = (each[..., ::-1] for each in xp.linalg.eigh(matrix))
+    # An eigenvector's sign is arbitrary and differs between backends.
+    return values, vectors * xp.sign(xp.take_along_axis(vectors, xp.abs(vectors).argmax(axis=0)[None], axis=0))
+
+
+_differentiable_eigh = jax.custom_jvp(_ordered_eigh)
+
+
+@_differentiable_eigh.defjvp
+def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    values, vectors = _differentiable_eigh(*primals)
+    with broadcasting():
+        turned, gaps = dot(vectors.T, dot(tangents[0] + tangents[0].T, vectors)) / 2, values - values[:, None]
+        distinct = jnp.abs(gaps) > 8 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
+        return (values, vectors), (
+            jnp.diagonal(turned),
+            dot(vectors, turned * (distinct / jnp.where(distinct, gaps, 1))),
+        )
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues and vectors, largest first, with fixed signs. Equal eigenvalues leave the gradient finite."""
+    return _ordered_eigh(matrix) if namespace(matrix) is np else _differentiable_eigh(matrix)
+
+
+def principal_axes(rows: Array, rank: int) -> tuple[Array, Array]:
+    """The leading eigenvalues and vectors of `rows.T @ rows`, by the smaller Gram matrix. There may be fewer."""
+    if rows.shape[1] <= len(rows):
+        values, vectors = eigh(outer_gram(rows.T))
+        return namespace(rows).maximum(values[:rank], 0), vectors[:, :rank]
+    xp, (values, vectors) = namespace(rows), eigh(outer_gram(rows))
+    lengths = xp.sqrt(xp.maximum(values[:rank], 1e-5 * nonzero(values[0])))
+    return xp.maximum(values[:rank], 0), dot(rows.T, vectors[:, :rank] / lengths)

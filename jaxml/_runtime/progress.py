@@ -1,8 +1,11 @@
-"""Progress bars. The host drives them between compiled calls, so compiled code never sees one."""
+"""Progress bars and warnings. The host drives them between compiled calls, so compiled code never sees one."""
 
+import contextlib
+import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 _QUIET_SECONDS = 1.0
@@ -10,12 +13,38 @@ _QUIET_SECONDS = 1.0
 
 def bar(name: str, progress: bool | None, items: Iterable[Any] | None = None, **options: Any) -> Any:
     """A tqdm bar: always if `progress`, never if False, and for None on long jobs that someone watches."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not (watched if progress is None else progress):
+        return _Hidden(items)
     with warnings.catch_warnings():
         # A notebook without ipywidgets gets a text bar, which needs no apology.
         warnings.filterwarnings("ignore", message="IProgress not found")
         from tqdm.auto import tqdm
 
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    shown = watched if progress is None else progress
-    delay = 0 if progress else _QUIET_SECONDS
-    return tqdm(items, desc=name, disable=not shown, delay=delay, leave=False, **options)
+    return tqdm(items, desc=name, delay=0 if progress else _QUIET_SECONDS, leave=False, **options)
+
+
+class _Hidden(contextlib.AbstractContextManager[Any]):
+    """Importing and starting tqdm takes longer than a small fit."""
+
+    def __init__(self, items: Iterable[Any] | None) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(() if self._items is None else self._items)
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+    def update(self, *_: Any, **__: Any) -> None:
+        return None
+
+    set_postfix = update
+
+
+def warn(message: str) -> None:
+    """A `RuntimeWarning` that points at the first caller outside the library."""
+    frame, level, package = sys._getframe(), 1, str(Path(__file__).parents[1]) + os.sep
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

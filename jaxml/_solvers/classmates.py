@@ -2,22 +2,28 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._runtime.compilation import compiled, is_traced
+from jaxml._runtime.tracing import is_readable, namespace
 from jaxml._solvers.neighbors import nearest
 
 # Within these limits a k-d tree for each class beats comparing all pairs, and it needs no compilation.
 _TREE_COLUMNS = 8
 _TREE_CLASSES = 32
+_TABLE_ROWS = 512
 
 
-@compiled("k")
-def _by_all_pairs(z: Array, codes: Array, k: int, same: bool) -> tuple[Array, Array]:
-    squares, index = nearest(z, z, k, jnp.arange(len(z), dtype=jnp.int32), classes=(codes, codes, same))
-    return index, jnp.isfinite(squares)
+def _by_all_pairs(z: Array, codes: Array, k: int, same: bool, allowed: Any = None) -> tuple[Array, Array]:
+    squares, index = nearest(z, z, k, np.arange(len(z), dtype=np.int32), allowed, (codes, codes, same))
+    return index, namespace(squares).isfinite(squares)
+
+
+def _by_table(z: np.ndarray, codes: np.ndarray, k: int, same: bool) -> tuple[np.ndarray, np.ndarray]:
+    table = np.stack([np.einsum("ij,ij->i", z - row, z - row) for row in z])
+    table[((codes[:, None] == codes) != same) | np.eye(len(z), dtype=bool)] = np.inf
+    index = np.argsort(table, axis=1, kind="stable")[:, :k].astype(np.int32)
+    return index, np.isfinite(np.take_along_axis(table, index, axis=1))
 
 
 def _by_trees(z: np.ndarray, codes: np.ndarray, k: int, same: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -35,9 +41,13 @@ def _by_trees(z: np.ndarray, codes: np.ndarray, k: int, same: bool) -> tuple[np.
     return index, exist
 
 
-def neighbors_by_class(z: Any, codes: Any, k: int, same: bool) -> tuple[Any, Any]:
-    """The `k` row numbers for each row, nearest first, and which of them exist."""
-    on_host = not is_traced(z) and isinstance(codes, np.ndarray) and getattr(z, "is_fully_addressable", True)
-    if on_host and z.shape[1] <= _TREE_COLUMNS and codes.max() < _TREE_CLASSES:
-        return _by_trees(np.asarray(z), codes, k, same)
+def neighbors_by_class(z: Any, codes: Any, k: int, same: bool, weights: Any = None) -> tuple[Any, Any]:
+    """The `k` row numbers for each row, nearest first, and which of them exist. Rows of weight 0 are never found."""
+    k = min(k, len(z))
+    if not is_readable(z, codes, weights) or (weights is not None and not weights.all()):
+        return _by_all_pairs(z, codes, k, same, None if weights is None else weights > 0)
+    if z.shape[1] <= _TREE_COLUMNS and np.asarray(codes).max() < _TREE_CLASSES:
+        return _by_trees(np.asarray(z), np.asarray(codes), k, same)
+    if len(z) <= _TABLE_ROWS and z.size <= 2**16:
+        return _by_table(np.asarray(z), np.asarray(codes), k, same)
     return _by_all_pairs(z, codes, k, same)

@@ -1,11 +1,9 @@
 """Exact nearest neighbours in blocks. Ties go to the earlier gallery row.
 
-A float32 matrix product shortlists candidates and true differences rank them. A query whose
-shortlist rounding could have spoiled is searched again by differences alone.
+A matrix product shortlists candidates, in half precision on a GPU, and true differences rank them.
+A query whose shortlist rounding could have spoiled is searched again by differences alone.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +11,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import distances
-from jaxml._runtime.blocks import map_rows
+from jaxml._inputs import settings
+from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot
+from jaxml._runtime.numerics import dot, nonzero, typical_row
+from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
+from jaxml._runtime.tracing import accelerator_path, namespace
 
 # XLA's CPU `max` is several times faster than its `top_k`, so whole groups are ruled out first.
 _GROUP = 64
 _SPARE = 2
+_SPARE_IN_HALF = 16
 _FEW_COLUMNS = 4
+# In a gallery of so few numbers, a shortlist takes longer to compile than it saves.
+_TINY = 2**12
+_HALF_RANGE = 2.0**14
 
 
 class _Gallery(NamedTuple):
@@ -31,6 +36,8 @@ class _Gallery(NamedTuple):
     centre: Array
     scorer: Array
     """Columns (2g, -‖g‖²): a query's product with them orders the gallery by closeness."""
+    half: tuple[Array, Array] | None
+    """The centred rows in half precision, and the factor that brought them into its range."""
 
 
 def _largest(scores: Array, k: int) -> tuple[Array, Array]:
@@ -40,10 +47,46 @@ def _largest(scores: Array, k: int) -> tuple[Array, Array]:
 
 def _smallest(values: Array, index: Array, k: int) -> tuple[Array, Array]:
     if k == 1:
+        # A GPU may compute a fused expression twice, with different rounding, so that nothing equals its minimum.
+        values = lax.optimization_barrier(values)
         least = values.min(axis=-1, keepdims=True)
         return least, jnp.where(values == least, index, jnp.iinfo(index.dtype).max).min(axis=-1, keepdims=True)
     values, index = lax.sort((values, index), num_keys=2)
     return values[..., :k], index[..., :k]
+
+
+def _first_smallest(values: Array, k: int) -> tuple[Array, Array]:
+    if k == 1:
+        return values.min(axis=-1, keepdims=True), values.argmin(axis=-1, keepdims=True).astype(jnp.int32)
+    negated, index = _largest(-values, k)
+    return -negated, index
+
+
+def _scores(gallery: _Gallery, queries: Array) -> tuple[Array, Array]:
+    """For each query q, ‖q‖² - d² to every row, and ‖q‖²."""
+    if queries.shape[1] <= _FEW_COLUMNS:
+        squares = distances.squared_euclidean(queries, gallery.points).astype(jnp.float32)
+        return jnp.where(gallery.allowed, -squares, -jnp.inf), jnp.zeros(len(queries), jnp.float32)
+    centred = (queries - gallery.centre).astype(jnp.float32)
+    norms = jnp.sum(centred**2, axis=1)
+    if gallery.half is None:
+        return dot(jnp.pad(centred, ((0, 0), (0, 1)), constant_values=1), gallery.scorer), norms
+    rows, factor = gallery.half
+    products = jnp.matmul(
+        (factor * centred).astype(rows.dtype), rows.T, precision="highest", preferred_element_type=jnp.float32
+    )
+    in_range = factor * jnp.abs(centred).max(axis=1) < 3 * _HALF_RANGE
+    return products * (2 / factor / factor) + gallery.scorer[-1], jnp.where(in_range, norms, jnp.nan)
+
+
+def _rounding(gallery: _Gallery, norms: Array, last: Array) -> Array:
+    """How far off the score can be for a row within squared distance `last`."""
+    root, reach = gallery.points.shape[1] ** 0.5, jnp.sqrt(norms) + jnp.sqrt(last)
+    error = 2 * (2 + root) * jnp.finfo(jnp.float32).eps * reach**2
+    if gallery.half is None:
+        return error
+    half = jnp.finfo(jnp.float16)
+    return error + reach * (2.1 * float(half.eps) * jnp.sqrt(norms) + 4 * root * float(half.tiny) / gallery.half[1])
 
 
 def _shortlist(scores: Array, size: int) -> tuple[Array, Array]:
@@ -73,46 +116,28 @@ def _search_block(
         return jnp.where(eligible(row, index), jnp.sum((points[index] - queries[row]) ** 2, axis=-1), jnp.inf)
 
     rows = jnp.arange(len(queries))
-    if points.shape[1] <= _FEW_COLUMNS:
-        squares = distances.squared_euclidean(queries, points).astype(jnp.float32)
-        scores, norms = jnp.where(gallery.allowed, -squares, -jnp.inf), jnp.zeros(len(queries), jnp.float32)
-    else:
-        centred = (queries - gallery.centre).astype(jnp.float32)
-        scores, norms = (
-            dot(jnp.pad(centred, ((0, 0), (0, 1)), constant_values=1), gallery.scorer),
-            jnp.sum(centred**2, axis=1),
-        )
+    if points.size <= _TINY:
+        squares = jnp.sum((queries[:, None] - points) ** 2, axis=-1)
+        return _first_smallest(jnp.where(eligible(rows[:, None], columns), squares, jnp.inf), k)
+    scores, norms = _scores(gallery, queries)
     if wanted is not None:
         scores = jnp.where((gallery.codes == wanted[:, None]) == gallery.same, scores, -jnp.inf)
     # An excluded row is usually the best candidate, and is dropped only after shortlisting.
-    index, rest = _shortlist(scores, k + _SPARE + (excluded is not None))
+    index, rest = _shortlist(scores, k + (_SPARE if gallery.half is None else _SPARE_IN_HALF) + (excluded is not None))
     found = _smallest(jax.vmap(true_distances)(rows, index), index, k)
     last = found[0][:, -1]
-    rounding = (2 + points.shape[1] ** 0.5) * jnp.finfo(jnp.float32).eps * (jnp.sqrt(norms) + jnp.sqrt(last)) ** 2
-    doubtful = ~(norms - rest > last + 2 * rounding)
+    doubtful = ~(norms - rest > last + _rounding(gallery, norms, last))
 
     def search_again(carry: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
         doubtful, found = carry
         row = jnp.argmax(doubtful)
         squares = jnp.sum((points - queries[row]) ** 2, axis=-1)
-        squares = jnp.where(eligible(row, columns), squares, jnp.inf)
-        if k == 1:
-            values, index = _smallest(squares, columns, 1)
-        else:
-            negated, index = _largest(-squares, k)
-            values = -negated
+        values, index = _first_smallest(jnp.where(eligible(row, columns), squares, jnp.inf), k)
         return doubtful.at[row].set(False), (found[0].at[row].set(values), found[1].at[row].set(index))
 
     return lax.while_loop(lambda carry: carry[0].any(), search_again, (doubtful, found))[1]
 
 
-@functools.cache
-def _with_k(function: Callable[..., Any], k: int) -> Callable[..., Any]:
-    """One object for each k, since the compiled code is cached by it."""
-    return functools.partial(function, k)
-
-
-@compiled("k")
 def nearest(
     queries: Array,
     gallery: Array,
@@ -127,25 +152,38 @@ def nearest(
     codes of queries and gallery and a flag, it gets only rows of its own class, or only others.
     Where too few rows are left, the distance is infinite.
     """
+    count, n = len(queries), len(gallery)
+    size = size_for(queries, gallery, excluded, allowed, classes)
+    room = size_for(gallery, queries, excluded, allowed, classes)
+    if classes is not None:
+        classes = pad_rows(classes[0], size), pad_rows(classes[1], room), classes[2]
+    queries, excluded = pad_rows((queries, excluded), size)
+    allowed = pad_weights(allowed, n, room, bool)
+    return trim(_nearest(queries, pad_rows(gallery, room), k, excluded, allowed, classes, n), count)
+
+
+@compiled(("k",), any_order=True)
+def _nearest(queries: Any, gallery: Any, k: int, excluded: Any, allowed: Any, classes: Any, n: Any) -> Any:
     queries, gallery = lax.stop_gradient((queries, gallery))
-    n = len(gallery)
-    padding = -(-max(n, k + _SPARE + 2) // _GROUP) * _GROUP - n
-    allowed = jnp.pad(jnp.ones(n, bool) if allowed is None else allowed, (0, padding))
-    centre = gallery.mean(axis=0)
-    gallery = jnp.pad(gallery, ((0, padding), (0, 0)), mode="edge")
-    centred = (gallery - centre).astype(jnp.float32)
+    in_half = accelerator_path() and jax.default_backend() != "tpu" and gallery.shape[1] > _FEW_COLUMNS
+    in_half &= k <= _GROUP  # Farther down a list, neighbours lie closer together than half precision can tell.
+    least = k + (_SPARE_IN_HALF if in_half else _SPARE) + 2
+    padding = 0 if gallery.size <= _TINY else -(-max(len(gallery), least) // _GROUP) * _GROUP - len(gallery)
+    allowed, centre = jnp.pad(allowed, (0, padding)), typical_row(gallery)
+    gallery = jnp.pad(gallery, ((0, padding), (0, 0))) if padding else jnp.asarray(gallery)
+    centred = jnp.where(allowed[:, None], gallery - centre, 0).astype(jnp.float32)
     penalty = jnp.where(allowed, -jnp.sum(centred**2, axis=1), jnp.finfo(jnp.float32).min / 4)
+    half = None
+    if in_half:
+        factor = _HALF_RANGE / nonzero(jnp.abs(centred).max())
+        half = (factor * centred).astype(jnp.float16), factor
     wanted, codes, same = classes or (None, None, None)
-    shared = _Gallery(
-        gallery,
-        allowed,
-        None if codes is None else jnp.pad(codes, (0, padding)),
-        same,
-        centre,
-        jnp.vstack([2 * centred.T, penalty]),
-    )
+    codes = None if codes is None else jnp.pad(codes, (0, padding))
+    shared = _Gallery(gallery, allowed, codes, same, centre, jnp.vstack([2 * centred.T, penalty]), half)
     width = max(len(gallery), k * gallery.shape[1])
-    squares, index = map_rows(_with_k(_search_block, k), shared, queries, excluded, wanted, width=width, least=64)
+    squares, index = map_rows(
+        with_settings(_search_block, (k,)), shared, queries, excluded, wanted, width=width, least=64
+    )
     return squares, jnp.minimum(index, n - 1)
 
 
@@ -157,13 +195,13 @@ def _dissimilar_block(k: int, shared: tuple[Any, Array], queries: Array, exclude
     columns = jnp.arange(len(gallery), dtype=jnp.int32)
     if excluded is not None:
         values = jnp.where(columns == excluded[:, None], jnp.inf, values)
-    if k == 1:
-        return _smallest(values, columns, 1)
-    negated, index = _largest(-values, k)
-    return -negated, index
+    return _first_smallest(values, k)
 
 
 def least_dissimilar(queries: Any, gallery: Any, k: int, excluded: Any, dissimilarity: Any) -> tuple[Array, Array]:
     """Like `nearest`, under any function from two sets of rows to a matrix."""
     shared = (dissimilarity, gallery)
-    return map_rows(_with_k(_dissimilar_block, k), shared, queries, excluded, width=len(gallery), least=256)
+    block = with_settings(_dissimilar_block, (k,))
+    values, index = map_rows(block, shared, queries, excluded, width=len(gallery), least=256)
+    settings.require(~namespace(values).isnan(values).any(), "dissimilarity returned NaN.")
+    return values, index

@@ -1,5 +1,6 @@
 """Weighted sets of same and different pairs, listed or implied by labels, and batches drawn from them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxml import distances
-from jaxml._runtime.blocks import gather, sum_rows
-from jaxml._runtime.compilation import is_traced
-from jaxml._runtime.numerics import dot, nonzero
+from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.numerics import dot, nonzero, segment_sum
+from jaxml._runtime.padding import pad_rows, pad_zeros
+from jaxml._runtime.placement import gather
 from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.tracing import is_traced
 from jaxml._solvers.training import pick
 
 Cost = Callable[[Array, Array], Array]
@@ -26,9 +29,14 @@ class ListedPairs:
     right: Array
     same: Array
     weights: Array
+    listed: Any = None
+    """How many come before the padding, if there is any."""
 
     def __len__(self) -> int:
         return len(self.same)
+
+    def padded(self, size: int) -> "ListedPairs":
+        return dataclasses.replace(pad_zeros(self, size), listed=np.int32(len(self)))
 
     @property
     def has_different(self) -> bool:
@@ -45,8 +53,9 @@ class ListedPairs:
 
     def batch(self, bits: Array) -> tuple[Array, "ListedPairs"]:
         """The rows of a random batch, and its pairs among them, weighted to keep means unbiased."""
-        chosen, place = pick(bits, len(self)), jnp.arange(len(bits))
-        weights = self.weights[chosen] * (len(self) / len(bits))
+        count = jnp.asarray(len(self) if self.listed is None else self.listed)
+        chosen, place = pick(bits, count), jnp.arange(len(bits))
+        weights = self.weights[chosen] * count.astype(self.weights.dtype) / len(bits)
         rows = jnp.concatenate([self.left[chosen], self.right[chosen]])
         return rows, ListedPairs(place, place + len(bits), self.same[chosen], weights)
 
@@ -64,6 +73,9 @@ class AllPairs:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def padded(self, size: int) -> "AllPairs":
+        return pad_zeros(self, size)
 
     def against(self, other: "AllPairs") -> tuple[Array, Array]:
         """The same flags and weights of the pairs from these points to `other`'s."""
@@ -122,19 +134,48 @@ def all_pairs(labels: Any, weights: Any, dtype: Any, classes: ClassIndex | None 
 class LabelledPairs:
     """All the pairs of a labelled set, with batches drawn in small groups of classmates.
 
-    With many classes, a uniform batch would hold too few same pairs.
+    With many classes, a uniform batch would hold too few same pairs. With a rare class, it would
+    hold too few different ones, so a class is drawn as often as its pairs weigh.
     """
 
     points: AllPairs
     classes: ClassIndex
+    copies: Array
+    """How often each row is in the pool. Classmates are there equally often."""
+    pool: Array
+    masses: Array
+    """The weight of the pairs that each row's class is in, shared among its rows."""
 
     @staticmethod
     def of(labels: Any, weights: Any, dtype: Any) -> "LabelledPairs":
-        classes = ClassIndex.of(labels)
-        return LabelledPairs(all_pairs(labels, weights, dtype, classes), classes)
+        xp: Any = jnp if is_traced(labels, weights) else np
+        n, classes = len(labels), ClassIndex.of(labels)
+        points = all_pairs(labels, weights, dtype, classes)
+
+        def by_class(values: Any) -> Any:
+            return segment_sum(xp.asarray(values), classes.first, n)[classes.first]
+
+        own = by_class(points.weights)
+        masses = points.same_factors * (own - points.weights) + points.different_factors * (points.weights.sum() - own)
+        masses = by_class(masses) / classes.size.astype(dtype)
+        copies = xp.maximum(xp.round(n * masses), 1).astype("int32")
+        rows = xp.arange(n, dtype="int32")
+        pool = (
+            pad_rows(np.repeat(rows, copies), 2 * n)
+            if xp is np
+            else jnp.repeat(rows, copies, total_repeat_length=2 * n)
+        )
+        return LabelledPairs(points, classes, copies, pool, masses)
 
     def __len__(self) -> int:
         return len(self.points)
+
+    def padded(self, size: int) -> "LabelledPairs":
+        padded = pad_zeros(dataclasses.replace(self, pool=None), size)  # type: ignore[arg-type]
+        return dataclasses.replace(padded, pool=pad_zeros(self.pool, 2 * size))
+
+    def row_weights(self) -> Array:
+        return self.masses * (self.points.weights > 0)
 
     @property
     def has_different(self) -> bool:
@@ -148,22 +189,23 @@ class LabelledPairs:
 
     def batch(self, bits: Array) -> tuple[Array, AllPairs]:
         """The rows of a random batch, and its pairs, weighted to keep means unbiased."""
-        n, size, points = float(len(self)), len(bits) - 1, self.points
+        size, points, dtype = len(bits) - 1, self.points, self.points.weights.dtype
         group = 4 if size % 4 == 0 and size > 4 else 2 - size % 2
-        draws = bits[1:].reshape(-1, group)
-        rows = pick(draws, len(self))
+        draws, pooled = bits[1:].reshape(-1, group), self.copies.sum()
+        rows = self.pool[pick(draws, pooled)]
         grouped = jnp.hstack([rows[:, :1], self.classes.classmates(rows[:, :1], draws[:, 1:])])
         # A lone group would never give a different pair, so it is left ungrouped half the time.
-        chance = 1.0 if size > group else 0.5
         rows = (grouped if size > group else jnp.where(bits[0] % 2 == 0, grouped, rows)).ravel()
-        linked = chance * size * (group - 1)
-        # How often a given ordered pair is expected in the batch.
-        by_chance = (size * (size - 1) - linked) / n**2
-        as_classmates = linked / n / nonzero(self.classes.size[rows]).astype(points.weights.dtype)
-        same = points.same_factors[rows] / (by_chance + as_classmates)
-        return rows, AllPairs(
-            points.labels[rows], rows, points.weights[rows], same, points.different_factors[rows] / by_chance
+        linked = (1.0 if size > group else 0.5) * size * (group - 1)
+        # Pair (i, j) is expected in the batch `chance[j]` times as often as these say of i.
+        chance = self.copies[rows].astype(dtype) / pooled.astype(dtype)
+        by_chance = (size * (size - 1) - linked) * chance
+        as_classmates = linked / nonzero(self.classes.size[rows]).astype(dtype)
+        same, different = (
+            points.same_factors[rows] / (by_chance + as_classmates),
+            points.different_factors[rows] / by_chance,
         )
+        return rows, AllPairs(points.labels[rows], rows, points.weights[rows] / chance, same, different)
 
 
 Pairs = ListedPairs | LabelledPairs

@@ -112,7 +112,7 @@ def _plan_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
     return plan, plan * (change + shift - dot(conditional, shift)[:, None])
 
 
-@compiled("num_classes", "rounds")
+@compiled(("num_classes", "rounds"), effort="normal")
 def class_regularized_plan(
     cost: Array,
     codes: Array,

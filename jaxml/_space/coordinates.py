@@ -3,23 +3,25 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxml._inputs import settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
-from jaxml._runtime.blocks import map_rows, on_every_device, sample_index, take_rows
+from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero
+from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._space import anchors as _anchors
-from jaxml._space.examples import Examples
+from jaxml._runtime.tracing import namespace, to_device
 
 # Anchored coordinates up to this size are kept, as one block. Larger ones are recomputed.
 _CACHE_ELEMENTS = 2**24
+# A row this many times farther out than nine rows in ten has no say in the scale of the space.
+_FENCE = 3.0
 
 
 @pytree
@@ -53,7 +55,14 @@ class Basis:
 
 
 @compiled()
-def anchored_basis(scaler: Any, columns: KernelColumns) -> Basis:
+def columns_at(kernel: _kernel.Kernel, scaler: Any, rows: Array) -> KernelColumns:
+    return KernelColumns(kernel, scaler(rows), jnp.ones((), rows.dtype))
+
+
+@compiled()
+def whitened(basis: Basis) -> Basis:
+    scaler, columns = basis.scaler, basis.columns
+    assert columns is not None
     factor, _ = jittered_cholesky(columns(columns.anchors))
     return Basis(scaler, columns, solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True))
 
@@ -78,14 +87,13 @@ class Coordinates:
     def at(self, index: Any = None) -> Array:
         """The coordinates themselves, of a few rows."""
         rows = self.rows if index is None else take_rows(self.rows, index)
-        return self.scale * (rows if self.cached else self.basis(rows))
+        return self.scale * rows if self.cached else _scaled_coordinates((self.basis, self.scale), rows)
 
     def embed(self, operator: Array, index: Any = None) -> Array:
         rows = self.rows if index is None else take_rows(self.rows, index)
         if self.cached:
             return dot(rows, self.scale * operator)
-        shared = (self.basis, self.basis.weights(self.scale * operator))
-        return map_rows(_embed_block, shared, rows, width=self.basis.width(rows), least=512)
+        return _embed_afresh(self.basis, rows, self.scale * operator)
 
     def model(self, operator: Array) -> tuple[Any, Array]:
         """The feature map and matrix of the metric that `operator` defines."""
@@ -99,10 +107,15 @@ class Coordinates:
         scaled = dataclasses.replace(columns, scale=columns.scale * self.scale**2)
         return chain(scaler, scaled), weights / self.scale
 
-    def as_served(self, operator: Array, weights: Array) -> Array:
+    def as_served(self, operator: Array) -> Array:
         """The rows as the finished metric embeds them, which is without the jitter."""
         z = self.embed(operator)
-        return z if self.jitter is None else z - self.jitter * self.scale**2 * weights
+        return z if self.jitter is None else z - self.jitter * self.scale**2 * self.model(operator)[1]
+
+
+@compiled()
+def _embed_afresh(basis: Basis, rows: Array, operator: Array) -> Array:
+    return map_rows(_embed_block, (basis, basis.weights(operator)), rows, width=basis.width(rows), least=512)
 
 
 def _embed_block(shared: tuple[Basis, Array], rows: Array) -> Array:
@@ -110,66 +123,79 @@ def _embed_block(shared: tuple[Basis, Array], rows: Array) -> Array:
     return dot(basis.features(rows), weights)
 
 
+@compiled()
+def _scaled_coordinates(shared: tuple[Basis, Array], rows: Array) -> Array:
+    return shared[1] * shared[0](rows)
+
+
 def _to_coordinates(basis: Basis, rows: Array) -> Array:
     return basis(rows)
 
 
 @compiled()
-def _exact(kernel: _kernel.Kernel, scaler: Any, x: Array) -> Coordinates:
-    columns = _anchors.columns_at(kernel, scaler, x)
-    factor, jitter = jittered_cholesky(_kernel.gram(kernel, columns.anchors, columns.anchors))
+def exact(kernel: _kernel.Kernel, scaler: Any, x: Array, counted: Array) -> Coordinates:
+    """Rows that are not `counted` get directions of their own, which the others never reach into."""
+    columns = columns_at(kernel, scaler, x)
+    gram = _kernel.gram(kernel, columns.anchors, columns.anchors)
+    factor, jitter = jittered_cholesky(jnp.where(counted[:, None] & counted, gram, 0))
     return Coordinates(Basis(scaler, columns), factor, columns.scale, jitter)
 
 
-def build(examples: Examples, anchors: Any, key: Any, lam: Any, progress: bool | None) -> Coordinates:
-    """Coordinates for `examples`. `lam` is the strength of regularisation, for `anchors="auto"`."""
-    _anchors.require_room(examples, anchors)
-    examples = examples.with_width(sampled=anchors is not None)
-    return in_basis(examples, _anchors.choose(examples, anchors, key, lam, progress))
+def in_basis(basis: Basis, x: Any) -> Coordinates:
+    one = x.dtype.type(1)
+    if basis.whitener is not None and len(x) * len(basis.whitener) > _CACHE_ELEMENTS:
+        return Coordinates(basis, to_device(x), one, cached=False)
+    rows = map_rows(_to_coordinates, basis, x, width=basis.width(x), least=512, portable=basis.columns is None)
+    return Coordinates(basis, rows, one)
 
 
-def in_basis(examples: Examples, columns: KernelColumns | None) -> Coordinates:
-    x, one = on_every_device(examples.x), examples.x.dtype.type(1)
-    if examples.kernel is not None and columns is None:
-        coordinates = _exact(examples.kernel, examples.scaler, x)
-        _require_definite(examples.kernel, coordinates.rows)
-        return coordinates
-    basis = Basis(examples.scaler) if columns is None else anchored_basis(examples.scaler, columns)
-    if basis.whitener is not None:
-        _require_definite(examples.kernel, basis.whitener)
-        if len(x) * len(basis.whitener) > _CACHE_ELEMENTS:
-            return Coordinates(basis, x if isinstance(x, jax.Array) else jax.device_put(x), one, cached=False)
-    return Coordinates(basis, map_rows(_to_coordinates, basis, x, width=basis.width(x), least=512), one)
-
-
-_ends_finite = jax.jit(lambda factor: jnp.isfinite(factor[-1, -1]))
-
-
-def _require_definite(kernel: _kernel.Kernel | None, factor: Array) -> None:
+def require_definite(kernel: _kernel.Kernel | None, factor: Any) -> Any:
     # The bounded built-ins cannot fail, and not waiting lets the factorisation overlap the next compilation.
-    if _kernel.traits(kernel).squared_diameter is None:
-        settings.require(_ends_finite(factor), "kernel gives a Gram matrix that is not finite and semidefinite.")
+    if _kernel.traits(kernel).squared_diameter is not None:
+        return True
+    last = take_rows(factor, np.array([len(factor) - 1]))
+    return settings.require(
+        namespace(last).isfinite(last).all(), "kernel gives a Gram matrix that is not finite and semidefinite."
+    )
 
 
-def _squared_radius(shared: tuple[Coordinates, Array], rows: Array) -> Array:
-    coordinates, centre = shared
-    return jnp.sum((dataclasses.replace(coordinates, rows=rows).at() - centre) ** 2, axis=1)
+@compiled(portable=True)
+def _centre_and_fence(sample: Array) -> tuple[Array, Array]:
+    """The mean of the rows that are not wild, and the squared radius past which a row is."""
+    xp = namespace(sample)
+
+    def fenced(centre: Array) -> tuple[Array, Array]:
+        radii = ((sample - centre) ** 2).sum(axis=1)
+        usual = xp.sort(radii)[9 * len(sample) // 10]
+        return radii, xp.where(usual > 0, _FENCE**2 * usual, xp.inf)
+
+    radii, fence = fenced(xp.median(sample, axis=0))
+    centre = sample.mean(axis=0, where=(radii <= fence)[:, None])
+    return centre, fenced(centre)[1]
 
 
-def to_unit_diameter(coordinates: Coordinates) -> Coordinates:
-    """Scale the space so that no two points are more than 1 apart."""
-    columns = coordinates.basis.columns
+def _squared_radius(shared: tuple[Coordinates, Array, Array], rows: Array, weights: Array) -> Array:
+    coordinates, centre, fence = shared
+    radii = ((dataclasses.replace(coordinates, rows=rows).at() - centre) ** 2).sum(axis=1)
+    return namespace(radii).where((radii <= fence) & (weights > 0), radii, 0)
+
+
+@compiled(portable=True)
+def _inverse_diameter(radii: Array) -> Array:
+    return 0.5 / nonzero(radii.max()) ** 0.5
+
+
+def to_unit_diameter(coordinates: Coordinates, weights: Array, sample: Any) -> Coordinates:
+    """Scale the space so that no two points, but for wild ones, are more than 1 apart.
+
+    A ball around the points takes one pass, where the true diameter would take all pairs.
+    """
+    columns, rows = coordinates.basis.columns, coordinates.rows
     bound = _kernel.traits(None if columns is None else columns.kernel).squared_diameter
     if bound is not None:
-        return dataclasses.replace(coordinates, scale=coordinates.rows.dtype.type(bound**-0.5))
-    return dataclasses.replace(coordinates, scale=_inverse_diameter(coordinates))
-
-
-@compiled()
-def _inverse_diameter(coordinates: Coordinates) -> Array:
-    """From a ball around the points, which takes one pass where the true diameter takes all pairs."""
-    rows = coordinates.rows
-    centre = coordinates.at(sample_index(len(rows), 512)).mean(axis=0)
-    shared = (dataclasses.replace(coordinates, rows=None), centre)  # type: ignore[arg-type]
-    radii = map_rows(_squared_radius, shared, rows, width=len(centre), least=512)
-    return 0.5 / jnp.sqrt(nonzero(radii.max()))
+        return dataclasses.replace(coordinates, scale=rows.dtype.type(bound**-0.5))
+    shared = dataclasses.replace(coordinates, rows=None), *_centre_and_fence(coordinates.at(sample))  # type: ignore[arg-type]
+    options: dict[str, Any] = {"width": coordinates.dimension, "least": 512, "portable": coordinates.cached}
+    return dataclasses.replace(
+        coordinates, scale=_inverse_diameter(map_rows(_squared_radius, shared, rows, weights, **options))
+    )

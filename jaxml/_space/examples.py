@@ -1,102 +1,239 @@
-"""A checked training set: where every `fit` starts."""
+"""A checked training set, and the one owner of its feature space: where every `fit` starts."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml import distances
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
 from jaxml._model.metric import Metric, embed
-from jaxml._runtime.blocks import row_sharding, sample_index, take_rows
-from jaxml._runtime.compilation import is_traced, under_transform
-from jaxml._runtime.numerics import safe_sqrt
-from jaxml._space import scaling as _scaling
+from jaxml._model.result import Fit
+from jaxml._runtime.blocks import map_rows
+from jaxml._runtime.limits import memory_limit, require_memory
+from jaxml._runtime.padding import pad_rows, pad_weights, size_for
+from jaxml._runtime.placement import place, row_sharding, take_rows, whole
+from jaxml._runtime.tracing import is_readable, is_traced, to_device, to_host
+from jaxml._solvers.ridge import narrowed
+from jaxml._space import anchors as _anchors
+from jaxml._space import coordinates as _coordinates
+from jaxml._space import samples, scaling
+from jaxml._space.coordinates import Basis, Coordinates
+from jaxml._space.frame import Frame
 
 SAMPLE_ROWS = 2048
+_FRAME_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
+    """Each step toward coordinates is taken once, when it is first needed: scaler, kernel, basis, coordinates."""
+
     x: Any
-    """A float matrix, after `front`. It stays on the host if it came from there."""
+    """A float matrix, after `front`."""
     labels: labels.Labels | None
     weights: Any
-    """Positive with mean 1, or None."""
-    kernel: _kernel.Kernel | None
+    """None, or weights that sum to `count`. Only traced or sharded rows of weight 0 remain, as copies of another."""
+    given_kernel: _kernel.Kernel | None
+    anchors: Any
+    key: Any
+    progress: bool | None
     front: Chain
     """The user's feature map, or the removal of a large offset."""
     standardize: bool
-    input_shape: tuple[int, ...]
-    given_rows: int
+    chosen_standardize: bool
+    noise: Any
+    raw: Any
+    """The rows as they were given."""
     kept: np.ndarray | None
     """The rows left after dropping those of weight 0, or None for all."""
+    name_row: Callable[[int], str]
     valid: Any
+    lam: Any = _anchors.NOMINAL_LAM
+    """The strength of regularisation, for `anchors="auto"`."""
+    exact_ok: bool = True
 
     @property
     def codes(self) -> Any:
-        assert self.labels is not None
-        return self.labels.codes
+        return None if self.labels is None else self.labels.codes
 
     @property
     def num_classes(self) -> int:
         assert self.labels is not None
         return labels.known_count(self.labels)
 
-    def take(self, index: Any) -> "Examples":
-        subset = self.labels and self.labels._replace(codes=take_rows(self.codes, index))
-        weights = None if self.weights is None else take_rows(self.weights, index)
-        weights = None if weights is None else weights / weights.mean()
-        return dataclasses.replace(self, x=take_rows(self.x, index), labels=subset, weights=weights)
+    @property
+    def count(self) -> Any:
+        return len(self.x) if self.weights is None else (self.weights > 0).sum()
 
-    def sample(self, size: int = SAMPLE_ROWS) -> "Examples":
-        if len(self.x) <= size and row_sharding(self.x) is None:
-            return self
-        return self.take(sample_index(len(self.x), size))
+    def _but(self, **changes: Any) -> "Examples":
+        """With the steps taken so far."""
+        changed = dataclasses.replace(self, **changes)
+        taken = ("rough_scaler", "scaler", *(() if "given_kernel" in changes else ("kernel",)))
+        vars(changed).update({name: vars(self)[name] for name in taken if name in vars(self)})
+        return changed
+
+    def regularized(self, lam: Any) -> "Examples":
+        return self._but(lam=lam)
+
+    def with_kernel(self, kernel: _kernel.Kernel | None) -> "Examples":
+        """The same kind of kernel at another width."""
+        return self._but(given_kernel=kernel)
+
+    def aligned(self, rows: Any, name: str) -> Any:
+        """An array with an entry for each row that was given, less those that were dropped."""
+        arrays.same_length(self.raw, "x", rows, name)
+        return rows if self.kept is None else take_rows(rows, self.kept)
 
     def admit(self, x: Any, name: str) -> Any:
         """More raw rows, such as anchors or a later batch, checked and passed through `front`."""
-        return admit(self.front, arrays.rows(x, name), name, self.input_shape, self.x.dtype)
+        return admit(self.front, arrays.rows(x, name), name, self.raw.shape[1:], self.x.dtype)
+
+    def sample(self, size: int = SAMPLE_ROWS, paired: bool = False) -> Any:
+        """The numbers of at most `size` rows. If `paired`, they hold same and different pairs."""
+        index = samples.scattered(len(self.x), size, self.weights)
+        if not paired or self.labels is None or len(self.x) <= size or is_traced(index, self.codes):
+            return index
+        return samples.with_pairs(index, np.asarray(whole(self.codes)), self.weights)
+
+    def take(self, index: Any) -> tuple[Any, Any, Any]:
+        """Those rows, their codes, and weights that sum to their count."""
+        x, codes, weights = take_rows((self.x, self.codes, self.weights), index)
+        return x, codes, np.ones(len(x), x.dtype) if weights is None else arrays.normalized(weights)
+
+    def padded(self, index: Any = None, cubic: bool = False) -> tuple[Any, Any, Any]:
+        """All rows or some, in one place, with their codes and weights, at a size that other sets share."""
+        x, codes, weights = whole((self.x, self.codes, self.weights)) if index is None else self.take(index)
+        # A kernel of the user's might take its width from all the rows it sees.
+        own_kernel = self.given_kernel is not None and not isinstance(self.given_kernel, _kernel.BuiltInKernel)
+        size = len(x) if cubic and own_kernel else size_for(x, codes, weights, cubic=cubic)
+        return *pad_rows((x, codes), size), pad_weights(weights, len(x), size, x.dtype)
 
     @functools.cached_property
     def rough_scaler(self) -> Standardize:
         """From a sample alone, for a learner whose own pass over the rows can refine it."""
-        return _scaling.rough(self.sample().x, self.standardize)
+        return scaling.rough(take_rows(self.x, self.sample()), self.standardize)
 
     @functools.cached_property
     def scaler(self) -> Any:
         """(x - mean) / 3σ, or x - mean, or nothing."""
-        if not (self.standardize or _kernel.traits(self.kernel).centred):
+        if not (self.standardize or _kernel.traits(self.given_kernel).centred):
             return Chain(())
-        if _scaling.is_small(self.x, self.weights):
-            return _scaling.on_host(self.x, self.weights, self.standardize)
-        return _scaling.in_one_pass(self.rough_scaler, self.x, self.weights, self.standardize)
+        scaler, deviations = scaling.in_one_pass(self.rough_scaler, self.x, self.weights, self.noise, self.standardize)
+        self.review(deviations)
+        return scaler
 
-    def with_width(self, sampled: bool) -> "Examples":
-        """Give the kernel a width from the data if it has none. All pairs take time quadratic in n."""
-        if not _kernel.lacks_width(self.kernel):
-            return self
-        assert isinstance(self.kernel, _kernel.BuiltInKernel)
-        source = self.sample() if sampled else self
-        bound = dataclasses.replace(self, kernel=_kernel.with_width(self.kernel, self.scaler, source.x, source.weights))
-        vars(bound).update(scaler=self.scaler)
-        return bound
+    def review(self, deviations: Any) -> None:
+        """Refuse columns that overflow, and warn of rows that the scaling cannot be trusted with."""
+        if not is_readable(self.x, self.weights, deviations):
+            return
+        if not np.isfinite(deviations := np.asarray(deviations)).all():
+            raise ValueError(
+                f"Column {np.argmin(np.isfinite(deviations))} of x is so large that its squares overflow {self.x.dtype}. "
+                f"Rescale it{'' if self.standardize else ', or pass standardize=True'}."
+            )
+        if self.standardize and not self.chosen_standardize:
+            scaling.warn_of_few_rows(self.count, deviations)
+        scaling.warn_of_wild_rows(
+            np.asarray(take_rows(self.x, self.sample(_FRAME_ROWS))),
+            deviations,
+            lambda column: np.asarray(self.x)[:, column],
+            lambda row: self.name_row(row if self.kept is None else self.kept[row]),
+        )
 
-    def metric(self, features: Any, weights: Array, threshold: Any = None) -> Metric:
-        """The metric on raw inputs. With no `threshold`, it is `_midway` on a sample, or 1 without labels."""
-        if threshold is None and self.labels is not None:
-            sample = self.sample(256)
-            threshold = _midway(embed(Metric(features, weights), sample.x), sample.codes)
-        threshold = 1.0 if threshold is None else threshold
-        threshold = threshold if isinstance(threshold, jax.Array) else np.asarray(threshold, weights.dtype)
-        return Metric(chain(self.front, features), weights, threshold, self.input_shape)
+    @functools.cached_property
+    def kernel(self) -> _kernel.Kernel | None:
+        """With a width from the data if it had none. All pairs take quadratic time, so with anchors a sample serves."""
+        return self.kernel_from(None if self.anchors is None else self.sample())
+
+    def kernel_from(self, index: Any) -> _kernel.Kernel | None:
+        if not _kernel.lacks_width(self.given_kernel):
+            return self.given_kernel
+        x, _, weights = self.padded(index)
+        return to_host(_kernel.with_width(self.given_kernel, self.scaler, x, weights))
+
+    def _require_room(self) -> None:
+        """Check `anchors`, and refuse an exact kernel fit that is too large before any work is done."""
+        if self.given_kernel is None and self.anchors is not None:
+            raise ValueError("anchors= needs kernel=: a linear fit has no Gram matrix to approximate.")
+        if isinstance(self.anchors, str):
+            settings.choice(self.anchors, "anchors", ("auto",))
+        if self.given_kernel is not None and self.anchors is None:
+            n, way_out = len(self.x), 'Pass anchors=1000, or anchors="auto", for a low-rank kernel.'
+            require_memory(_anchors.exact_bytes(n, self.x.dtype), f"An exact kernel fit on {n} rows", way_out)
+
+    def _counted(self, positions: Any) -> Any:
+        """The rows at these places among those of positive weight. Traced ones are spread over them."""
+        if is_traced(self.weights):
+            spread = jnp.asarray(positions / len(self.x) * self.count + 1e-3, jnp.int32)
+            return jnp.argsort(self.weights == 0, stable=True)[spread]
+        return positions if self.weights is None else take_rows(np.flatnonzero(self.weights), positions)
+
+    def _anchor_rows(self) -> Any:
+        n = len(self.x) if is_traced(self.weights) else int(self.count)
+        if isinstance(self.anchors, str):
+            key = settings.random_key(self.key, 'anchors="auto"')
+            settings.not_traced('anchors="auto"', self.x, self.weights, self.kernel, self.scaler, key, self.lam)
+            exact_ok = self.exact_ok and _anchors.exact_bytes(n, self.x.dtype) < memory_limit()
+            most, random = int(_anchors.EXACT_SHARE * n) if exact_ok else n, settings.host_generator(key)
+
+            def rows_at(positions: np.ndarray) -> Any:
+                return take_rows(self.x, self._counted(positions))
+
+            assert self.kernel is not None
+            index = _anchors.pivots(self.kernel, self.scaler, rows_at, n, random, float(self.lam), most, self.progress)
+            return None if exact_ok and len(index) >= most else rows_at(index)
+        if not hasattr(self.anchors, "__len__") or getattr(self.anchors, "ndim", 1) == 0:
+            count, key = (
+                min(settings.count(self.anchors, "anchors"), n),
+                settings.random_key(self.key, "A count of anchors"),
+            )
+            _anchors.require_room_for(count, self.x.dtype)
+            return take_rows(self.x, self._counted(_anchors.one_from_each(key, np.arange(count + 1) * n // count)))
+        if _kernel.is_named(self.kernel, _kernel.PRECOMPUTED):
+            raise ValueError('With a precomputed kernel, anchors must be a count or "auto".')
+        return self.admit(self.anchors, "anchors")
+
+    @functools.cached_property
+    def basis(self) -> Basis | None:
+        """What takes a row to its coordinates, or None where the exact kernel is to be used."""
+        if self.given_kernel is None:
+            return Basis(self.scaler)
+        if self.anchors is None or (rows := self._anchor_rows()) is None:
+            return None
+        _anchors.require_room_for(len(rows), rows.dtype)
+        basis = _coordinates.whitened(
+            Basis(self.scaler, _coordinates.columns_at(self.kernel, self.scaler, to_device(rows)))
+        )
+        _coordinates.require_definite(self.kernel, basis.whitener)
+        return basis
+
+    def coordinates(self) -> tuple[Coordinates, Any, Any]:
+        """The coordinates of the padded rows, with their codes and weights."""
+        x, codes, weights = self.padded(cubic=self.basis is None)
+        if self.basis is not None:
+            return _coordinates.in_basis(self.basis, x), codes, weights
+        found = _coordinates.exact(self.kernel, self.scaler, to_device(x), weights > 0)
+        _coordinates.require_definite(self.kernel, found.rows)
+        return found, codes, weights
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        # Traced labels cannot steer a sample to their same pairs.
+        index = np.arange(len(self.x)) if is_traced(self.codes) else self.sample(_FRAME_ROWS, paired=True)
+        return Frame(self.front, self.raw.shape[1:], self.valid, index, *self.take(index)[1:])
+
+    def fit(self, features: Any, weights: Array, *outcome: Any, **details: Any) -> Fit:
+        """The result whose metric is `features`, on these checked rows, then `weights`. See `Frame.fit`."""
+        # Distances need no more columns than there are features, however many classes there are.
+        narrow = narrowed(weights) if weights.shape[1] > _FRAME_ROWS else weights
+        z = embed(Metric(features, narrow), take_rows(self.x, self.frame.index))
+        return self.frame.fit(features, weights, z, *outcome, **details)
 
 
 def admit(front: Chain, x: Any, name: str, input_shape: tuple[int, ...], dtype: Any) -> Any:
@@ -106,59 +243,74 @@ def admit(front: Chain, x: Any, name: str, input_shape: tuple[int, ...], dtype: 
     return arrays.cast(arrays.flat(x), dtype)
 
 
+def _unless_weightless(stand_in: Array, x: Array, weights: Array) -> Array:
+    return jnp.where(weights[:, None] > 0, x, stand_in)
+
+
+def _check_gram(x: Any, standardize: Any, features: Any) -> None:
+    if standardize is True or features is not None:
+        raise ValueError("A precomputed kernel takes neither standardize=True nor features=: x is its Gram matrix.")
+    if x.shape != (len(x), len(x)):
+        raise ValueError(
+            f"With a precomputed kernel, x must be the square Gram matrix of the rows, but it is {x.shape}."
+        )
+    corner = take_rows(x, index := samples.scattered(len(x), _FRAME_ROWS, None))[:, index]
+    corner = arrays.floats(corner)
+    settings.require(
+        abs(corner - corner.T).max() <= 1e-3 * abs(corner).max(), "The precomputed kernel x is not symmetric."
+    )
+
+
 def check(
     x: Any,
     y: Any = None,
     *,
-    kernel: Callable[..., Array] | None = None,
+    kernel: Any = None,
+    anchors: Any = None,
+    key: Any = None,
     standardize: bool | str = "auto",
     features: Callable[..., Array] | None = None,
     sample_weight: Any = None,
     num_classes: int | None = None,
+    progress: bool | None = None,
     labelled: bool = True,
+    exact_ok: bool = True,
 ) -> Examples:
     """Check the arguments that all learners share."""
     settings.choice(standardize, "standardize", ("auto", True, False))
-    x = arrays.rows(x)
-    input_shape = x.shape[1:]
+    raw = x = arrays.rows(x)
     encoded = labels.encode(y, x, num_classes=num_classes) if labelled else None
     front = Chain(())
     if features is not None:
         front = chain(as_feature_map(features))
-        x = features(x) if isinstance(features, Metric) else embed(front, x)
-        x = arrays.rows(x, "features(x)")
-    dtype = arrays.float_type(x)
+        x = arrays.rows(features(x) if isinstance(features, Metric) else embed(front, x), "features(x)")
+    dtype, kept = arrays.float_type(x), None
     weights, valid = arrays.sample_weights(sample_weight, x)
     bound, valid_kernel = _kernel.bind(kernel, dtype)
-    traits = _kernel.traits(bound)
-    scaled = traits.standardized if standardize == "auto" else bool(standardize)
-    if (scaled or traits.centred) and (offset := arrays.large_offset(x)) is not None:
-        front = chain(shift := Shift.by(offset))
-        x = arrays.subtract_on_host(x, shift.offset, dtype)
-    x = arrays.cast(arrays.flat(x), dtype)
-    examples = Examples(x, encoded, weights, bound, front, scaled, input_shape, len(x), None, valid & valid_kernel)
+    if _kernel.is_named(bound, _kernel.PRECOMPUTED):
+        _check_gram(x, standardize, features)
+        x = _kernel.numbered(arrays.cast(whole(x), dtype))
+    if is_traced(x):
+        valid &= jnp.isfinite(x).all()
     if isinstance(weights, np.ndarray) and not weights.all() and row_sharding(x) is None:
         kept = np.flatnonzero(weights)
-        examples = dataclasses.replace(examples.take(kept), kept=kept)
+        x, weights = take_rows((x, weights), kept)
+        encoded = encoded and encoded._replace(codes=take_rows(encoded.codes, kept))
+    elif weights is not None and (is_traced(weights) or not weights.all()):
+        x = arrays.flat(arrays.cast(x, dtype))
+        x = map_rows(_unless_weightless, take_rows(x, weights.argmax()[None]), x, weights, width=x.shape[1])
+    traits = _kernel.traits(bound)
+    scaled = traits.standardized if standardize == "auto" else bool(standardize)
+    noise = arrays.rounding_noise(x) if scaled else dtype.type(0)
+    if (scaled or traits.centred) and (offset := arrays.large_offset(x)) is not None:
+        front = chain(front, shift := Shift.by(offset))
+        x = arrays.subtract_on_host(x, shift.offset, dtype)
     if encoded is not None:
-        valid = examples.valid & encoded.valid & labels.require_two_classes(examples.codes)
-        examples = dataclasses.replace(examples, valid=valid)
-    if is_traced(x):
-        examples = dataclasses.replace(examples, valid=examples.valid & jnp.isfinite(x).all())
+        valid = valid & encoded.valid & labels.require_two_classes(encoded.codes)
+    x = place(arrays.in_row_order(arrays.cast(arrays.flat(x), dtype)))
+    examples = Examples(
+        x, encoded, weights, bound, anchors, key, progress, front, scaled, standardize != "auto", noise, raw, kept,
+        arrays.row_names(), valid & valid_kernel, exact_ok=exact_ok,
+    )  # fmt: skip
+    examples._require_room()
     return examples
-
-
-def _midway(z: Any, codes: Any) -> Array:
-    """Halfway between the RMS distances within and across classes."""
-    xp: Any = jnp
-    if under_transform(z, codes):
-        squares, root = distances.squared_euclidean(z, z), safe_sqrt
-    else:  # A few rows are not worth a compilation.
-        z, codes, xp = np.asarray(z), np.asarray(codes), np
-        centred = z - z.mean(axis=0, dtype=np.float64)
-        norms, root = np.sum(centred**2, axis=1), xp.sqrt
-        squares = xp.maximum(norms[:, None] + norms - 2 * np.einsum("ik,jk", centred, centred), 0)
-    same = codes[:, None] == codes
-    within = squares.sum(where=same) / xp.maximum(same.sum() - len(z), 1)
-    across = squares.sum(where=~same) / xp.maximum((~same).sum(), 1)
-    return jax.device_put(((root(within) + root(across)) / 2).astype(z.dtype))

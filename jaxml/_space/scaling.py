@@ -1,53 +1,35 @@
-"""Fitting the map (x - mean) / 3σ, or x - mean, to a training set."""
+"""Fitting the map (x - mean) / 3σ, or x - mean, to a training set, and saying when that map is not to be trusted."""
 
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxml._model.features import Standardize
 from jaxml._runtime.blocks import counted_weights, sum_rows
-from jaxml._runtime.compilation import compiled, is_traced
-from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import namespace
 
-# Up to this many numbers, NumPy is done before the passes on the device would have compiled.
-_HOST_ELEMENTS = 2**20
-
-
-def is_small(x: Any, weights: Any) -> bool:
-    """Whether `on_host` is the quicker way."""
-    arrays = [x] if weights is None else [x, weights]
-    at_hand = not is_traced(arrays) and all(getattr(each, "is_fully_replicated", True) for each in arrays)
-    return at_hand and x.size <= _HOST_ELEMENTS
+_HANDFUL = 20
+# Values this many robust deviations out are wild, if they are rare and at least double their column's deviation.
+_WILD, _RARE = 20.0, 0.03
+_COLUMNS_INSPECTED = 8
 
 
-def on_host(x: Any, weights: Any, standardize: bool) -> Standardize:
-    rows = np.asarray(x, np.float64)
-    weights = None if weights is None else np.asarray(weights, np.float64)
-    # Going through an actual row leaves a constant column exactly 0.
-    mean = rows[0] + np.average(rows - rows[0], axis=0, weights=weights)
-    scale = np.ones_like(mean)
-    if standardize:
-        centred = rows - mean
-        unit = np.maximum(np.abs(centred).max(axis=0), np.finfo(np.float64).tiny)  # Keeps the squares in range.
-        deviation = unit * np.sqrt(np.average((centred / unit) ** 2, axis=0, weights=weights))
-        scale = 1 / (3 * np.where(deviation < np.finfo(x.dtype).tiny, 1, deviation))
-    return Standardize(*jax.device_put((mean.astype(x.dtype), scale.astype(x.dtype))))
-
-
-@compiled("standardize")
+@compiled(("standardize",), portable=True)
 def rough(sample: Array, standardize: bool) -> Standardize:
     """Centres and scales well enough for sums of squares to be accurate, from a sample alone."""
-    sample = lax.stop_gradient(sample)
+    xp, sample = namespace(sample), constant(sample)
+    # Going through an actual row leaves a constant column exactly 0.
     mean = sample[0] + (sample - sample[0]).mean(axis=0)
-    spread = nonzero(jnp.abs(sample - mean).max(axis=0))
-    return Standardize(mean, 1 / spread if standardize else jnp.ones_like(mean))
-
-
-def in_one_pass(rough: Standardize, x: Any, weights: Any, standardize: bool) -> Standardize:
-    return _from_sums(rough, sum_rows(_column_sums, rough, x, weights, width=x.shape[1]), standardize)
+    spread = abs(sample - mean).max(axis=0)
+    spread = xp.where(spread < np.finfo(sample.dtype).tiny, xp.maximum(abs(mean), 1), spread)
+    return Standardize(mean, 1 / spread if standardize else xp.ones_like(mean))
 
 
 def _column_sums(scaler: Standardize, counted: Array, x: Array, weights: Array | None) -> tuple[Array, ...]:
@@ -55,13 +37,66 @@ def _column_sums(scaler: Standardize, counted: Array, x: Array, weights: Array |
     return weights.sum(), dot(weights, rough), dot(weights, rough**2)
 
 
-@compiled("standardize")
-def _from_sums(rough: Standardize, sums: tuple[Array, ...], standardize: bool) -> Standardize:
+@compiled(("standardize",), portable=True)
+def _from_sums(rough: Standardize, sums: Any, noise: Array, standardize: bool) -> tuple[Standardize, Array]:
     mean, square = sums[1] / sums[0], sums[2] / sums[0]
-    return refine(rough, mean, square - mean**2, standardize)[0]
+    return refine(rough, mean, square - mean**2, noise, standardize)[0], safe_sqrt(square - mean**2) / rough.scale
 
 
-def refine(rough: Standardize, mean: Array, variance: Array, standardize: bool) -> tuple[Standardize, Array]:
-    """The true scaler, from the moments of roughly scaled columns, and its scale relative to theirs."""
-    factor = 1 / (3 * nonzero(safe_sqrt(variance))) if standardize else jnp.ones_like(mean)
+def in_one_pass(rough: Standardize, x: Any, weights: Any, noise: Any, standardize: bool) -> tuple[Standardize, Array]:
+    """The scaler, and each column's deviation."""
+    sums = sum_rows(_column_sums, rough, x, weights, width=x.shape[1], portable=True)
+    return _from_sums(rough, sums, noise, standardize)
+
+
+def refine(rough: Standardize, mean: Any, variance: Any, noise: Any, standardize: bool) -> tuple[Standardize, Array]:
+    """The true scaler, from the moments of roughly scaled columns, and its scale relative to theirs.
+
+    A column whose deviation is within its rounding `noise` is constant.
+    """
+    xp, deviation = namespace(mean, variance, rough.scale), safe_sqrt(variance)
+    factor = xp.ones_like(mean)
+    if standardize:
+        # Such a column keeps its units, unless its noise would then be felt.
+        unit = xp.where(deviation > 0, xp.maximum(1e4 * noise, 1), 1) * rough.scale
+        factor = 1 / (3 * xp.where(deviation > noise * rough.scale, nonzero(deviation), unit))
     return Standardize(rough.mean + mean / rough.scale, rough.scale * factor), factor
+
+
+@contextlib.contextmanager
+def already_warned() -> Iterator[None]:
+    """For a learner that hands rows on to another, which would give the warnings below again."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Wild values|The deviations of")
+        yield
+
+
+def warn_of_few_rows(n: int, deviations: np.ndarray) -> None:
+    varying = deviations[deviations > 0]
+    if n <= _HANDFUL and len(varying) > 2 * n and np.quantile(varying, 0.9) > 10 * np.quantile(varying, 0.1):
+        warn(
+            f"The deviations of {len(deviations)} columns come from only {n} rows, so scaling by them may magnify "
+            "noise. Pass standardize=False if the columns share a unit, or standardize=True to go ahead."
+        )
+
+
+def warn_of_wild_rows(
+    sample: np.ndarray, deviations: np.ndarray, column_at: Callable[[int], np.ndarray], name: Callable[[int], str]
+) -> None:
+    """The sample points to columns that may hold wild values, so that only those are read in full."""
+    if len(sample) < 1 / _RARE:
+        return
+    low, median, high = np.sort(sample, axis=0)[[len(sample) * quarter // 4 for quarter in (1, 2, 3)]]
+    # Flags, counts and the edges of images are mostly one value, and there a rare other one is not wild.
+    robust = np.where((low < median) & (median < high), (high - low) / 1.35, np.inf)
+    ratios = deviations / robust
+    for column in np.argsort(-ratios)[: min(_COLUMNS_INSPECTED, np.sum(ratios > 1.5))]:
+        away = column_at(column).astype(float) - median[column]
+        wild = np.abs(away) > _WILD * robust[column]
+        if 0 < wild.mean() <= _RARE and np.nanstd(away) > 2 * np.nanstd(away[~wild]):
+            others = f" and {wild.sum() - 1} more" * int(wild.sum() > 1)
+            warn(
+                f"Wild values in {name(int(np.nanargmax(np.abs(away))))}{others} hold most of the variance of "
+                f"column {column}, and may spoil the metric. Drop or clip them, or transform the column."
+            )
+            return

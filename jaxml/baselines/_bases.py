@@ -8,6 +8,8 @@ _SCALES = (10, 20, 50)
 _SHRINKAGE = 0.5
 _LLOYD_ROUNDS = 10
 _BLOCK_ELEMENTS = 2**22
+# A region takes its rows from at most so many classes, the nearest, so that its cost does not grow with them all.
+_CLASSES_A_REGION = 32
 
 
 def _discriminants(regions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -35,20 +37,39 @@ def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np
     """Up to `count` unit vectors, as columns, from regions of a few sizes around k-means centres."""
     from scipy.cluster.vq import kmeans2
 
-    x, members = x.astype(np.float64), [np.flatnonzero(codes == code) for code in np.unique(codes)]
-    per_region = min(len(members) - 1, x.shape[1]) * len(_SCALES)
+    x, codes = x.astype(np.float64), np.unique(codes, return_inverse=True)[1]
+    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    crowded = len(members) > _CLASSES_A_REGION
+    per_region = min(min(len(members), _CLASSES_A_REGION) - 1, x.shape[1]) * len(_SCALES)
     seeds = x[random.choice(len(x), min(-(-count // per_region), len(x)), replace=False)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="One of the clusters is empty")  # It keeps its place, which is fine.
         centres = kmeans2(x, seeds, iter=_LLOYD_ROUNDS, minit="matrix")[0]
     norms = np.sum(x**2, axis=1)
     bases: list[np.ndarray] = []
-    block = max(_BLOCK_ELEMENTS // max(len(x), max(_SCALES) * len(members) * x.shape[1]), 1)
+    block = 1 if crowded else max(_BLOCK_ELEMENTS // max(len(x), max(_SCALES) * len(members) * x.shape[1]), 1)
     for start in range(0, len(centres), block):
         squares = norms - 2 * centres[start : start + block] @ x.T
-        ranked = [rows[np.argsort(squares[:, rows])] for rows in members]
+        near = members
+        if crowded:
+            np.minimum.at(closest := np.full(len(members), np.inf), codes, squares[0])
+            near = [members[code] for code in np.argsort(closest)[:_CLASSES_A_REGION]]
+        ranked = [rows[np.argsort(squares[:, rows])] for rows in near]
         for scale in _SCALES:
             nearest = [rows[:, :scale] for rows in ranked]
             bases.extend(_discriminants(x[np.hstack(nearest)], np.array([rows.shape[1] for rows in nearest])))
     found = np.hstack(bases)
     return found[:, np.sort(random.permutation(found.shape[1])[:count])]
+
+
+def from_triplets(near: np.ndarray, far: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """Unit vectors along which a few triplets' `far` differences most exceed their `near` ones."""
+    bases: list[np.ndarray] = []
+    for attempt in range(count):
+        chosen = random.choice(len(near), min(_SCALES[attempt % len(_SCALES)], len(near)), replace=False)
+        span, upper = np.linalg.qr(np.vstack([far[chosen], near[chosen]]).astype(float).T)
+        values, vectors = np.linalg.eigh(upper * np.repeat([1, -1], len(chosen)) @ upper.T)
+        bases.extend((span @ vectors[:, ::-1][:, : max(np.sum(values > 0.1 * values[-1]), 1)]).T)
+        if len(bases) >= count:
+            break
+    return np.column_stack(bases[:count])

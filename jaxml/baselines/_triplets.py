@@ -8,56 +8,76 @@ import numpy as np
 from jax import Array
 
 from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, safe_sqrt
 from jaxml._runtime.pytree import pytree, static
-from jaxml._solvers import training as _training
+from jaxml._solvers import training
 from jaxml._solvers.classmates import neighbors_by_class
 
 
 @pytree
 class Triplets:
-    """Each row with each of its near classmates and each of its near impostors."""
+    """Some rows, each with near rows that it should be closer to than to some far ones."""
+
+    rows: Any
+    others: Any
+    """For each of `rows`, the numbers of its near rows, then of its far ones."""
+    shares: Any
+    """The weight of each (row, near, far), or 0 if there is no such triplet. They sum to 1."""
+
+    @staticmethod
+    def of_classes(x: np.ndarray, codes: Any, weights: np.ndarray, k: int, impostors: int) -> "Triplets":
+        # One length for both searches lets them share a compilation.
+        (near, has_near), (far, has_far) = (
+            [np.asarray(table)[:, :count] for table in neighbors_by_class(x, codes, max(k, impostors), same, weights)]
+            for count, same in ((k, True), (impostors, False))
+        )
+        shares = (has_near[:, :, None] & has_far[:, None]) * weights[:, None, None]
+        return Triplets(np.arange(len(x), dtype=np.int32), np.hstack([near, far]), shares / shares.sum())
+
+    def violations(self, squares: Any) -> Any:
+        """1 + d²(row, near) - d²(row, far), from the squared distances to `others`."""
+        k = self.shares.shape[1]
+        return 1 + squares[:, :k, None] - squares[:, None, k:]
+
+
+@pytree
+class TripletProblem(training.Problem):
+    """For descent in batches. A step is proximal: it stops a weight, or a basis's whole group, at 0."""
 
     projections: Any
-    others: Any
-    """For each row, the numbers of its `k` classmates, then of its impostors."""
-    shares: Any
-    """The weight of each (row, classmate, impostor). 0 if there is no such triplet, and 1 a row on average."""
+    triplets: Triplets
+    count: Any
+    """The triplets' rows before their padding."""
     lam: Any
+    size: Any
+    """A step's length at rate 1."""
     location: Any = None
     """With a column of ones, for the local model. None for the global one."""
     draws: int = static(default=0)
 
-    @staticmethod
-    def of(x: np.ndarray, codes: Any, bases: np.ndarray, k: int, impostors: int, lam: Any, draws: int) -> "Triplets":
-        # One length for both searches lets them share a compilation.
-        (near, has_near), (far, has_far) = (
-            [np.asarray(table)[:, :count] for table in neighbors_by_class(x, codes, max(k, impostors), same)]
-            for count, same in ((k, True), (impostors, False))
-        )
-        exist = has_near[:, :, None] & has_far[:, None]
-        shares = exist * x.dtype.type(len(x) / exist.sum())
-        return Triplets(x @ bases, np.hstack([near, far]), shares, lam, None, draws)
+    def loss(self, parameters: Any, bits: Any = ()) -> Any:  # type: ignore[override]
+        places = training.pick(bits, self.count) if len(bits) else jnp.arange(len(self.triplets.rows))
+        width = self.triplets.others.shape[1] * self.projections.shape[1]
+        risk = sum_rows(_hinges, (self, parameters), places, width=width, least=256)
+        size = parameters.sum() if self.location is None else safe_sqrt(jnp.sum(parameters**2, axis=0)).sum()
+        return (risk * self.count.astype(risk.dtype) / len(bits) if len(bits) else risk) + self.lam * size
 
-    def even_weights(self) -> np.ndarray:
-        """Equal weights that put the nearest impostor at about the margin."""
-        gaps = self.projections - self.projections[self.others[:, self.shares.shape[1]]]
-        return np.full(gaps.shape[1], 1 / (np.sum(gaps**2, axis=1).mean() or 1), gaps.dtype)
-
-    def loss(self, parameters: Any, bits: Any = ()) -> Any:
-        n, width = len(self.others), self.others.shape[1] * self.projections.shape[1]
-        rows = _training.pick(bits, n) if len(bits) else np.arange(n, dtype=np.int32)
-        return sum_rows(_cost, (self, parameters, 1 / len(rows)), rows, width=width, least=256)
+    def move(self, weights: Any, updates: Any, rate: Array) -> Any:
+        moved = super().move(weights, updates, rate * self.size)
+        return jax.nn.relu(moved) if self.location is None else moved * (jnp.sum(moved * weights, axis=0) > 0)
 
 
-def _cost(shared: tuple[Triplets, Array, float], counted: Array, rows: Array) -> Array:
-    """The rows' part of the objective, each with its `fraction` of the penalty."""
-    triplets, parameters, fraction = shared
-    weights, size = parameters, parameters.sum()
-    if triplets.location is not None:
-        weights = dot(triplets.location[rows], parameters) ** 2
-        size = safe_sqrt(jnp.sum(parameters**2, axis=0)).sum()
-    gaps = triplets.projections[rows, None] - triplets.projections[triplets.others[rows]]
-    near, far = jnp.split(dot(gaps**2, weights[..., None])[..., 0], [triplets.shares.shape[1]], axis=1)
-    hinges = jnp.sum(triplets.shares[rows] * jax.nn.relu(1 + near[:, :, None] - far[:, None]), axis=(1, 2))
-    return fraction * jnp.sum(counted * (hinges + triplets.lam * size))
+def _hinges(shared: tuple[TripletProblem, Array], counted: Array, places: Array) -> Array:
+    problem, weights = shared
+    chosen = jax.tree.map(lambda table: table[places], problem.triplets)
+    if problem.location is not None:
+        weights = dot(problem.location[chosen.rows], weights) ** 2
+    gaps = problem.projections[chosen.rows, None] - problem.projections[chosen.others]
+    violations = chosen.violations(dot(gaps**2, weights[..., None])[..., 0])
+    return jnp.sum(counted[:, None, None] * chosen.shares * jax.nn.relu(violations))
+
+
+@compiled()
+def total(problem: TripletProblem, parameters: Array) -> Array:
+    return problem.loss(parameters)

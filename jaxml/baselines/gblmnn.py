@@ -1,22 +1,32 @@
-"""Gradient-boosted LMNN (Kedem, Tyree, Weinberger, Sha and Lanckriet, NIPS 2012)."""
+"""Gradient-boosted LMNN."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._inputs import settings
 from jaxml._model.features import chain
-from jaxml._model.forest import Forest, Grower
-from jaxml._model.metric import embed
+from jaxml._model.forest import Forest
+from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import nonzero
+from jaxml._runtime.padding import pad_rows
+from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar
-from jaxml.baselines import _neighborhoods, lmnn
-from jaxml.baselines._large_margin import LargeMargin, target_neighbors
+from jaxml._runtime.tracing import to_host
+from jaxml._solvers.status import Status
+from jaxml._space import examples as _examples
+from jaxml._space.scaling import already_warned
+from jaxml.baselines import lmnn
+from jaxml.baselines._grower import Grower
+from jaxml.baselines._large_margin import row_loss, target_neighbors
+from jaxml.learn._row_loss import mean_over_rows
+from jaxml.typing import Features, Labels, Numbers, Rows
 
 __all__ = ["fit"]
 
@@ -24,14 +34,14 @@ _HALVINGS = 20
 _MAX_DEPTH = 12
 
 
-@compiled()
-def _value_and_slope(z: Array, row_loss: LargeMargin, codes: Array) -> tuple[Array, Array]:
-    return jax.value_and_grad(lambda z: _neighborhoods.mean_loss(row_loss, z, codes))(z)
+@compiled(effort="normal")
+def _value_and_slope(z: Array, loss: Any, codes: Array, weights: Array) -> tuple[Array, Array]:
+    return jax.value_and_grad(lambda z: mean_over_rows(loss, z, codes, weights))(z)
 
 
 def fit(
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
     key: Array,
     num_trees: int = 50,
@@ -43,56 +53,77 @@ def fit(
     max_steps: int = 5000,
     tol: float = 0.02,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
+    init: Metric | None = None,
+    callback: Callable[[Fit], bool | None] | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Start from LMNN's map and add `num_trees` trees, each fitted to the negative gradient of its loss.
 
-    `learning_rate` multiplies the gradient of the loss summed over rows, and is halved whenever a
-    tree would raise the loss. `max_steps` and `tol` are LMNN's. Fitting needs the `trees` extra; the
-    metric is plain arrays and does not.
+    Fitting needs the `trees` extra. The metric is plain arrays and does not.
 
-    >>> x = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
-    >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0), num_trees=3).history.shape
-    (3,)
+    Args:
+        depth: Of each tree, at most 12.
+        learning_rate: Multiplies the gradient of the loss summed over rows. It is halved whenever a tree would
+            raise the loss.
+        callback: Called with the fit so far after each tree. True stops. The other arguments are LMNN's.
+
+    Returns:
+        A `Fit` whose `history` has the objective after each tree.
+
+    Example:
+        >>> x = [[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]]
+        >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0), num_trees=3).history.shape
+        (3,)
+
+    References:
+        Kedem, Tyree, Weinberger, Sha and Lanckriet, Non-linear Metric Learning, NIPS 2012.
     """
     settings.not_traced("GB-LMNN", x, y, key)
     key, num_trees = settings.random_key(key), settings.count(num_trees, "num_trees")
     rate = float(settings.number(learning_rate, "learning_rate")[0])
     if settings.count(depth, "depth") > _MAX_DEPTH:
         raise ValueError(f"depth must be at most {_MAX_DEPTH}, since trees are stored complete; got {depth}.")
-    examples = _neighborhoods.check(x, y, standardize=standardize, features=features)
-    scaled = np.asarray(embed(examples.scaler, examples.x))
-    grower = Grower(scaled, depth, settings.host_generator(key))
-    start = lmnn.fit(
-        scaled,
-        examples.codes,
-        key=key,
-        rank=rank,
-        k=k,
-        push=push,
-        max_steps=max_steps,
-        tol=tol,
-        standardize=False,
-        progress=progress,
-    )
-    linear = np.asarray(start.metric.weights)
-    row_loss = LargeMargin(*target_neighbors(examples, k), scaled.dtype.type(push))
+    require_memory(num_trees * 2**depth * 64, f"Keeping {num_trees} trees", "Pass a smaller num_trees.")
+    shared: dict[str, Any] = {"standardize": standardize, "features": features, "sample_weight": sample_weight}
+    examples = _examples.check(x, y, **shared)
+    scaled, (_, codes, weights) = np.asarray(whole(embed(examples.scaler, examples.x))), examples.padded()
+    grower, n = Grower(scaled, depth, settings.host_generator(key), np.asarray(weights[: len(scaled)])), len(scaled)
+    with already_warned():
+        start = lmnn.fit(
+            x,
+            y,
+            key=key,
+            rank=rank,
+            k=k,
+            push=push,
+            max_steps=max_steps,
+            tol=tol,
+            init=init,
+            progress=progress,
+            **shared,
+        )
+    linear, trees, history = np.asarray(start.metric.weights), [], []
+    loss = row_loss(*target_neighbors(examples, k, len(weights)), np.asarray(push, scaled.dtype))
 
-    z, trees, history = scaled @ linear, [], []
-    value, slope = _value_and_slope(z, row_loss, examples.codes)
+    def at(z: np.ndarray) -> Any:
+        return to_host(_value_and_slope(pad_rows(z, len(weights)), loss, codes, weights))
+
+    def result(status: Any) -> Fit:
+        forest = Forest(linear, *map(np.stack, zip(*trees, strict=True)))  # type: ignore[arg-type]
+        model = chain(examples.scaler, forest), np.eye(z.shape[1], dtype=z.dtype), z[examples.frame.index]
+        return examples.frame.fit(*model, value, status, history=np.array(history))
+
+    value, slope = at(z := scaled @ linear)
     for _ in bar("GB-LMNN", progress, range(num_trees), unit=" trees"):
-        tree, change = grower.grow(-len(z) * np.asarray(slope))
-        for attempt in range(_HALVINGS):
-            step = rate / 2**attempt
-            reached = _value_and_slope(z + step * change, row_loss, examples.codes)
-            if reached[0] <= value:
+        tree, change = grower.grow(-float(examples.count) * slope[:n] / nonzero(np.asarray(weights))[:n, None])
+        for step in [*(rate / 2**attempt for attempt in range(_HALVINGS)), 0.0]:
+            if step and (reached := at(z + step * change))[0] <= value:
                 z, (value, slope), rate = z + step * change, reached, step
                 break
-        else:
-            step = 0.0
         trees.append(tree._replace(leaves=step * tree.leaves))
         history.append(value)
-    forest = jax.device_put(Forest(linear, *map(np.stack, zip(*trees, strict=True))))  # type: ignore[arg-type]
-    metric = examples.metric(chain(examples.scaler, forest), jnp.eye(z.shape[1], dtype=z.dtype))
-    return Fit(metric, value, start.converged, None, jax.device_put(np.array(history)))
+        if callback is not None and callback(so_far := result(Status.STOPPED)):
+            return so_far
+    return result(start._status)

@@ -1,25 +1,33 @@
-"""Kernel PCA (Schölkopf, Smola and Müller, Neural Computation 10, 1998), as a feature map."""
+"""Kernel PCA, as a feature map."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxml import kernels
 from jaxml._inputs import settings
-from jaxml._model.features import Standardize, chain
+from jaxml._model import kernel as _kernel
+from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._model.result import Fit
-from jaxml._runtime.blocks import on_every_device, sum_rows
+from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, nonzero, outer_gram
-from jaxml._space import anchors as _anchors
-from jaxml._space import coordinates as _coordinates
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import dot, eigh, nonzero, outer_gram, safe_sqrt
+from jaxml._runtime.padding import trim
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import namespace, to_host
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
+from jaxml._space.examples import Examples
+from jaxml.learn._starts import widened
+from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 __all__ = ["fit"]
 
+# With more rows than this, a linear kernel is decomposed by its columns if those are fewer.
+_LINEAR_GRAM_ROWS = 2048
 
 _Components = tuple[Any, Array, Array, Array]
 """The feature map, the matrix, the components' variances and the variance left out."""
@@ -27,92 +35,113 @@ _Components = tuple[Any, Array, Array, Array]
 
 def _leading(matrix: Array, rank: int, size: Array) -> tuple[Array, Array, Array]:
     """The top eigenvalues and vectors, with those lost in rounding set to 0, and the sum of the rest."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    values, vectors = values[::-1][:rank], vectors[:, ::-1][:, :rank]
-    # An eigenvector's sign is arbitrary and differs between backends.
-    signs = jnp.sign(jnp.take_along_axis(vectors, jnp.abs(vectors).argmax(axis=0)[None], axis=0))
+    values, vectors = (each[..., :rank] for each in eigh(matrix))
     real = values > jnp.finfo(values.dtype).eps * size
-    return values * real, vectors * signs * real, jnp.maximum(jnp.trace(matrix) - values.sum(), 0)
+    return values * real, vectors * real, jnp.maximum(jnp.trace(matrix) - values.sum(), 0)
 
 
-@compiled("rank")
-def _exact(kernel: Any, scaler: Any, x: Array, rank: int) -> _Components:
-    columns = _anchors.columns_at(kernel, scaler, x)
-    gram = columns(columns.anchors)
-    means = gram.mean(axis=0)
-    values, vectors, rest = _leading(gram - means - means[:, None] + means.mean(), rank, jnp.trace(gram))
-    weights = (vectors - vectors.mean(axis=0)) / jnp.sqrt(nonzero(values))
-    return chain(scaler, columns, Standardize(means, jnp.ones_like(means))), weights, values / len(x), rest / len(x)
+@compiled(("rank",))
+def _of_gram(kernel: Any, scaler: Any, x: Array, weights: Array, rank: int) -> Any:
+    rows, shares, root = scaler(x), weights / weights.sum(), safe_sqrt(weights / weights.sum())[:, None]
+    gram = _kernel.gram(kernel, rows, rows)
+    means = dot(shares, gram)
+    centred = root * (gram - means - means[:, None] + dot(shares, means)) * root.T
+    variances, vectors, rest = _leading(centred, rank, dot(shares, jnp.diagonal(gram)))
+    vectors = root * vectors / jnp.sqrt(nonzero(variances))
+    return (rows, means, vectors - shares[:, None] * vectors.sum(axis=0)), variances, rest
 
 
-def _scatter(shared: tuple[Basis, Array], counted: Array, x: Array) -> Array:
-    basis, origin = shared
-    return outer_gram((basis.transposed(x) - origin[:, None]) * counted)
-
-
-def _summed_columns(basis: Basis, counted: Array, x: Array) -> Array:
-    return (basis.features(x) * counted[:, None]).sum(axis=0)
-
-
-def _anchored(basis: Basis, x: Any, rank: int) -> _Components:
-    assert basis.whitener is not None
-    means = sum_rows(_summed_columns, basis, x, width=basis.width(x), least=1024) / len(x)
-    origin = dot(basis.whitener, means)
-    covariance = sum_rows(_scatter, (basis, origin), x, width=basis.width(x), least=1024) / len(x)
-    variances, axes, rest = _leading(covariance, rank, jnp.trace(covariance))
+def _exact(examples: Examples, rank: int) -> _Components:
+    (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
+    by_row, variances, rest = _of_gram(examples.kernel, examples.scaler, x, weights, rank)
+    (rows, means, vectors), ones = trim(by_row, n), np.ones(n, x.dtype)
     return (
-        chain(basis.scaler, basis.columns, Standardize(means, jnp.ones_like(means))),
-        basis.weights(axes),
+        chain(examples.scaler, KernelColumns(examples.kernel, rows, ones[0]), Standardize(means, ones)),
+        vectors,
         variances,
         rest,
-    )
+    )  # type: ignore[arg-type]
+
+
+def _summed_columns(basis: Basis, counted: Array, x: Array, weights: Any) -> Array:
+    return dot(counted_weights(counted, weights, x.dtype), basis.features(x))
+
+
+def _scatter(shared: tuple[Basis, Array], counted: Array, x: Array, weights: Any) -> Array:
+    basis, means = shared
+    origin = means if basis.whitener is None else dot(basis.whitener, means)
+    return outer_gram((basis.transposed(x) - origin[:, None]) * safe_sqrt(counted_weights(counted, weights, x.dtype)))
+
+
+@compiled(("rank",))
+def _of_covariance(basis: Basis, covariance: Array, rank: int) -> tuple[Array, Array, Array]:
+    variances, axes, rest = _leading(covariance, rank, jnp.trace(covariance))
+    return basis.weights(axes), variances, rest
+
+
+def _in_basis(examples: Examples, basis: Basis, rank: int) -> _Components:
+    def mean(function: Any, shared: Any) -> Any:
+        total = to_host(
+            sum_rows(function, shared, examples.x, examples.weights, width=basis.width(examples.x), least=1024)
+        )
+        return total / namespace(examples.count).asarray(examples.count, total.dtype)
+
+    means = mean(_summed_columns, basis)
+    centring = Standardize(means, np.ones(means.shape, means.dtype))  # type: ignore[arg-type]
+    return chain(basis.scaler, basis.columns, centring), *_of_covariance(basis, mean(_scatter, (basis, means)), rank)
 
 
 def fit(
-    x: Any,
-    y: Any = None,
+    x: Rows,
+    y: Labels | None = None,
     *,
     key: Array | None = None,
-    kernel: Callable[..., Array] | None = kernels.rbf,
+    kernel: Kernel | None = kernels.rbf,
     rank: int | None = None,
     whiten: bool = False,
-    anchors: Any = None,
+    anchors: Anchors | None = None,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
     num_classes: int | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Project on the `rank` directions of most variance in the kernel's space.
 
-    The metric can be any learner's `features=`. `y` only sets its threshold, and `objective` is the
-    variance left out. The default `rank` is Perrot and Habrard's: 4d for d < 5 columns, 3d up to 100,
-    then d, and at most the number of rows or anchors. `whiten` gives each component variance 1.
+    The metric can be any learner's `features=`. `learn.space` describes the arguments that all learners share.
 
-    >>> fit(jnp.arange(20.0).reshape(10, 2), rank=3).metric(jnp.zeros((5, 2))).shape
-    (5, 3)
+    Args:
+        y: It only sets the metric's threshold.
+        kernel: None is ordinary PCA.
+        rank: By default Perrot and Habrard's: 4d for d < 5 columns, 3d up to 100, then d. It is at most the
+            number of rows or anchors.
+        whiten: Give each component variance 1.
+
+    Returns:
+        A `Fit` whose `objective` is the variance left out.
+
+    Example:
+        >>> fit(jnp.arange(20.0).reshape(10, 2), rank=3).metric(jnp.zeros((5, 2))).shape
+        (5, 3)
+
+    References:
+        Schölkopf, Smola and Müller, Nonlinear Component Analysis as a Kernel Eigenvalue Problem, 1998.
     """
+    linear = kernel in (None, kernels.linear) and anchors is None
+    by_columns = linear and len(shape := np.shape(x)) > 1 and shape[0] > max(_LINEAR_GRAM_ROWS, np.prod(shape[1:]))
     examples = _examples.check(
-        x,
-        y,
-        kernel=kernel or kernels.linear,
-        standardize=standardize,
-        features=features,
-        num_classes=num_classes,
-        labelled=y is not None,
-    )
-    d = examples.x.shape[1]
-    rank = (4 * d if d < 5 else 3 * d if d <= 100 else d) if rank is None else settings.count(rank, "rank")
-    _anchors.require_room(examples, anchors)
-    examples = examples.with_width(sampled=anchors is not None)
-    columns = _anchors.choose(examples, anchors, key, _anchors.NOMINAL_LAM, progress)
-    if columns is None:
-        feature_map, weights, variances, rest = _exact(
-            examples.kernel, examples.scaler, on_every_device(examples.x), rank
-        )
-    else:
-        feature_map, weights, variances, rest = _anchored(
-            _coordinates.anchored_basis(examples.scaler, columns), examples.x, rank
-        )
-    weights = weights / jnp.sqrt(nonzero(variances)) if whiten else weights
-    finite = settings.require(jnp.isfinite(rest), "kernel gives a Gram matrix that is not finite.")
-    return Fit(examples.metric(feature_map, weights), rest, jnp.asarray(finite & examples.valid), None, None)
+        x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key, standardize=standardize,
+        features=features, sample_weight=sample_weight, num_classes=num_classes, progress=progress, labelled=y is not None,
+    )  # fmt: skip
+    (n, d), basis = examples.x.shape, examples.basis
+    wanted = (4 * d if d < 5 else 3 * d if d <= 100 else d) if rank is None else settings.count(rank, "rank")
+    columns = min(wanted, n if basis is None or basis.whitener is None else len(basis.whitener))
+    if rank is not None and rank > (most := min(columns, d if linear else n)):
+        warn(f"rank is {rank}, but the space has only {most} dimensions.")
+    if by_columns:
+        require_memory(24 * d * d, f"PCA on {d} columns", "Pass kernel=kernels.linear with anchors=.")
+    found = _exact(examples, columns) if basis is None else _in_basis(examples, basis, columns)
+    feature_map, weights, variances, rest = to_host(found)
+    weights = widened(weights / nonzero(variances) ** 0.5 if whiten else weights, columns)
+    finite = settings.require(namespace(rest).isfinite(rest), "kernel gives a Gram matrix that is not finite.")
+    return examples.fit(feature_map, weights, rest, valid=finite)

@@ -1,58 +1,86 @@
-"""Large-margin nearest neighbours (Weinberger and Saul, JMLR 10, 2009)."""
+"""Large-margin nearest neighbours."""
 
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from jaxml._inputs import settings
-from jaxml._model.result import Fit
-from jaxml._runtime.blocks import sample_index
+from jaxml import learn
+from jaxml._inputs import arrays, settings
+from jaxml._model.kernel import PRECOMPUTED, is_named
+from jaxml._model.metric import Metric
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import nonzero
-from jaxml._space.coordinates import Coordinates
-from jaxml.baselines import _neighborhoods
-from jaxml.baselines._large_margin import LargeMargin, target_neighbors
+from jaxml._runtime.placement import take_rows
+from jaxml._solvers import optimizers
+from jaxml._space import examples as _examples
+from jaxml.baselines._large_margin import row_loss, target_neighbors
+from jaxml.learn import _space, _starts
+from jaxml.learn._row_loss import on_embeddings, with_same_pairs
+from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 __all__ = ["fit", "objective"]
 
-_RATE = 0.1
 _MOST_VARIANCE = 16.0
 
 
-@compiled()
-def _at_working_scale(coordinates: Coordinates, operator: Array, row_loss: LargeMargin) -> Array:
+@compiled(portable=True)
+def _at_working_scale(operator: Array, z: Array, nearest: Array, exist: Array) -> Array:
     """Put target neighbours near the margin, unless that spreads the rest far beyond it.
 
     From a much smaller start, descent distorts the metric as it grows and stalls short of the optimum.
     """
-    rows = sample_index(len(row_loss.targets), 1024)
-    z, nearest = (coordinates.embed(operator, index) for index in (rows, row_loss.targets[rows, 0]))
-    pull = jnp.mean(row_loss.exist[rows, 0] * jnp.sum((z - nearest) ** 2, axis=1))
-    return operator / jnp.sqrt(nonzero(jnp.maximum(pull, z.var(axis=0).sum() / _MOST_VARIANCE)))
+    pull = (exist * ((z - nearest) ** 2).sum(axis=1)).mean()
+    return operator / nonzero(pull.clip(min=z.var(axis=0).sum() / _MOST_VARIANCE)) ** 0.5
 
 
-def objective(z: Array, y: Array, neighbors: Array, push: float = 0.5) -> Array:
+class _LargeMargin(learn.RowLoss):
+    name, optimizer = "LMNN", optimizers.UNIT_ADAM
+
+    def __init__(self, targets: Array, exist: Array, push: Any) -> None:
+        self.function, self.nearest = row_loss(targets, exist, push), (targets[:, 0], exist[:, 0])
+
+    def batch_size(self, space: learn.Space) -> int:
+        # A few rows with many impostors carry the gradient, and larger sets have more extreme ones.
+        return min(max(len(space._weights) // 24, 128), 1024)
+
+    def start(self, space: learn.Space, rank: int, key: Array | None) -> Any:
+        operator, rows = _starts.principal(space, rank), space._sample(1024)
+        nearest, exist = take_rows(self.nearest, rows)
+        return _at_working_scale(
+            operator, *(space._coordinates.embed(operator, each) for each in (rows, nearest)), exist
+        )
+
+
+def objective(z: Array, y: Labels, neighbors: Array, push: float = 0.5) -> Array:
     """The mean over rows i of Σⱼ (1 - push) d²(i, j) + push Σₗ [1 + d²(i, j) - d²(i, l)]₊.
 
-    j runs over `neighbors[i]`, where -1 stands for none, and l over the rows of other classes.
+    Args:
+        z: The embeddings.
+        y: Their labels. l runs over the rows of other classes.
+        neighbors: j runs over `neighbors[i]`, where -1 stands for none.
+        push: The weight of the second term.
 
-    >>> objective(jnp.array([[0.0], [1.0], [9.0]]), jnp.array([0, 0, 1]), jnp.array([[1], [0], [-1]])).item()
-    0.333...
+    Returns:
+        The mean.
+
+    Example:
+        >>> objective([[0.0], [1.0], [9.0]], [0, 0, 1], [[1], [0], [-1]]).item()
+        0.333...
     """
-    neighbors = jnp.asarray(neighbors)
-    return _neighborhoods.mean_loss(LargeMargin(neighbors, neighbors >= 0, push), jnp.asarray(z), jnp.asarray(y))
+    neighbors = arrays.numbers(neighbors, "neighbors")
+    return on_embeddings(row_loss(neighbors, neighbors >= 0, push), z, y)
 
 
 def fit(
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
     key: Array,
-    kernel: Callable[..., Array] | None = None,
-    anchors: Any = None,
+    kernel: Kernel | None = None,
+    anchors: Anchors | None = None,
     rank: int | None = None,
     k: int = 3,
     push: float = 0.5,
@@ -61,29 +89,47 @@ def fit(
     max_steps: int = 5000,
     tol: float = 0.02,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
     num_classes: int | None = None,
+    init: Metric | None = None,
+    callback: Callable[[learn.DescentFit], bool | None] | None = None,
     progress: bool | None = None,
-) -> Fit:
+) -> learn.DescentFit:
     """Pull each row's `k` nearest classmates in, and push other classes a margin beyond them.
 
-    A step compares `batch_size` rows, by default 128 to 1024, with all the others, so memory is linear in n.
-    `rank` is by default 128, or the feature space's dimension if that is less.
+    It minimises `objective`. `learn.space` and `learn.minimize` describe the arguments that all learners share.
 
-    >>> import jax
-    >>> x = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
-    >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0)).metric.same(x[0], x).tolist()
-    [True, True, False, False]
+    Args:
+        rank: By default 128, or the feature space's dimension if that is less.
+        k: The target neighbours of a row, which are fixed in the scaled input space.
+        push: The weight of the impostors' term, between 0 and 1.
+        batch_size: The rows that a step compares with all the others: by default 128 to 1024.
+        sample_weight: Weighs a row's own terms, and its part as an impostor.
+
+    Returns:
+        A `DescentFit`.
+
+    Example:
+        >>> import jax
+        >>> x = [[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]]
+        >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0)).metric.same(x[0], x).tolist()
+        [True, True, False, False]
+
+    References:
+        Weinberger and Saul, Distance Metric Learning for Large Margin Nearest Neighbor Classification, JMLR 10, 2009.
     """
     key, k, push = settings.random_key(key), settings.count(k, "k"), settings.share(push, "push")
-    examples = _neighborhoods.check(
-        x, y, kernel=kernel, standardize=standardize, features=features, num_classes=num_classes
+    examples = _examples.check(
+        x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
+        sample_weight=sample_weight, num_classes=num_classes, progress=progress,
+    )  # fmt: skip
+    space = with_same_pairs(_space.of(examples))
+    # A precomputed kernel has no input space but its own.
+    neighbors = target_neighbors(
+        examples, k, len(space._weights), space if is_named(examples.kernel, PRECOMPUTED) else None
     )
-    # A few rows with many impostors carry the gradient, and larger sets have more extreme ones.
-    default_size = min(max(len(examples.x) // 24, 128), 1024)
-    plan, draws = _neighborhoods.plan_for(len(examples.x), optimizer, batch_size, max_steps, tol, default_size)
-    coordinates, operator = _neighborhoods.space_for(examples, anchors, rank, key, progress)
-    row_loss = LargeMargin(*target_neighbors(examples, k), examples.x.dtype.type(push))
-    operator = _at_working_scale(coordinates, operator, row_loss)
-    problem = _neighborhoods.Neighborhoods(coordinates, examples.codes, row_loss, draws)
-    return _neighborhoods.descend(examples, problem, operator, plan, _RATE, name="LMNN", key=key, progress=progress)
+    return learn.minimize(
+        _LargeMargin(*neighbors, np.asarray(push, examples.x.dtype)), space, key=key, rank=rank, init=init,
+        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
+    )  # fmt: skip

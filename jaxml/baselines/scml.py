@@ -1,124 +1,163 @@
-"""Sparse compositional metric learning (Shi, Bellet and Sha, AAAI 2014), global and local."""
+"""Sparse compositional metric learning, global and local."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 import optax
 from jax import Array
 
 from jaxml._inputs import settings
+from jaxml._model.features import chain
 from jaxml._model.local_metric import LocalMetric
-from jaxml._model.metric import embed
+from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
-from jaxml._runtime.blocks import to_device
-from jaxml._runtime.limits import require_memory
-from jaxml._solvers import training as _training
+from jaxml._runtime.tracing import to_device
+from jaxml._space import examples as _examples
+from jaxml._space import tuples
 from jaxml._space.examples import Examples
-from jaxml.baselines import _neighborhoods, kpca
-from jaxml.baselines._bases import local_discriminants
+from jaxml._space.scaling import already_warned
+from jaxml.baselines import _bases, _composition, kpca
+from jaxml.baselines._composition import Composition, SCMLFit
 from jaxml.baselines._triplets import Triplets
+from jaxml.learn import _space
+from jaxml.learn._row_loss import with_same_pairs
+from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
-__all__ = ["fit", "fit_local"]
+__all__ = ["LocalMetric", "SCMLFit", "fit", "fit_local", "fit_triplets"]
 
-_GLOBAL_RATE = 0.5
-_ROWS_A_BATCH = 128
-_LOCAL_RATE = 0.02
 _LOCATION_RANK = 40
 _LOCATION_ANCHORS = 512
+_SPACE = ("kernel", "anchors", "key", "standardize", "features", "sample_weight", "progress")
+_SOLVER = ("optimizer", "batch_size", "max_steps", "tol", "progress")
 
 
-class _Global(NamedTuple):
-    examples: Examples
-    bases: np.ndarray
-    triplets: Triplets
-    plan: _training.Schedule
-    descent: _training.Descent
+def _compose(examples: Examples, given: dict[str, Any], listed: Triplets | None = None) -> Composition:
+    """`given` is the arguments of the public function."""
+    settings.not_traced("SCML", examples.x, examples.codes, examples.weights, given["key"], given["lam"])
+    key, num_bases = settings.random_key(given["key"]), settings.count(given["num_bases"], "num_bases")
+    lam, space = settings.number(given["lam"], "lam", examples.x.dtype, zero_ok=True)[0], _space.of(examples)
+    _composition.require_room(space, num_bases)
+    x, random = np.asarray(space.coordinates()), settings.host_generator(key)
+    if listed is None:
+        counts = settings.count(given["k"], "k"), settings.count(given["impostors"], "impostors")
+        codes, weights = np.asarray(with_same_pairs(space).codes), np.asarray(space.weights)
+        listed = Triplets.of_classes(x, codes, weights, *counts)
+        bases = _bases.local_discriminants(x[weights > 0], codes[weights > 0], num_bases, random)
+    else:
+        bases = _bases.from_triplets(*(x[listed.rows] - x[other] for other in listed.others.T), num_bases, random)
+    return Composition(space, x, bases.astype(x.dtype), listed, key, lam, *(given[name] for name in _SOLVER))
 
 
-def _fit_global(
-    x: Any,
-    y: Any,
-    key: Array,
-    lam: float,
-    num_bases: int,
-    k: int,
-    impostors: int,
-    descent: tuple[Any, int | None, int, float],
-    progress: bool | None,
-    **shared: Any,
-) -> _Global:
-    settings.not_traced("SCML", x, y, key)
-    key, num_bases = settings.random_key(key), settings.count(num_bases, "num_bases")
-    k, impostors = settings.count(k, "k"), settings.count(impostors, "impostors")
-    examples = _neighborhoods.check(x, y, **shared)
-    n, dtype = len(examples.x), examples.x.dtype
-    ridge = settings.number(lam, "lam", dtype, zero_ok=True)[0]
-    plan, draws = _neighborhoods.plan_for(n, *descent, default_size=_ROWS_A_BATCH)
-    require_memory(
-        3 * n * num_bases * dtype.itemsize, f"SCML on {n} rows and {num_bases} bases", "Pass a smaller num_bases."
-    )
-    scaled = np.asarray(embed(examples.scaler, examples.x))
-    bases = local_discriminants(scaled, np.asarray(examples.codes), num_bases, settings.host_generator(key))
-    bases = bases.astype(dtype)
-    triplets = Triplets.of(scaled, examples.codes, bases, k, impostors, ridge, draws)
-    even, triplets = triplets.even_weights(), to_device(triplets)
-    found = _training.minimize(
-        triplets, even, plan, name="SCML", key=key, progress=progress, rate=_GLOBAL_RATE * even[0], project=jax.nn.relu
-    )
-    return _Global(examples, bases, triplets, plan, found)
+def _global(composition: Composition, init: Metric | None, callback: Any) -> SCMLFit:
+    watch = callback and (lambda so_far: callback(composition.result(so_far)))
+    return composition.result(composition.global_weights(init, watch))
 
 
 def fit(
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
     key: Array,
     lam: float = 1e-4,
     num_bases: int = 400,
     k: int = 3,
     impostors: int = 10,
+    kernel: Kernel | None = None,
+    anchors: Anchors | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     max_steps: int = 5000,
     tol: float = 0.01,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
+    init: Metric | None = None,
+    callback: Callable[[SCMLFit], bool | None] | None = None,
     progress: bool | None = None,
-) -> Fit:
-    """Learn M = Σ wᵢ bᵢ bᵢᵀ with w ≥ 0, over `num_bases` local Fisher discriminants bᵢ.
+) -> SCMLFit:
+    """Learn M = Σ wᵢ bᵢ bᵢᵀ with w ≥ 0, over local Fisher discriminants bᵢ.
 
-    It minimises the mean triplet hinge plus `lam` ‖w‖₁. Each row makes triplets with its `k` nearest
-    classmates and its `impostors` nearest rows of other classes. Bases of weight 0 are dropped.
+    It minimises the mean of [1 + d²(row, classmate) - d²(row, impostor)]₊, plus `lam` ‖w‖₁.
+    `learn.space` and `learn.minimize` describe the arguments that all learners share.
 
-    >>> x = np.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
-    >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0)).metric.same(x[0], x).tolist()
-    [True, True, False, False]
+    Args:
+        lam: The weight of the penalty. More keeps fewer bases.
+        num_bases: The bases to choose from.
+        k: Each row makes triplets with so many nearest classmates,
+        impostors: and so many nearest rows of other classes.
+        tol: By default, proximal Newton steps run until the objective is within this share of the optimum.
+            With `optimizer`, `batch_size` or `tol=0` it descends in batches instead, which keeps more bases.
+
+    Returns:
+        An `SCMLFit`, whose embedding is no wider than the input.
+
+    Example:
+        >>> import jax
+        >>> x = np.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
+        >>> fit(x, [0, 0, 1, 1], key=jax.random.key(0)).metric.same(x[0], x).tolist()
+        [True, True, False, False]
+
+    References:
+        Shi, Bellet and Sha, Sparse Compositional Metric Learning, AAAI 2014.
     """
-    examples, bases, triplets, _, descent = _fit_global(
-        x,
-        y,
-        key,
-        lam,
-        num_bases,
-        k,
-        impostors,
-        (optimizer, batch_size, max_steps, tol),
-        progress,
-        standardize=standardize,
-        features=features,
-    )
-    weights = np.asarray(descent.weights)
-    used = np.flatnonzero(weights) if weights.any() else [0]
-    metric = examples.metric(examples.scaler, jax.device_put(bases[:, used] * np.sqrt(weights[used])))
-    return Fit(metric, triplets.loss(weights), descent.converged, triplets.lam, descent.history)
+    given = dict(locals())
+    return _global(_compose(_examples.check(x, y, **{name: given[name] for name in _SPACE}), given), init, callback)
+
+
+def fit_triplets(
+    anchor: Rows,
+    positive: Rows,
+    negative: Rows,
+    *,
+    key: Array,
+    lam: float = 1e-4,
+    num_bases: int = 400,
+    kernel: Kernel | None = None,
+    anchors: Anchors | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    max_steps: int = 5000,
+    tol: float = 0.01,
+    standardize: bool | str = "auto",
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
+    init: Metric | None = None,
+    callback: Callable[[SCMLFit], bool | None] | None = None,
+    progress: bool | None = None,
+) -> SCMLFit:
+    """Like `fit`, from listed triplets. The bases are directions that satisfy small random sets of them.
+
+    Args:
+        anchor: Each triplet's first row.
+        positive: The row that it should be nearer to,
+        negative: than to this one.
+        sample_weight: One weight a triplet.
+
+    Returns:
+        An `SCMLFit`.
+
+    Example:
+        >>> import jax
+        >>> rows = [[0.0, 0.0]], [[0.1, 5.0]], [[1.0, 0.1]]
+        >>> metric = fit_triplets(*rows, key=jax.random.key(0)).metric
+        >>> (metric.distance(rows[0], rows[1]) < metric.distance(rows[0], rows[2])).tolist()
+        [True]
+
+    References:
+        Shi, Bellet and Sha, Sparse Compositional Metric Learning, AAAI 2014.
+    """
+    given = dict(locals())
+    named = {"anchor": anchor, "positive": positive, "negative": negative}
+    found = tuples.check(named, **{name: given[name] for name in _SPACE})
+    listed = Triplets(found.members[0], np.column_stack(found.members[1:]), found.weights[:, None, None])
+    return _global(_compose(found.examples, given, listed), init, callback)
 
 
 def fit_local(
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
     key: Array,
     lam: float = 1e-4,
@@ -130,56 +169,40 @@ def fit_local(
     max_steps: int = 5000,
     tol: float = 0.01,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
+    callback: Callable[[Fit], bool | None] | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Like `fit`, with weights wᵢ(x) = (⟨aᵢ, z(x)⟩ + cᵢ)² that vary over a kernel PCA embedding z.
 
-    It starts from the global solution, and penalises each basis by the norm of (aᵢ, cᵢ). The result's
-    `metric` is a dissimilarity: it has `distance`, `pairwise` and `weights`, and no embedding.
+    It starts from the bases that the global solution keeps, and penalises each by the norm of (aᵢ, cᵢ).
 
-    >>> from jaxml import evaluate
-    >>> x, y = np.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]]), [0, 0, 1, 1]
-    >>> evaluate.knn_accuracy(x, y, dissimilarity=fit_local(x, y, key=jax.random.key(0)).metric.pairwise)
-    1.0
+    Args:
+        lam: The weight of the penalty, in both stages. The other arguments are those of `fit` too.
+
+    Returns:
+        A `Fit` whose `metric` is a `LocalMetric`: a dissimilarity with no embedding.
+
+    Example:
+        >>> import jax
+        >>> from jaxml import evaluate
+        >>> x, y = np.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]]), [0, 0, 1, 1]
+        >>> evaluate.knn_accuracy(x, y, dissimilarity=fit_local(x, y, key=jax.random.key(0)).metric.pairwise)
+        1.0
+
+    References:
+        Shi, Bellet and Sha, Sparse Compositional Metric Learning, AAAI 2014.
     """
-    examples, bases, triplets, plan, first = _fit_global(
-        x,
-        y,
-        key,
-        lam,
-        num_bases,
-        k,
-        impostors,
-        (optimizer, batch_size, max_steps, tol),
-        progress,
-        standardize=standardize,
-        features=features,
-    )
-    inner = kpca.fit(
-        examples.x, key=key, rank=_LOCATION_RANK, anchors=_LOCATION_ANCHORS, standardize=examples.standardize
-    ).metric
-    z, roots = np.asarray(inner(examples.x)), np.sqrt(first.weights)
-    # At unit length, slopes and intercepts move the weights alike.
-    unit = 1 / (np.sqrt(np.sum(z**2, axis=1).mean()) or z.dtype.type(1))
-    triplets = dataclasses.replace(
-        triplets, location=jax.device_put(np.pad(z * unit, ((0, 0), (0, 1)), constant_values=1))
-    )
-    parameters = np.pad(roots[None], ((z.shape[1], 0), (0, 0)))
-    rate = _LOCAL_RATE * np.sqrt(np.mean(roots**2))
-    descent = _training.minimize(
-        triplets,
-        parameters,
-        plan,
-        name="SCML",
-        key=settings.random_key(key),
-        progress=progress,
-        rate=rate,
-        baseline=1.0,
-    )
-    learned = np.asarray(descent.weights)
-    used = np.flatnonzero(learned.any(axis=0)) if learned.any() else [0]
-    projection = examples.metric(examples.scaler, jax.device_put(bases[:, used]), 1.0)
-    location = examples.metric(inner.features, inner.weights * unit, 1.0)
-    metric = LocalMetric(projection, location, *jax.device_put((learned[:-1, used], learned[-1, used])))
-    return Fit(metric, triplets.loss(learned), descent.converged, triplets.lam, descent.history)  # type: ignore[arg-type]
+    given = dict(locals())
+    examples = _examples.check(x, y, **{name: given.get(name) for name in _SPACE})
+    composition = _compose(examples, given)
+    # On the space's own coordinates, which are checked and scaled already.
+    rank, weights = min(_LOCATION_RANK, len(composition.x)), examples.weights
+    with already_warned():
+        inner = kpca.fit(
+            composition.x, key=key, rank=rank, anchors=_LOCATION_ANCHORS, standardize=False, sample_weight=weights
+        )
+    features = to_device(chain(examples.front, examples.scaler, inner.metric.features))
+    location = dataclasses.replace(inner.metric, features=features, input_shape=examples.raw.shape[1:])
+    return composition.local(location, np.asarray(inner.metric(composition.x)), callback)

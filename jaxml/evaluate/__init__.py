@@ -1,10 +1,12 @@
 """Scores for any embedding. All work in blocks, with no n × n array."""
 
 from jaxml.evaluate._knn import knn_accuracy, knn_predict, knn_search, one_shot_error
-from jaxml.evaluate._retrieval import retrieval_scores
-from jaxml.evaluate._verification import calibrate_threshold, equal_error_rate, pair_auc, pair_risk, roc_curve
+from jaxml.evaluate._retrieval import Retrieval, retrieval_scores
+from jaxml.evaluate._verification import RocCurve, calibrate_threshold, equal_error_rate, pair_auc, pair_risk, roc_curve
 
 __all__ = [
+    "Retrieval",
+    "RocCurve",
     "calibrate_threshold",
     "equal_error_rate",
     "knn_accuracy",

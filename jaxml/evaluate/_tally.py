@@ -2,14 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxml import distances
-from jaxml._runtime.compilation import compiled, under_transform
+from jaxml._runtime.blocks import map_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, typical_row
+from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.progress import bar
+from jaxml._runtime.tracing import to_device, under_transform
 
 # Up to this many rows, every distinct distance is its own level.
 _EXACT_ROWS = 2048
@@ -31,20 +34,14 @@ def of_listed(values: np.ndarray, same: np.ndarray) -> Tally:
     return Tally(levels, *(np.bincount(place[kind], minlength=len(levels)) for kind in (same, ~same)))
 
 
-@compiled()
-def _squared_differences(a: Array, b: Array) -> Array:
-    return jnp.sum((a[:, None] - b) ** 2, axis=-1)
+def _squared_differences(gallery: Array, rows: Array) -> Array:
+    return jnp.sum((rows[:, None] - gallery) ** 2, axis=-1)
 
 
 def _of_few(z: Any, codes: np.ndarray) -> Tally:
-    squares, same, size = [], [], min(len(z), 256)
-    z = np.asarray(z)
-    for start in range(0, len(z), size):
-        rows = np.minimum(np.arange(start, start + size), len(z) - 1)
-        later = np.arange(len(z)) > rows[:, None]
-        squares.append(np.asarray(_squared_differences(z[rows], z))[later])
-        same.append((codes[rows, None] == codes)[later])
-    tally = of_listed(np.concatenate(squares), np.concatenate(same))
+    z, later = np.asarray(z), ~np.tri(len(z), dtype=bool)
+    squares = map_rows(_squared_differences, pad_rows(z, size_for(z)), z, width=z.size, least=256)[:, : len(z)]
+    tally = of_listed(squares[later], (codes[:, None] == codes)[later])
     return tally._replace(levels=np.sqrt(tally.levels))
 
 
@@ -54,13 +51,15 @@ def _bits(x: Array) -> Array:
 
 @compiled()
 def _frame(z: Array) -> tuple[Array, Array]:
-    """The origin and the lowest bin. A central row as origin, unlike a mean, keeps integers and their ties exact."""
-    radii = jnp.sum((z - z.mean(axis=0)) ** 2, axis=1)
-    return z[jnp.argmin(radii)], jnp.maximum(_bits(4.1 * radii.max()) - _BINS + 1, 0)
+    """The origin and the lowest bin. Unlike a mean, this origin keeps integers and their ties exact."""
+    radii = jnp.sum((z - typical_row(z)) ** 2, axis=1)
+    # Wild rows share the top bin, rather than take the bins from all the rest.
+    usual = jnp.exp(jnp.log(radii).mean(where=(radii > 0) & (radii < jnp.inf)))
+    return typical_row(z), jnp.maximum(_bits(4.1 * jnp.fmin(radii.max(), 2.0**32 * usual)) - _BINS + 1, 0)
 
 
-@compiled()
-def _count_strip(z: Array, codes: Array, frame: tuple[Array, Array], strip: Array) -> Array:
+@compiled(any_order=True)
+def _count_strip(z: Array, codes: Array, n: Array, frame: tuple[Array, Array], strip: Array) -> Array:
     """A histogram of the pairs from one tile of rows to all later rows."""
     size, (origin, lowest) = min(_TILE, len(z)), frame
 
@@ -74,11 +73,13 @@ def _count_strip(z: Array, codes: Array, frame: tuple[Array, Array], strip: Arra
     def add(index: Array, counts: Array) -> Array:
         b, b_codes, b_rows, b_fresh = tile(index)
         left, right = a - origin, b - origin
-        products = jnp.matmul(2 * left, right.T, precision="highest")
+        products = dot(2 * left, right.T)
         squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - products
         squares = distances.squared_euclidean(a, b) if z.shape[1] <= 4 else squares
-        bins = 2 * jnp.clip(_bits(squares) - lowest, 0, _BINS - 1) + (a_codes[:, None] != b_codes)
-        counted = (a_rows[:, None] < b_rows) & a_fresh[:, None] & b_fresh
+        bins = 2 * jnp.clip(_bits(jnp.where(jnp.isnan(squares), jnp.inf, squares)) - lowest, 0, _BINS - 1) + (
+            a_codes[:, None] != b_codes
+        )
+        counted = (a_rows[:, None] < b_rows) & a_fresh[:, None] & b_fresh & (b_rows < n)
         return counts.at[jnp.where(counted, bins, 2 * _BINS).ravel()].add(1, mode="promise_in_bounds")
 
     counts = lax.fori_loop(strip, -(-len(z) // size), add, jnp.zeros(2 * _BINS + 1, jnp.uint32))
@@ -87,21 +88,21 @@ def _count_strip(z: Array, codes: Array, frame: tuple[Array, Array], strip: Arra
 
 def of_labelled(z: Any, codes: Any, progress: bool | None) -> Tally:
     """Every unordered pair of rows. Under a transformation, only the counts are filled in."""
-    strips = -(-len(z) // _TILE)
+    n, strips = len(z), -(-len(z) // _TILE)
     if under_transform(z, codes):
         z = lax.stop_gradient(z)
         frame = _frame(z)
 
         def add(strip: Array, total: Array) -> Array:
-            return total + _count_strip(z, codes, frame, strip)
+            return total + _count_strip(z, codes, n, frame, strip)
 
         return Tally(None, *lax.fori_loop(0, strips, add, jnp.zeros((_BINS, 2), jnp.float32)).T)
     if len(z) <= _EXACT_ROWS:
-        return _of_few(z, codes)
-    z, codes = jax.device_put((z, codes))
+        return _of_few(z, np.asarray(codes))
+    z, codes = to_device(pad_rows((z, codes), size_for(z)))
     frame, counts = _frame(z), np.zeros((_BINS, 2), np.int64)
     for strip in bar("pairs", progress, range(strips)):
-        counts += np.asarray(_count_strip(z, codes, frame, strip))
+        counts += np.asarray(_count_strip(z, codes, n, frame, strip))
     used = np.flatnonzero(counts.any(axis=1))
     edges = ((used + int(frame[1])).astype(np.int32) << _DROPPED_BITS).view(np.float32)
     return Tally(np.sqrt(np.where(used == 0, 0, edges)), *counts[used].T)

@@ -4,6 +4,20 @@ from jaxml.maurer._bound import risk_bound
 from jaxml.maurer._convex import certify, solve_convex
 from jaxml.maurer._descent import fit, fit_pairs
 from jaxml.maurer._objective import init, objective, step
+from jaxml.maurer._problem import MaurerFit
+from jaxml.maurer._state import StreamState
 from jaxml.maurer._stream import fit_stream
 
-__all__ = ["certify", "fit", "fit_pairs", "fit_stream", "init", "objective", "risk_bound", "solve_convex", "step"]
+__all__ = [
+    "MaurerFit",
+    "StreamState",
+    "certify",
+    "fit",
+    "fit_pairs",
+    "fit_stream",
+    "init",
+    "objective",
+    "risk_bound",
+    "solve_convex",
+    "step",
+]

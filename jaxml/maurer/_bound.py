@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,10 +13,14 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.bounds import Bound
 from jaxml._model.metric import before_kernel, kernel_columns
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.pytree import Function
+from jaxml._runtime.functions import Function
 from jaxml._solvers.pairs import ListedPairs
 from jaxml.maurer import _problem
 from jaxml.maurer._problem import MaurerFit
+from jaxml.typing import Labels, Rows
+
+# The factors on the complexity and on the logarithm.
+_FORMS = {"talk": (8, 1), "paper": (4, 0.5)}
 
 
 def _farthest(shared: tuple[Any, Array], rows: Array) -> Array:
@@ -28,21 +31,35 @@ def _farthest(shared: tuple[Any, Array], rows: Array) -> Array:
     return columns.scale * (norms - 2 * _kernel.gram(columns.kernel, rows, inputs)).max(axis=1)
 
 
-def risk_bound(fit: MaurerFit, *data: Any, delta: float = 0.05) -> Bound:
+def risk_bound(fit: MaurerFit, *data: Rows | Labels, delta: float = 0.05, form: str = "talk") -> Bound:
     """A bound on the share of new pairs that the metric gets wrong, with probability 1 - `delta`.
 
-    It is mean hinge + (8 ‖T*T‖_F / γ + √ln(2 ‖T*T‖_F / δ)) / √m. `data` is what `fit` was fitted on:
-    `x, y` or `xa, xb, same`. With two margins, γ is the smaller. At ordinary sizes it is `vacuous`: above 1.
+    It is mean hinge + (a ‖T*T‖_F / γ + √(b ln(2 ‖T*T‖_F / δ))) / √m. With two margins, γ is the smaller.
 
-    >>> import jax
-    >>> from jaxml import maurer
-    >>> data = [[0.0], [0.1], [1.0], [1.1]], [0, 0, 1, 1]
-    >>> bound = risk_bound(maurer.fit(*data, key=jax.random.key(0)), *data)
-    >>> bound.vacuous, bound.violated
-    (True, ('the pairs share points, so they are not independent',))
+    Args:
+        fit: A result of this module.
+        *data: What it was fitted on: `x, y` or `xa, xb, same`.
+        delta: The chance that the bound fails.
+        form: "talk" has a = 8 and b = 1. "paper", Theorem 1, is tighter: a = 4 and b = ½.
+
+    Returns:
+        A `Bound`. At ordinary sizes it is `vacuous`: above 1.
+
+    Example:
+        >>> import jax
+        >>> from jaxml import maurer
+        >>> data = [[0.0], [0.1], [1.0], [1.1]], [0, 0, 1, 1]
+        >>> bound = risk_bound(maurer.fit(*data, key=jax.random.key(0)), *data)
+        >>> bound.vacuous, bound.violated
+        (True, ('the pairs share points, so they are not independent',))
+
+    References:
+        Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
+        Maurer, Learning to compare, a talk on the same work.
     """
+    settings.choice(form, "form", _FORMS)
     delta, (x, pairs) = settings.share(delta, "delta"), _problem.revisit(fit, data)
-    norm = float(jnp.linalg.norm(fit.metric.spectrum().singular_values ** 2))
+    norm = float(np.linalg.norm(np.asarray(fit.metric.spectrum().singular_values) ** 2))
     inputs = before_kernel(fit.metric, x)
     diameter = (
         float(map_rows(_farthest, (kernel_columns(fit.metric), inputs), inputs, width=len(inputs), least=256).max())
@@ -58,9 +75,9 @@ def risk_bound(fit: MaurerFit, *data: Any, delta: float = 0.05) -> Bound:
     hinge = dataclasses.replace(fit._terms, loss=Function.of(losses.hinge, "loss"))
     margin, size, counted = float(min(fit.margin)), len(pairs), max(norm, 1)
     terms = {
-        "empirical_risk": float(pairs.mean(hinge, fit.metric(x))),
-        "complexity": 8 * counted / margin / math.sqrt(size),
-        "confidence": math.sqrt(math.log(2 * counted / delta) / size),
+        "empirical_risk": float(pairs.mean(hinge, fit.metric._embed(x, "x"))),
+        "complexity": _FORMS[form][0] * counted / margin / math.sqrt(size),
+        "confidence": math.sqrt(_FORMS[form][1] * math.log(2 * counted / delta) / size),
     }
     constants = {"gram_norm": norm, "margin": margin, "diameter": diameter, "m": size, "delta": delta}
     return Bound(sum(terms.values()), terms, constants, sum(terms.values()) >= 1, tuple(violated))

@@ -2,12 +2,9 @@
 
 import contextlib
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,22 +12,28 @@ from jax.typing import ArrayLike
 from jaxml import losses, regularizers
 from jaxml._inputs import settings
 from jaxml._inputs.arrays import cast_floats
-from jaxml._model import kernel as _kernel
+from jaxml._model.features import Chain
 from jaxml._model.metric import before_kernel, kernel_columns
+from jaxml._model.result import shared_fields
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import jittered_cholesky
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import to_device, to_host
+from jaxml._runtime.versions import enable_x64
 from jaxml._solvers.pairs import ListedPairs, Pairs
-from jaxml._space import anchors as _anchors
-from jaxml.maurer import _problem, _semidefinite
-from jaxml.maurer._objective import Margin, Terms, check_terms
+from jaxml._solvers.status import Status, unless
+from jaxml._space import coordinates
+from jaxml.maurer import _descent, _problem, _semidefinite, _state
+from jaxml.maurer._objective import Terms, check_terms
+from jaxml.maurer._pair_objective import COLLAPSE
 from jaxml.maurer._problem import MaurerFit
+from jaxml.typing import Anchors, Features, Kernel, Labels, Margin, Numbers, Regularizer, Rows
 
 
 @contextlib.contextmanager
 def _in_float64() -> Iterator[None]:
     """A gap near 1e-4 is a difference of sums that float32 cannot resolve. TPUs have no float64."""
     device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else jax.config.values["jax_default_device"]
-    with jax.enable_x64(True), jax.default_device(device):
+    with enable_x64(), jax.default_device(device):
         yield
 
 
@@ -52,8 +55,8 @@ def _program(points: Array, pairs: Pairs, terms: Terms) -> _semidefinite.Program
     if isinstance(pairs, ListedPairs):
         rows, same, weights = points[pairs.left] - points[pairs.right], pairs.same, pairs.weights
     else:
-        rows, (same, weights) = points - points.mean(axis=0), pairs.points.against(pairs.points)
-    slopes = jnp.where(same, 1 / terms.margin[0], -1 / terms.margin[1])
+        rows, (same, weights) = points - points.mean(axis=0), to_host(pairs.points.against(pairs.points))
+    slopes = np.where(same, 1 / terms.margin[0], -1 / terms.margin[1])
     return _semidefinite.Program(rows, weights, slopes, terms.strength, _regularizer_name(terms))
 
 
@@ -62,85 +65,100 @@ def _limits(tol: float, max_steps: int) -> tuple[float, int]:
 
 
 def solve_convex(
-    xa: Any,
-    xb: Any,
-    same: Any,
+    xa: Rows,
+    xb: Rows,
+    same: Labels,
     *,
-    kernel: Callable[..., Array] | None = None,
+    kernel: Kernel | None = None,
     lam: ArrayLike = 0.005,
     margin: Margin = 1.0,
-    regularizer: Callable[[Array], Array] = regularizers.gram_norm,
+    regularizer: Regularizer = regularizers.gram_norm,
     method: str = "lbfgs",
     tol: float = 1e-4,
     max_steps: int = 20_000,
-    anchors: Any = None,
+    anchors: Anchors | None = None,
     key: Array | None = None,
     standardize: bool | str = "auto",
     rescale: bool = True,
-    features: Callable[..., Array] | None = None,
-    sample_weight: Any = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
     progress: bool | None = None,
 ) -> MaurerFit:
     """Minimise the objective of `fit_pairs` over all positive semidefinite M, until `gap <= tol * objective`.
 
-    `gap` is a proven bound on the distance from the global optimum. `method` is "lbfgs", on a factor
-    of M, or the slower "projection", which steps on M and takes its square root. The work is done in
-    float64, and the result is rounded to the input's type. `key` is needed only to draw anchors.
+    The work is done in float64, and the result is rounded to the input's type.
 
-    >>> fit = solve_convex([[0.0, 0.0], [0.0, 0.0]], [[0.1, 5.0], [1.0, 0.1]], [True, False])
-    >>> bool(fit.gap <= 1e-4 * fit.objective)
-    True
+    Args:
+        method: "lbfgs", on a factor of M, or the slower "projection", which steps on M and takes its square root.
+        tol: The relative gap to reach.
+        key: Needed only to draw anchors. The other arguments are those of `fit_pairs`.
+
+    Returns:
+        A `MaurerFit` whose `gap` is a proven bound on its distance from the global optimum.
+
+    Example:
+        >>> fit = solve_convex([[0.0, 0.0], [0.0, 0.0]], [[0.1, 5.0], [1.0, 0.1]], [True, False])
+        >>> bool(fit.gap <= 1e-4 * fit.objective)
+        True
+
+    References:
+        Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
     settings.not_traced("solve_convex", xa, xb, same, lam, margin, sample_weight)
     settings.choice(method, "method", _semidefinite.METHODS)
     tol, max_steps = _limits(tol, max_steps)
     examples, pairs = _problem.from_pairs(
-        xa, xb, same, sample_weight, kernel=kernel, standardize=standardize, features=features
-    )
-    dtype = examples.x.dtype
-    _anchors.require_room(examples, anchors)
+        xa, xb, same, sample_weight, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
+        features=features, progress=progress,
+    )  # fmt: skip
     if anchors is None:
         _require_room(pairs, examples.x.shape[1] if kernel is None else len(examples.x))
     with _in_float64():
         terms, _ = check_terms(lam, len(pairs), margin, losses.hinge, regularizer, np.float64)
         _regularizer_name(terms)
         x, weights, pairs = cast_floats((examples.x, examples.weights, pairs), np.float64)
-        precise = dataclasses.replace(examples, x=x, weights=weights)
-        coordinates = _problem.coordinates_for(precise, terms, anchors, rescale, key, progress)
-        _require_room(pairs, coordinates.dimension)
-        found = _semidefinite.solve(_program(coordinates.at(), pairs, terms), method, tol, max_steps, progress)
-        feature_map, weights, objective = cast_floats(
-            _problem.finish(_problem.PairProblem(coordinates, pairs, terms), found.operator), np.float64
-        )
-    gap = max(objective - found.lower_bound, 0.0)
-    converged = gap <= tol * objective
-    if not converged:
-        message = f"solve_convex stopped at a relative gap of {gap / objective:.1e}: raise max_steps or tol."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    result = (feature_map, weights, objective, converged, found.history, np.int32(found.steps), terms, gap)
-    feature_map, weights, objective, converged, history, steps, terms, gap = jax.device_put(cast_floats(result, dtype))
-    return MaurerFit(
-        examples.metric(feature_map, weights, 1.0), objective, converged, terms.lam, history, steps, terms, gap
-    )
+        space = _descent.space_for(dataclasses.replace(examples, x=x, weights=weights), terms, rescale)
+        _require_room(pairs, space.dimension)
+        program = _program(np.asarray(space.coordinates()), pairs, terms)
+        found = _semidefinite.solve(program, method, tol, max_steps, progress)
+        gap = max(found.objective - found.lower_bound, 0.0)
+        if gap > tol * found.objective:
+            warn(f"solve_convex stopped at a relative gap of {gap / found.objective:.1e}: raise max_steps or tol.")
+        status, steps = unless(gap <= tol * found.objective, Status.OUT_OF_STEPS), np.int32(found.steps)
+        model = space._model(space._padded(found.operator))
+        fit = space._frame.fit(*model, found.objective, status, lam=terms.lam, history=found.history, **COLLAPSE)
+        state = _state.in_space(space, fit.metric, found.operator, steps, terms, _descent.RESUMING_RATE)
+        result = MaurerFit(**shared_fields(fit), steps=steps, _terms=terms, gap=gap, state=state)  # type: ignore[arg-type]
+        result = cast_floats(result, examples.x.dtype)
+    return to_device(result)
 
 
 def certify(
     fit: MaurerFit,
-    *data: Any,
-    sample_weight: Any = None,
+    *data: Rows | Labels,
+    sample_weight: Numbers | None = None,
     tol: float = 1e-4,
     max_steps: int = 20_000,
     progress: bool | None = None,
 ) -> MaurerFit:
-    """`fit` with its `gap` filled in. `data` is what it was fitted on: `x, y` or `xa, xb, same`.
+    """Find how far `fit` is from the optimum over every rank and the exact kernel.
 
-    The optimum is over every rank and the exact kernel, and is found to within `tol`. That costs a
-    `solve_convex`, and from labels it holds an n × n table.
+    That costs a `solve_convex`, and from labels it holds an n × n table.
 
-    >>> from jaxml import maurer
-    >>> data = [[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]], [0, 0, 1, 1]
-    >>> bool(certify(maurer.fit(*data, key=jax.random.key(0)), *data).gap < 1e-3)
-    True
+    Args:
+        fit: A result with the hinge loss and a built-in regulariser.
+        *data: What it was fitted on: `x, y` or `xa, xb, same`.
+        sample_weight: As in that fit.
+        tol: The relative accuracy to which the optimum is found.
+
+    Returns:
+        `fit` with its `gap` filled in.
+
+    Example:
+        >>> from jaxml import maurer
+        >>> data = [[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]], [0, 0, 1, 1]
+        >>> bool(certify(maurer.fit(*data, key=jax.random.key(0)), *data).gap < 1e-3)
+        True
     """
     x, pairs = _problem.revisit(fit, data, sample_weight)
     name, limits = _regularizer_name(fit._terms), _limits(tol, max_steps)
@@ -148,15 +166,14 @@ def certify(
     _require_room(pairs, inputs.shape[1] if columns is None else len(inputs))
     z, singular_values = fit.metric(x), fit.metric.spectrum().singular_values
     with _in_float64():
-        z, singular_values, columns, pairs, terms = jax.device_put(
-            cast_floats((z, singular_values, columns, pairs, fit._terms), np.float64)
-        )
-        points = jnp.asarray(inputs)
+        z, singular_values, columns, pairs, terms = cast_floats((z, singular_values, columns, pairs, fit._terms), float)
+        points = inputs
         if columns is not None:
             # The jitter only enlarges the space, so the bound stays a bound.
-            points, _ = jittered_cholesky(columns.scale * _kernel.gram(columns.kernel, points, points))
-        penalty = terms.strength * getattr(regularizers, name)(jnp.diag(singular_values))
-        objective = float(pairs.mean(terms, z) + penalty)
+            exact = coordinates.exact(columns.kernel, Chain(()), inputs, np.ones(len(inputs), bool))
+            points = np.sqrt(columns.scale) * np.asarray(exact.rows)
+        penalty = terms.strength * getattr(regularizers, name)(np.diag(singular_values))
+        objective = float(pairs.mean(terms, z)) + float(penalty)
         bound = _semidefinite.solve(_program(points, pairs, terms), "lbfgs", *limits, progress).lower_bound
     objective, gap = jax.device_put(cast_floats((objective, max(objective - bound, 0.0)), fit.metric.weights.dtype))
     return dataclasses.replace(fit, objective=objective, gap=gap)

@@ -1,7 +1,6 @@
 """Maurer's objective, and single steps on it for users' own loops."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -9,19 +8,23 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxml import losses, regularizers
 from jaxml._inputs import labels, settings
-from jaxml._runtime.blocks import gather, map_rows, row_sharding, shard_like, sum_rows
-from jaxml._runtime.compilation import compiled, is_traced
-from jaxml._runtime.numerics import dot
-from jaxml._runtime.pytree import Function, pytree
-from jaxml._solvers import training as _training
+from jaxml._runtime.blocks import map_rows, sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.functions import Function
+from jaxml._runtime.numerics import as_float, dot
+from jaxml._runtime.placement import gather, row_sharding, shard_like
+from jaxml._runtime.pytree import pytree
+from jaxml._runtime.tracing import to_device
+from jaxml._solvers import optimizers
+from jaxml._solvers.optimizers import State
 from jaxml._solvers.pairs import all_pairs
-from jaxml._solvers.training import State
+from jaxml.typing import Labels, Loss, Margin, Regularizer, Rows
 
-Margin = ArrayLike | tuple[ArrayLike, ArrayLike]
+Batch = tuple[Rows, Labels] | tuple[Rows, Rows, Labels]
 
 
 @pytree
@@ -62,15 +65,15 @@ def check_terms(lam: Any, num_examples: Any, margin: Any, loss: Any, regularizer
 
 
 def _project(weights: Array, x: Array) -> Array:
-    return dot(x, weights)
+    return dot(as_float(x), weights)
 
 
 def _listed_cost(shared: tuple[Terms, Array], counted: Array, xa: Array, xb: Array, same: Array) -> Array:
     terms, weights = shared
-    return jnp.sum(counted * terms(jnp.sum(dot(xa - xb, weights) ** 2, axis=1), same))
+    return jnp.sum(counted * terms(jnp.sum(dot(as_float(xa) - as_float(xb), weights) ** 2, axis=1), same))
 
 
-@compiled("sharding")
+@compiled(("sharding",))
 def _objective(weights: Array, batch: tuple[Array, ...], terms: Terms, sharding: Any) -> Array:
     x = batch[0]
     chex.assert_shape(weights, (x.shape[1], None))
@@ -87,70 +90,99 @@ def _objective(weights: Array, batch: tuple[Array, ...], terms: Terms, sharding:
 def _prepare(weights: Array, batch: Any, lam: Any, num_examples: Any, *rest: Any) -> tuple[Any, Terms, Any]:
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         raise ValueError("batch must be (x, y) or (xa, xb, same).")
-    if len(batch) == 2 and not isinstance(batch[1], jax.Array) and not is_traced(batch[1]):
-        batch = (batch[0], labels.encode(batch[1], batch[0]).codes)
+    if len(batch) == 2:
+        batch = (batch[0], labels.comparable(batch[1], batch[0]))
+    else:
+        batch = (*batch[:2], labels.comparable_flags(batch[2]))
     size = len(batch[0]) if num_examples is None else num_examples
     sharding = row_sharding(batch[0])
     margin, loss, regularizer = rest
-    terms, _ = check_terms(lam, size, margin, loss, regularizer, weights.dtype)
+    terms, _ = check_terms(lam, size, margin, loss, regularizer, jnp.promote_types(weights.dtype, jnp.float32))
     return shard_like(tuple(batch), sharding), terms, sharding
 
 
 def objective(
     weights: Array,
-    batch: tuple[Any, ...],
+    batch: Batch,
     *,
     lam: ArrayLike = 0.005,
     margin: Margin = 1.0,
     num_examples: ArrayLike | None = None,
-    loss: Callable[[Array], Array] = losses.hinge,
-    regularizer: Callable[[Array], Array] = regularizers.gram_norm,
+    loss: Loss = losses.hinge,
+    regularizer: Regularizer = regularizers.gram_norm,
 ) -> Array:
     """The mean of loss(r (1 - ‖(x - x') weights‖²) / margin), plus (lam / √m) regularizer(weights).
 
-    `batch` is `(x, y)`, for all the pairs among its rows, or `(xa, xb, same)`. Its rows are used as
-    they are. m is `num_examples`, the size of the whole training set: by default, of the batch.
+    Args:
+        weights: Of shape (features, rank).
+        batch: `(x, y)`, for all the pairs among its rows, or `(xa, xb, same)`. Its rows are used as they are.
+        num_examples: m, the size of the whole training set: by default, of the batch.
 
-    >>> pair = jnp.array([[0.5]]), jnp.array([[0.0]]), jnp.array([False])
-    >>> objective(jnp.ones((1, 1)), pair, lam=0.25).item()
-    2.0
+    Returns:
+        The objective. The other arguments are those of `fit`.
+
+    Example:
+        >>> pair = jnp.array([[0.5]]), jnp.array([[0.0]]), jnp.array([False])
+        >>> objective(jnp.ones((1, 1)), pair, lam=0.25).item()
+        2.0
     """
     return _objective(weights, *_prepare(weights, batch, lam, num_examples, margin, loss, regularizer))
 
 
 def init(
-    key: Array, num_features: int, rank: int, optimizer: optax.GradientTransformation, dtype: Any = float
+    key: Array, num_features: int, rank: int, optimizer: optax.GradientTransformation, dtype: DTypeLike = float
 ) -> State:
-    """A state with random weights that keep distances about as they are."""
+    """A state with random weights that keep distances about as they are.
+
+    Args:
+        key: Draws the weights.
+        num_features: The columns of a batch.
+        rank: The embedding's dimension.
+        optimizer: The optax optimiser that `step` will get.
+        dtype: The weights' type.
+
+    Returns:
+        A `State` for `step`.
+
+    Example:
+        >>> init(jax.random.key(0), 3, 2, optax.sgd(0.01))
+        State(weights=<3×2>, steps=0)
+    """
     shape = settings.count(num_features, "num_features"), settings.count(rank, "rank")
-    _training.check_optimizer(optimizer)
-    return _training.start(jax.random.normal(settings.random_key(key), shape, dtype) / rank**0.5, optimizer)
+    weights = jax.random.normal(settings.random_key(key), shape, dtype) / rank**0.5
+    return to_device(optimizers.start(weights, optimizers.keyed(optimizer, weights)))
 
 
-@compiled("optimizer", "sharding")
+@compiled(("optimizer", "sharding"), effort="normal")
 def _step(state: State, optimizer: Any, batch: Any, terms: Terms, sharding: Any) -> tuple[State, Array]:
-    return _training.advance(lambda weights: _objective(weights, batch, terms, sharding), state, optimizer)
+    return optimizers.advance(lambda weights: _objective(weights, batch, terms, sharding), state, optimizer)
 
 
 def step(
     state: State,
-    batch: tuple[Any, ...],
+    batch: Batch,
     optimizer: optax.GradientTransformation,
     *,
     lam: ArrayLike = 0.005,
     margin: Margin = 1.0,
     num_examples: ArrayLike | None = None,
-    loss: Callable[[Array], Array] = losses.hinge,
-    regularizer: Callable[[Array], Array] = regularizers.gram_norm,
+    loss: Loss = losses.hinge,
+    regularizer: Regularizer = regularizers.gram_norm,
 ) -> tuple[State, Array]:
-    """One compiled step on `objective`: the new state, and the objective before the step.
+    """One compiled step on `objective`. With a row-sharded batch, each device embeds its own rows.
 
-    With a row-sharded batch, each device embeds its own rows.
+    Args:
+        state: From `init`, or the last step.
+        batch: As in `objective`, like the arguments after it.
+        optimizer: The one that `init` got.
 
-    >>> optimizer = optax.sgd(0.01)
-    >>> state = init(jax.random.key(0), 2, 2, optimizer)
-    >>> state, value = step(state, (jnp.eye(2), jnp.array([0, 1])), optimizer)
-    >>> state
-    State(weights=<2×2>, steps=1)
+    Returns:
+        The new state, and the objective before the step.
+
+    Example:
+        >>> optimizer = optax.sgd(0.01)
+        >>> step(init(jax.random.key(0), 2, 2, optimizer), (jnp.eye(2), jnp.array([0, 1])), optimizer)[0]
+        State(weights=<2×2>, steps=1)
     """
-    return _step(state, optimizer, *_prepare(state.weights, batch, lam, num_examples, margin, loss, regularizer))
+    prepared = _prepare(state.weights, batch, lam, num_examples, margin, loss, regularizer)
+    return _step(state, optimizers.keyed(optimizer, state.weights), *prepared)

@@ -16,16 +16,18 @@ from jax import Array, lax
 from jaxml import distances, regularizers
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
+from jaxml._runtime.padding import pad_zeros, padded_size
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree, static
-from jaxml._solvers import training as _training
+from jaxml._runtime.tracing import to_device
+from jaxml._solvers import optimizers
 
 METHODS = ("lbfgs", "projection")
 REGULARIZERS = ("gram_norm", "squared_gram_norm", "trace")
 ROUND_STEPS = 100
 _FIRST_RANK = 96
 _WIDTHS = (0.3, 0.5, 0.01)  # The first smoothing width, its factor a round, and the least.
-_LBFGS = optax.lbfgs(memory_size=12)
+_LBFGS = optimizers.Optimizer(optax.lbfgs(memory_size=12), "lbfgs")
 
 
 @pytree
@@ -79,7 +81,7 @@ def _slopes_at(violations: Array, alpha: Array, width: Array) -> Array:
     return jnp.clip(alpha + violations / width, 0, 1)
 
 
-@compiled()
+@compiled(effort="normal")
 def _lbfgs_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
     """On a factor of M, in whitened coordinates. At full rank it has no spurious local minimum."""
     scale = lax.rsqrt(variances + program.strength)[:, None]
@@ -90,10 +92,10 @@ def _lbfgs_round(program: Program, operator: Array, alpha: Array, width: Array, 
         costs = slopes * violations - width / 2 * (slopes - alpha) ** 2
         return jnp.sum(program.weights * costs) + program.penalty(scale * whitened)
 
-    def one_step(_: Array, state: _training.State) -> _training.State:
-        return _training.advance(smoothed, state, _LBFGS, same_loss=True)[0]
+    def one_step(_: Array, state: optimizers.State) -> optimizers.State:
+        return optimizers.advance(smoothed, state, _LBFGS, same_loss=True)[0]
 
-    found = scale * lax.fori_loop(0, ROUND_STEPS, one_step, _training.start(operator / scale, _LBFGS)).weights
+    found = scale * lax.fori_loop(0, ROUND_STEPS, one_step, optimizers.start(operator / scale, _LBFGS)).weights
     return jnp.where(jnp.isfinite(found).all(), found, operator)
 
 
@@ -110,7 +112,7 @@ def _proximal_root(program: Program, matrix: Array, step: Array) -> Array:
     return vectors * safe_sqrt(values)
 
 
-@compiled()
+@compiled(effort="normal")
 def _projection_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
     """Accelerated projected gradient steps on M, each as long as the curvature along it allows."""
 
@@ -155,13 +157,18 @@ def _review(program: Program, operator: Array, alpha: Array, width: Array) -> tu
     )
 
 
+@compiled(portable=True)
+def _scatter(program: Program) -> Array:
+    return program.scatter(program.weights)
+
+
 def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
     """The directions in which the pairs differ, and their variances. The optimum lies in that span."""
     rows, span = np.asarray(program.rows), None
     if rows.shape[1] > len(rows):
         span, upper = np.linalg.qr(rows.T)
-        program = dataclasses.replace(program, rows=jnp.asarray(upper.T))
-    variances, axes = np.linalg.eigh(jax.jit(Program.scatter)(program, program.weights))
+        program = dataclasses.replace(program, rows=upper.T)
+    variances, axes = np.linalg.eigh(_scatter(program))
     kept = variances >= min(1e-14 * variances[-1], variances[-1])
     return (axes if span is None else span @ axes)[:, kept], np.maximum(variances[kept], 1e-100)
 
@@ -169,7 +176,11 @@ def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
 def solve(program: Program, method: str, tol: float, max_steps: int, progress: bool | None) -> Certified:
     """Iterate until the relative gap is within `tol`. It needs float64."""
     axes, variances = _principal_axes(program)
-    program = jax.device_put(dataclasses.replace(program, rows=np.asarray(program.rows) @ axes))
+    program = dataclasses.replace(program, rows=np.asarray(program.rows) @ axes)
+    if program.weights.ndim == 1:
+        tables = pad_zeros((program.rows, program.weights, program.slopes), padded_size(len(program.rows)))
+        program = dataclasses.replace(program, rows=tables[0], weights=tables[1], slopes=tables[2])
+    program = to_device(program)
     size, random = len(variances), np.random.default_rng(0)
 
     def noise(columns: int) -> np.ndarray:
@@ -178,7 +189,7 @@ def solve(program: Program, method: str, tol: float, max_steps: int, progress: b
         )
 
     operator: Any = noise(size if method == "projection" else min(size, _FIRST_RANK))
-    alpha: Any = np.asarray(program.slopes >= 0, np.float64)
+    alpha: Any = (np.asarray(program.slopes) >= 0).astype(np.float64)
     best, width = np.zeros((size, 1)), _WIDTHS[0]
     history: list[float] = []
     upper, lower = float(_review(program, best, alpha, np.float64(width))[1]), 0.0

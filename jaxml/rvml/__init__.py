@@ -1,16 +1,21 @@
 """Regressive Virtual Metric Learning (Perrot and Habrard, NIPS 2015)."""
 
 from jaxml.rvml._bounds import consistency_bound, pair_bound
-from jaxml.rvml._cross_validation import cross_validate
+from jaxml.rvml._cross_validation import CrossValidatedFit, cross_validate
 from jaxml.rvml._descent import init, objective, step
 from jaxml.rvml._fit import fit
-from jaxml.rvml._search import search
+from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._search import SearchedFit, Trial, search
 from jaxml.rvml._solve import solve
 from jaxml.rvml._statistics import Statistics
 from jaxml.rvml._stream import fit_stream
 
 __all__ = [
+    "CrossValidatedFit",
+    "RVMLFit",
+    "SearchedFit",
     "Statistics",
+    "Trial",
     "consistency_bound",
     "cross_validate",
     "fit",

@@ -12,20 +12,35 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._model.bounds import Bound
 from jaxml._model.metric import squared_feature_norms
 from jaxml._runtime.blocks import map_rows, sum_rows
+from jaxml._runtime.limits import require_memory
 from jaxml.rvml._result import RVMLFit
+from jaxml.typing import Labels, Rows
+
+
+def _class_points(fit: RVMLFit, y: np.ndarray) -> Any:
+    width = fit.metric.weights.shape[1]
+    require_memory(24 * len(y) * width, f"A bound on {len(y)} rows in {width} classes", "Pass a sample of the rows.")
+    if fit._labels is None:
+        return virtual_points.classes(y, width)
+    columns = {label: column for column, label in enumerate(fit._labels)}
+    if unknown := [label for label in np.unique(y).tolist() if label not in columns]:
+        raise ValueError(f"y has the label {unknown[0]!r}, which the fit never saw.")
+    return np.array([columns[label] for label in y.tolist()])[:, None] == np.arange(width)
 
 
 def _points(fit: RVMLFit, x: Any, y: Any, targets: Any) -> np.ndarray:
     if not isinstance(fit, RVMLFit):
         raise TypeError(f"fit must be a result of rvml, got {type(fit).__name__}.")
+    if not fit._plain:
+        raise ValueError("The paper's bounds do not cover a fit with intercept= or rank=.")
     if targets is None:
         targets = fit.virtual_points
     if targets is None:
-        targets = virtual_points.classes(labels.values(y), fit.metric.weights.shape[1])
+        targets = _class_points(fit, labels.values(y))
     points = arrays.columns(targets, "targets")
     arrays.same_length(x, "x", points, "the virtual points")
     arrays.same_width(points, "targets", fit.metric.weights, "the embedding")
-    return np.asarray(points)
+    return np.asarray(arrays.floats(points))
 
 
 def _consistency(fit: RVMLFit, x: Any, v: np.ndarray, delta: float, x_norm: Any, v_norm: Any) -> Bound:
@@ -59,23 +74,38 @@ def _consistency(fit: RVMLFit, x: Any, v: np.ndarray, delta: float, x_norm: Any,
 
 def consistency_bound(
     fit: RVMLFit,
-    x: Any,
-    y: Any = None,
+    x: Rows,
+    y: Labels | None = None,
     *,
-    targets: Any = None,
+    targets: Rows | None = None,
     delta: float = 0.05,
     x_norm: float | None = None,
     v_norm: float | None = None,
 ) -> Bound:
     """A bound on the expected ‖metric(x) - v‖², from the training data of an unweighted fit.
 
-    `x_norm` and `v_norm` must bound the norms of all features and virtual points, unseen ones too.
-    By default they are the largest in the sample. The bound is `vacuous` if the zero map does as well.
+    With B = (1 + Cₓ/√λ)² it is R + 8 Cᵥ² Cₓ² B / (λn) + (16 Cₓ²/λ + 1) Cᵥ² B √(ln(1/δ) / 2n).
 
-    >>> from jaxml import rvml
-    >>> x, y = [[0.0], [1.0]], [0, 1]
-    >>> consistency_bound(rvml.fit(x, y, lam=0.1), x, y).vacuous
-    True
+    Args:
+        fit: A result of this module.
+        x: Its training rows.
+        y: Their labels, for class points.
+        targets: Their virtual points, if the fit did not keep them.
+        delta: The chance that the bound fails.
+        x_norm: Cₓ, which must bound the norms of all features, unseen ones too. By default the sample's largest.
+        v_norm: Cᵥ, the same for the virtual points.
+
+    Returns:
+        A `Bound`, which is `vacuous` if the zero map does as well.
+
+    Example:
+        >>> from jaxml import rvml
+        >>> x, y = [[0.0], [1.0]], [0, 1]
+        >>> consistency_bound(rvml.fit(x, y, lam=0.1), x, y).vacuous
+        True
+
+    References:
+        Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
     x = arrays.rows(x)
     return _consistency(fit, x, _points(fit, x, y, targets), delta, x_norm, v_norm)
@@ -95,28 +125,36 @@ def _pair_costs(shared: tuple[Array, ...], counted: Array, z: Array, codes: Arra
 
 def pair_bound(
     fit: RVMLFit,
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
-    targets: Any = None,
+    targets: Rows | None = None,
     delta: float = 0.05,
     x_norm: float | None = None,
     v_norm: float | None = None,
 ) -> Bound:
     """8 times `consistency_bound`, which bounds the pair risk E[r (d² - margin_r)]₊ of Jin, Wang and Zhou.
 
-    `constants` adds `same_margin` and `different_margin`, which come from the virtual points, and
-    `pair_risk`, the mean over all ordered pairs of `x`. That is at most `terms["empirical_risk"]`.
+    Args:
+        fit: A result of this module. The other arguments are those of `consistency_bound`.
 
-    >>> from jaxml import rvml
-    >>> x, y = [[0.0], [1.0]], [0, 1]
-    >>> round(pair_bound(rvml.fit(x, y, lam=0.1), x, y).constants["different_margin"], 3)
-    1.0
+    Returns:
+        A `Bound` whose `constants` add `same_margin` and `different_margin`, which come from the virtual points,
+        and `pair_risk`, the mean over all ordered pairs of `x`. That is at most `terms["empirical_risk"]`.
+
+    Example:
+        >>> from jaxml import rvml
+        >>> x, y = [[0.0], [1.0]], [0, 1]
+        >>> round(pair_bound(rvml.fit(x, y, lam=0.1), x, y).constants["different_margin"], 3)
+        1.0
+
+    References:
+        Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
     x = arrays.rows(x)
     v, codes = _points(fit, x, y, targets), labels.encode(y, x).codes
     labels.require_two_classes(codes)
-    base, z = _consistency(fit, x, v, delta, x_norm, v_norm), fit.metric(x)
+    base, z = _consistency(fit, x, v, delta, x_norm, v_norm), np.asarray(fit.metric(x))
     v = v.astype(z.dtype)
     within, across = map_rows(_extremes, (v, codes), v, codes, width=v.size)
     margins = 2 * within.max(), across.min() / 2

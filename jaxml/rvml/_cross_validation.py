@@ -1,9 +1,7 @@
 """The paper's protocol for choosing λ."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,25 +9,31 @@ from jax import Array, lax
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain
-from jaxml._runtime.blocks import pad_rows, sum_rows
+from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, outer_gram
+from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
+from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
+from jaxml._runtime.tracing import to_device, to_host
+from jaxml._solvers import ridge
 from jaxml._solvers.neighbors import nearest
 from jaxml._space import anchors as _anchors
-from jaxml._space import coordinates as _coordinates
 from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.examples import Examples
-from jaxml.rvml import _fit, _solve, _targets
+from jaxml.rvml import _closed_form, _targets
 from jaxml.rvml._result import RVMLFit
-from jaxml.rvml._targets import Targets
+from jaxml.rvml._targets import TargetRule, Targets
+from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 PAPER_LAMS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
 @pytree
 class CrossValidatedFit(RVMLFit):
+    """An `RVMLFit` with the scores behind its λ."""
+
     lams: Array
     scores: Array
     """The 1-NN accuracy of each λ (rows) on each fold (columns). NaN where the system was singular."""
@@ -45,21 +49,21 @@ class _Rows(NamedTuple):
 def _assign_folds(folds: Any, examples: Examples, key: Array) -> np.ndarray:
     n = len(examples.x)
     if np.ndim(folds):
-        given = labels.encode(folds, range(examples.given_rows), "folds").codes
-        given = np.unique(given if examples.kept is None else given[examples.kept], return_inverse=True)[1]
+        given = labels.encode(folds, examples.raw, "folds").codes
+        given = np.unique(examples.aligned(given, "folds"), return_inverse=True)[1]
         if not given.any():
             raise ValueError("folds names 1 fold, and at least 2 are needed.")
         return given
     if settings.count(folds, "folds", 2) > n:
         raise ValueError(f"folds is {folds}, but x has only {n} rows.")
     # Dealing out the shuffled rows class by class stratifies them.
-    order = np.lexsort((settings.host_generator(key).random(n), np.asarray(examples.codes)))
+    order = np.lexsort((settings.host_generator(key).random(n), np.asarray(whole(examples.codes))))
     return np.argsort(order) % folds
 
 
 def _padded(masks: list[np.ndarray], weights: np.ndarray) -> list[_Rows]:
-    size = max(mask.sum() for mask in masks)
-    return [_Rows(pad_rows(np.flatnonzero(m), size), np.pad(weights[m], (0, size - m.sum()))) for m in masks]
+    size = padded_size(int(max(mask.sum() for mask in masks)), cubic=True)
+    return [_Rows(pad_rows(np.flatnonzero(m), size), pad_zeros(weights[m], size)) for m in masks]
 
 
 def _accuracy(z: Array, regular: Array, codes: Array, train: _Rows, held: _Rows) -> Array:
@@ -68,33 +72,40 @@ def _accuracy(z: Array, regular: Array, codes: Array, train: _Rows, held: _Rows)
     return jnp.where(regular, right / held.weights.sum(), jnp.nan)
 
 
-@compiled()
-def _dual_scores(gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows) -> Array:
-    root, columns = jnp.sqrt(train.weights)[:, None], gram[:, train.index]
-    block, v = root * columns[train.index] * root.T, root * targets.dense(gram.dtype)
+@compiled(("rank",))
+def _dual_scores(
+    gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows, rank: Any
+) -> Array:
+    columns, v = gram[:, train.index], targets.dense(gram.dtype)
 
     def score(lam: Array) -> Array:
-        ridge = _solve.dual_ridge(block, lam * train.weights.sum())
-        coefficients, regular = _solve.solve_system(block, v, ridge, "cholesky")
-        return _accuracy(dot(columns, root * coefficients), regular, codes, train, held)
+        found = ridge.solve_dual(columns[train.index], v, train.weights, lam, "cholesky", rank is not None, rank)
+        return _accuracy(dot(columns, found.weights), found.regular, codes, train, held)
 
     return lax.map(score, lams)
 
 
-@compiled()
+def _sums(coordinates: Coordinates, counted: Array, index: Array, weights: Array, targets: Targets) -> Any:
+    rows = jnp.column_stack([coordinates.at(index), jnp.ones(len(index), weights.dtype)]) * (counted * weights)[:, None]
+    return targets.sums(rows), rows.sum(axis=0)
+
+
+@compiled(("rank",))
 def _primal_scores(
-    space: tuple[Coordinates, Array], targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows
+    space: tuple[Coordinates, Array], targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows, rank: Any
 ) -> Array:
-    coordinates, gram = space
-    v = train.weights[:, None] * targets.dense(gram.dtype)
-    _, transposed = jax.vjp(
-        lambda operator: coordinates.embed(operator, train.index), jnp.zeros((len(gram), v.shape[1]), v.dtype)
-    )
-    (cross,) = transposed(v)
+    (coordinates, gram), n = space, train.weights.sum()
+    sums, totals = sum_rows(_sums, coordinates, *train, targets, width=len(gram), least=max(1024, targets.width // 4))
+    gram, cross = gram / n, sums[:-1] / n
+    if rank is not None:
+        mean = totals[:-1] / n
+        gram, cross = gram - mean[:, None] * mean, cross - mean[:, None] * sums[-1] / n
+    # Distances need no more dimensions than the features have, however many classes there are.
+    cross = ridge.narrowed(cross)
 
     def score(lam: Array) -> Array:
-        operator, regular = _solve.solve_system(gram, cross, lam * train.weights.sum(), "cholesky")
-        return _accuracy(coordinates.embed(operator), regular, codes, train, held)
+        found = ridge.solve_primal(gram, cross, 0.0, lam, "cholesky", rank)  # type: ignore[arg-type]
+        return _accuracy(coordinates.embed(found.weights), found.regular, codes, train, held)
 
     return lax.map(score, lams)
 
@@ -108,57 +119,68 @@ def _whole_gram(kernel: Any, scaler: Any, x: Array) -> Array:
     return outer_gram(scaler(x)) if kernel is None else _kernel.gram(kernel, scaler(x), scaler(x))
 
 
-def _smaller_form(examples: Examples, columns: Any) -> Coordinates | Array:
-    """Coordinates if there are few enough of them, else the Gram matrix."""
+def _smaller_form(examples: Examples, lam: Any) -> tuple[Coordinates | Array, Any]:
+    """Coordinates if there are few enough of them, else the Gram matrix; and the codes of their padded rows."""
     n, d = examples.x.shape
-    if columns is not None or (examples.kernel is None and d <= n):
-        return _coordinates.in_basis(examples, columns)
-    gram = _whole_gram(examples.kernel, examples.scaler, examples.x)
-    on_host = np.asarray(gram)
+    if d <= n if examples.given_kernel is None else examples.basis is not None:
+        return to_device(examples.coordinates()[:2])
+    x, codes, _ = examples.padded(cubic=True)
+    gram = _whole_gram(examples.kernel, examples.scaler, x)
+    on_host = np.asarray(gram)[:n, :n]
     order, factor = _anchors.pivoted_cholesky(on_host, _anchors.rounding_level(on_host))
     if not 0 < factor.shape[1] <= n // 2:
-        return gram
-    return Coordinates(Basis(Chain(())), jax.device_put(factor[np.argsort(order)]), factor.dtype.type(1))
+        return gram, codes
+    rows = pad_rows(
+        pad_zeros(factor[np.argsort(order)].T, padded_size(factor.shape[1], cubic=True) if lam else factor.shape[1]).T,
+        len(x),
+    )
+    return Coordinates(Basis(Chain(())), to_device(rows), factor.dtype.type(1)), codes
 
 
 def cross_validate(
-    x: Any,
-    y: Any,
+    x: Rows,
+    y: Labels,
     *,
     key: Array,
-    kernel: Callable[..., Array] | None = None,
-    targets: Any = "classes",
-    lams: Any = PAPER_LAMS,
-    folds: Any = 5,
-    anchors: Any = None,
+    kernel: Kernel | None = None,
+    targets: TargetRule = "classes",
+    lams: Numbers = PAPER_LAMS,
+    folds: int | Labels = 5,
+    anchors: Anchors | None = None,
     solver: str = "cholesky",
+    rank: int | None = None,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
-    sample_weight: Any = None,
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
     progress: bool | None = None,
 ) -> CrossValidatedFit:
     """Choose λ by stratified 1-NN accuracy, ties to the smallest, then fit all the rows.
 
     Virtual points are made afresh in each fold. Scaling, width and anchors use no labels and are
-    shared. `folds` is a count, or each row's fold. The result adds `lams` and `scores`.
+    shared. The other arguments are those of `fit`.
 
-    >>> x = jnp.arange(20.0).reshape(20, 1)
-    >>> cross_validate(x, x[:, 0] < 10, key=jax.random.key(0)).scores.shape
-    (7, 5)
+    Args:
+        lams: The candidates.
+        folds: A count, or each row's fold.
+
+    Returns:
+        A `CrossValidatedFit`, which adds `lams` and `scores`.
+
+    Example:
+        >>> import jax
+        >>> x = np.arange(20.0).reshape(20, 1)
+        >>> cross_validate(x, x[:, 0] < 10, key=jax.random.key(0)).scores.shape
+        (7, 5)
+
+    References:
+        Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
     settings.not_traced("cross_validate", x, y, key, lams)
     key = settings.random_key(key)
-    examples, targets = _fit.check(
-        x,
-        labels.values(y),
-        targets,
-        anchors,
-        solver,
-        kernel=kernel,
-        standardize=standardize,
-        features=features,
-        sample_weight=sample_weight,
-    )
+    examples, targets, solve = _closed_form.check(
+        x, labels.values(y), targets, solver, rank=rank, kernel=kernel, anchors=anchors, key=key,
+        standardize=standardize, features=features, sample_weight=sample_weight, progress=progress,
+    )  # fmt: skip
     dtype = examples.x.dtype
     lams = np.sort([settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")])
     fold_of = _assign_folds(folds, examples, key)
@@ -166,16 +188,14 @@ def cross_validate(
     masks = [fold_of == fold for fold in range(fold_of.max() + 1)]
     held, train = _padded(masks, weights), _padded([~mask for mask in masks], weights)
 
-    examples = examples.with_width(sampled=anchors is not None)
-    columns = _anchors.choose(examples, anchors, key, lams[0], progress)
-    form = _smaller_form(examples, columns)
+    examples = examples.regularized(lams[0])
+    form, codes = _smaller_form(examples, lams[0])
     if isinstance(form, Coordinates):
-        grams = [sum_rows(_gram_of_rows, form, *rows, width=form.dimension, least=1024) for rows in held]
+        grams = to_host([sum_rows(_gram_of_rows, form, *rows, width=form.dimension, least=1024) for rows in held])
     scores, valid = [], True
     for fold in bar("folds", progress, range(len(masks))):
         points, made = _targets.make(targets, examples, np.flatnonzero(~masks[fold]))
-        points = Targets(pad_rows(np.asarray(points.values), len(train[fold].index)), points.num_classes)
-        arguments = (points, lams, examples.codes, train[fold], held[fold])
+        arguments = (pad_rows(points, len(train[fold].index)), lams, codes, train[fold], held[fold], rank)
         if isinstance(form, Coordinates):
             scores.append(_primal_scores((form, sum(grams[:fold] + grams[fold + 1 :])), *arguments))
         else:
@@ -186,5 +206,5 @@ def cross_validate(
     means = np.nan_to_num(table.mean(axis=1, dtype=np.float64), nan=-1)
     lam = np.asarray(lams[np.argmax(means >= means.max() - 1e-7)])
     points, made = _targets.make(targets, examples)
-    result = _fit.closed_form(examples, points, columns, lam, valid & made, solver, progress)
-    return CrossValidatedFit(**vars(result), lams=jax.device_put(lams), scores=jax.device_put(table))
+    result = _closed_form.closed_form(examples, points, lam, solve, valid & made)
+    return CrossValidatedFit(**vars(result), lams=to_device(lams), scores=to_device(table))

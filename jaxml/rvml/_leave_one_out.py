@@ -3,15 +3,19 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxml._inputs import arrays
 from jaxml._model import kernel as _kernel
-from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, outer_gram
+from jaxml._runtime.padding import pad_rows
+from jaxml._runtime.placement import take_rows
+from jaxml._runtime.tracing import namespace, to_host
 from jaxml._solvers.neighbors import nearest
 from jaxml._space.examples import SAMPLE_ROWS, Examples
-from jaxml.rvml._targets import Targets
+from jaxml.rvml._targets import FEW_CLASSES, Targets
 
 _DECADES = 9
 _LINEAR_SAMPLE_ROWS = 8192
@@ -26,66 +30,89 @@ class Path(NamedTuple):
     """The mean squared distance from the virtual point."""
 
 
-@compiled("per_decade")
-def path(
-    kernel: Any, scaler: Any, x: Array, targets: Targets, codes: Any, weights: Any, total_rows: Any, per_decade: int = 1
-) -> Path:
-    """Leave each row out in turn, and look it up among the others' embeddings.
+def _within_reach(targets: Targets, x: Array, weights: Array) -> tuple[Array, Array]:
+    """The centred points' part in the span of any linear fit, and the squared length of the rest.
 
-    `x` may be a sample of `total_rows`. The ridge λn, which acts as a noise variance, then carries over.
+    Neighbours can then be searched in as many dimensions as x has, however many the points have.
     """
-    kernel, x, v, weights = lax.stop_gradient((kernel, scaler(x), targets.dense(x.dtype), weights))
-    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
-    root = jnp.sqrt(weights)[:, None]
-    if kernel is None or (isinstance(kernel, _kernel.BuiltInKernel) and kernel.name == "linear"):
+    shares = targets.sums(weights[:, None] / weights.sum())[0]
+    weighted = weights[:, None] * x
+    span = jnp.linalg.qr((targets.sums(weighted) - weighted.sum(axis=0)[:, None] * shares).T)[0]
+    inside, along = (
+        dot(targets.values, each) if targets.points is not None else each[targets.values] for each in (span, shares)
+    )
+    inside = inside - dot(shares, span)
+    squares = targets.squared_norms(x.dtype) - 2 * along + dot(shares, shares)
+    return inside, jnp.maximum(squares - jnp.sum(inside**2, axis=1), 0)
+
+
+@compiled(("thin", "intercept", "per_decade"))
+def _path(
+    kernel: Any, scaler: Any, x: Array, targets: Targets, codes: Any, weights: Array, total_rows: Any, *,
+    thin: bool, intercept: bool, per_decade: int,
+) -> Path:  # fmt: skip
+    kernel, x, targets, weights = lax.stop_gradient((kernel, scaler(x), targets, weights))
+    root, n, outside = jnp.sqrt(weights)[:, None], weights.sum(), 0.0
+    if kernel is None:
         # Each centred row is minus the sum of the others, and would leak. An intercept undoes that.
-        kernel, v = None, v - dot(weights, v) / len(x)
-        x = jnp.column_stack([x, jnp.full(len(x), jnp.sqrt(nonzero(jnp.sum(x**2) / len(x))))])
-    thin = kernel is None and 2 * x.shape[1] <= len(x)
+        x = jnp.column_stack([x, jnp.full(len(x), jnp.sqrt(nonzero(jnp.sum((root * x) ** 2) / n)))])
+    if thin and targets.width > max(x.shape[1], FEW_CLASSES):
+        v, outside = _within_reach(targets, x, weights)
+    else:
+        v = targets.dense(x.dtype)
+        v = v - dot(weights, v) / n if kernel is None or intercept else v
     if thin:
         values, directions = jnp.linalg.eigh(outer_gram((root * x).T))
         vectors = dot(root * x, directions)
     else:
         gram = outer_gram(x) if kernel is None else _kernel.gram(kernel, x, x)
+        gram = gram + dot(weights, jnp.diagonal(gram)) / n if intercept and kernel is not None else gram
         values, vectors = jnp.linalg.eigh(root * gram * root.T)
     values, projected = jnp.maximum(values, 0), dot(vectors.T, root * v)
     top = nonzero(values[-1])
 
     def score(lam: Array) -> tuple[Array, Array]:
         inverse = 1 / (values + lam * total_rows)
-        explained, leverage = (
-            dot(vectors, inverse[:, None] * projected) / nonzero(root),
-            dot(vectors**2, inverse)[:, None],
-        )
+        explained, leverage = dot(vectors, inverse[:, None] * projected) / nonzero(root), dot(vectors**2, inverse)
         # The dual form gives 1 - leverage directly, which matters when the fit interpolates.
         residual = v - explained if thin else explained * lam * total_rows
-        held_out = residual / (1 - leverage) if thin else explained / leverage
-        error = dot(weights, jnp.sum(held_out**2, axis=1)) / len(x)
+        held_out = residual / (1 - leverage[:, None]) if thin else explained / leverage[:, None]
+        errors = jnp.sum(held_out**2, axis=1) + (outside / (1 - leverage) ** 2 if thin else 0)
+        error = dot(weights, errors) / n
         if codes is None:
             return jnp.zeros_like(error), error
         neighbours = nearest(v - held_out, v - residual, 1, jnp.arange(len(x), dtype=jnp.int32), weights > 0)[1][:, 0]
-        return dot(weights, (codes[neighbours] == codes).astype(x.dtype)) / len(x), error
+        return dot(weights, (codes[neighbours] == codes).astype(x.dtype)) / n, error
 
-    exponents = jnp.ceil(jnp.log10(top / total_rows)) + 1 - jnp.arange(_DECADES * per_decade + 1) / per_decade
+    exponents = jnp.ceil(jnp.log10(top / total_rows)) + 1 - np.arange(_DECADES * per_decade + 1) / per_decade
     lams = (10**exponents).astype(x.dtype)
     accuracy, error = lax.map(score, lams)
-    usable = (lams >= jnp.finfo(x.dtype).eps * top / len(x)) & jnp.isfinite(error)
+    usable = (lams >= jnp.finfo(x.dtype).eps * top / n) & jnp.isfinite(error)
     return Path(lams, jnp.where(usable, accuracy, -1), jnp.where(usable, error, jnp.inf))
+
+
+def path(
+    examples: Examples, kernel: Any, index: Any, targets: Targets, intercept: bool = False, per_decade: int = 1
+) -> Path:
+    """Leave each of the rows `index` out in turn, and look it up among the others' embeddings.
+
+    They may be a sample. The ridge λn, which acts as a noise variance, then carries over.
+    """
+    kernel = None if _kernel.is_named(kernel, "linear") else kernel
+    thin = kernel is None and 2 * (examples.x.shape[1] + 1) <= len(index)
+    x, codes, weights = examples.padded(index, cubic=not thin)
+    targets, total = pad_rows(targets.compact(), len(x)), examples.count * x.dtype.type(1)
+    options: dict[str, Any] = {"thin": thin, "intercept": intercept, "per_decade": per_decade}
+    return to_host(_path(kernel, examples.scaler, x, targets, codes, weights, arrays.cast(total, x.dtype), **options))
 
 
 def best(accuracy: Array, error: Array) -> Array:
     """The most accurate candidate and, among equals, the one of least error."""
-    return jnp.argmin(jnp.where(accuracy >= accuracy.max() - 1e-6, error, jnp.inf))
+    return namespace(error).where(accuracy >= accuracy.max() - 1e-6, error, np.inf).argmin()
 
 
-@compiled()
-def _best_lam(scores: Path) -> Array:
+def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> Array:
+    linear = examples.given_kernel is None and examples.x.shape[1] < SAMPLE_ROWS
+    index = examples.sample(_LINEAR_SAMPLE_ROWS if linear else SAMPLE_ROWS, paired=True)
+    scores = path(examples, examples.kernel, index, take_rows(targets, index), intercept)
     return scores.lams[best(scores.accuracy, scores.error)]
-
-
-def choose_lam(examples: Examples, targets: Targets) -> Array:
-    n, d = examples.x.shape
-    index = sample_index(n, _LINEAR_SAMPLE_ROWS if examples.kernel is None and d < SAMPLE_ROWS else SAMPLE_ROWS)
-    sample = examples.take(index)
-    codes = None if sample.labels is None else sample.codes
-    return _best_lam(path(examples.kernel, examples.scaler, sample.x, targets.take(index), codes, sample.weights, n))

@@ -1,25 +1,32 @@
 """Sufficient statistics of the regression: one pass, bounded memory, and mergeable."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml._inputs import arrays, settings
+from jaxml._inputs import arrays, labels, settings
+from jaxml._model import saving
 from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._model.metric import Metric
-from jaxml._runtime.blocks import counted_weights, pad_rows, sample_index, sum_rows, take_rows
+from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, nonzero, outer_gram
-from jaxml._runtime.pytree import describe, pytree
+from jaxml._runtime.numerics import constant, dot, nonzero, outer_gram, safe_sqrt, segment_sum
+from jaxml._runtime.padding import pad_rows
+from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host
+from jaxml._solvers import ridge
+from jaxml._solvers.status import Status, unless
+from jaxml._space import samples
 from jaxml._space.coordinates import Basis
 from jaxml._space.scaling import refine
 from jaxml.rvml import _solve
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import Targets
+from jaxml.typing import Labels, Numbers, Rows
 
 _ORIGIN_ROWS = 128
 # A linear block has little arithmetic for its size, so its scaled and transposed copies must fit the cache too.
@@ -27,16 +34,21 @@ _LINEAR_COPIES = 4
 
 
 @pytree
-class Statistics:
+class Statistics(saving.Saveable):
     """All that linear RVML needs to know of some rows x and their virtual points v.
 
     Moments are kept about the mean, and the mean relative to a row-like origin, so float32 stays
     accurate far from 0. The fields are internal.
 
-    >>> x, v = jnp.array([[0.0], [1.0], [2.0], [3.0]]), jnp.array([0.0, 2.0, 4.0, 6.0])
-    >>> both = Statistics.of(x[:2], v[:2]).merge(Statistics.of(x[2:], v[2:]))
-    >>> round(both.fit(lam=0.0).metric.distance([0.0], [1.0]).item(), 3)
-    2.0
+    With `y=` in place of `v`, later batches may bring new classes. `jaxml.save` and `jaxml.load` take these too.
+
+    Example:
+        >>> x, v = np.array([[0.0], [1.0], [2.0], [3.0]]), np.array([0.0, 2.0, 4.0, 6.0])
+        >>> both = Statistics.of(x[:2], v[:2]).merge(Statistics.of(x[2:], v[2:]))
+        >>> round(both.fit(lam=0.0).metric.distance([0.0], [1.0]).item(), 3)
+        2.0
+        >>> Statistics.of(x[:2], y=["a", "b"]).update(x[2:], y=["b", "c"]).classes
+        ('a', 'b', 'c')
     """
 
     _count: Array
@@ -46,49 +58,93 @@ class Statistics:
     _xx: Array
     _xv: Array
     _vv: Array
+    _noise: Array | None = None
+    classes: tuple[Any, ...] | None = static(default=None)
+    """The labels seen so far, sorted, if the points are class points from `y=`."""
 
     @staticmethod
-    def of(x: Any, v: Any, sample_weight: Any = None) -> "Statistics":
-        """The statistics of one batch."""
-        x, v = arrays.flat(arrays.rows(x)), arrays.columns(v, "v")
-        arrays.same_length(x, "x", v, "v")
-        dtype, shift = arrays.float_type(x), None
+    def of(
+        x: Rows, v: Rows | None = None, sample_weight: Numbers | None = None, *, y: Labels | None = None
+    ) -> "Statistics":
+        """The statistics of one batch, with virtual points `v` or labels `y`."""
+        if (v is None) == (y is None):
+            raise ValueError("Pass either v, the virtual points, or y=, the labels.")
+        x = arrays.flat(arrays.rows(x))
+        dtype, shift, classes, noise = arrays.float_type(x), None, None, arrays.rounding_noise(x)
+        if y is None:
+            targets = Targets(arrays.cast(arrays.columns(v, "v"), dtype))
+            arrays.same_length(x, "x", targets.values, "v")
+        else:
+            encoded = labels.encode(labels.values(y), x)
+            targets, classes = Targets(encoded.codes, encoded.num_classes), tuple(encoded.classes.tolist())
         _solve.require_linear_room(x.shape[1], x.shape[1], dtype)
         if (offset := arrays.large_offset(x)) is not None:
             shift = Shift.by(offset)
             x = arrays.subtract_on_host(x, shift.offset, dtype)
-        weights = arrays.frequencies(sample_weight, x)
-        own = accumulate(Basis(Chain(())), arrays.cast(x, dtype), Targets(arrays.cast(v, dtype)), weights)
-        return own if shift is None else dataclasses.replace(own, _origin=shift, _x=own._x + own._origin.high)
+        own = to_host(
+            accumulate(Basis(Chain(())), arrays.cast(x, dtype), targets, arrays.frequencies(sample_weight, x))
+        )
+        own = own if shift is None else dataclasses.replace(own, _origin=shift, _x=own._x + own._origin.high)
+        return to_device(dataclasses.replace(own, _noise=noise, classes=classes))
 
-    def update(self, x: Any, v: Any, sample_weight: Any = None) -> "Statistics":
+    def update(
+        self, x: Rows, v: Rows | None = None, sample_weight: Numbers | None = None, *, y: Labels | None = None
+    ) -> "Statistics":
         """These statistics with one more batch."""
-        return self.merge(Statistics.of(x, v, sample_weight))
+        return self.merge(Statistics.of(x, v, sample_weight, y=y))
 
     def merge(self, other: "Statistics") -> "Statistics":
-        """The statistics of both sets of rows together."""
-        if self._xv.shape != other._xv.shape:
-            raise ValueError(f"Cannot merge statistics of (features, targets) {self._xv.shape} and {other._xv.shape}.")
-        return _merge(self, other)
+        """The statistics of both sets of rows together. Labels are matched, and one-hot points may grow wider."""
+        a, b = self, other
+        if (a.classes is None) != (b.classes is None):
+            raise ValueError("Cannot merge statistics of labels, y=, with statistics of virtual points, v.")
+        if a.classes != b.classes:
+            assert a.classes is not None and b.classes is not None
+            if isinstance(a.classes[0], str) != isinstance(b.classes[0], str):
+                raise ValueError("The labels must all be text or all be numbers.")
+            classes = tuple(sorted({*a.classes, *b.classes}))
+            a, b = (_spread(each, np.searchsorted(classes, each.classes), len(classes), classes) for each in (a, b))
+        elif a._v.shape != b._v.shape and a._are_one_hot() and b._are_one_hot():
+            a, b = (_spread(each, np.arange(len(each._v)), max(len(a._v), len(b._v)), None) for each in (a, b))
+        if a._xv.shape != b._xv.shape:
+            raise ValueError(f"Cannot merge statistics of (features, targets) {a._xv.shape} and {b._xv.shape}.")
+        return to_device(merged(a, b))
 
-    def fit(self, lam: ArrayLike, *, standardize: bool = True, solver: str = "lu") -> RVMLFit:
-        """What `rvml.fit(x, targets=v, lam=lam)` would give on all the rows."""
+    def _are_one_hot(self) -> bool:
+        v, vv = to_host((self._v, self._vv))
+        return not is_traced(v) and bool(v.min() >= 0 and np.allclose([v.sum(), vv + dot(v, v)], 1, rtol=1e-4))
+
+    def fit(self, lam: ArrayLike, *, standardize: bool = True, solver: str = "lu", rank: int | None = None) -> RVMLFit:
+        """What `rvml.fit` would give on all the rows, with these arguments."""
         settings.choice(solver, "solver", _solve.SOLVERS)
+        if self.classes is not None and len(self.classes) < 2:
+            raise ValueError("The statistics hold 1 class so far, and at least 2 classes are needed.")
         lam, valid = settings.number(lam, "lam", self._x.dtype, zero_ok=True)
-        identity = Standardize(jnp.zeros_like(self._x), jnp.ones_like(self._x))
-        about_origin = dataclasses.replace(self, _origin=Shift(identity.mean, identity.mean))
-        scaler, solution, _ = solve_in(Basis(identity), about_origin, lam, standardize, solver)
-        metric = Metric(chain(self._origin, scaler), solution.weights, 1.0, self._x.shape)
-        return RVMLFit(
-            metric, solution.objective, jnp.asarray(valid & _solve.require_regular(solution.regular)), lam, None, None
-        )
+        zeros, ones = np.zeros(self._x.shape, self._x.dtype), np.ones(self._x.shape, self._x.dtype)
+        about_origin = dataclasses.replace(self, _origin=Shift(zeros, zeros), classes=None)  # type: ignore[arg-type]
+        form = Form(standardize, solver, rank=rank and settings.count(rank, "rank"))
+        scaler, solution, operator = solve_in(Basis(Standardize(zeros, ones)), about_origin, lam, form)  # type: ignore[arg-type]
+        status = unless(valid, Status.BAD_INPUT, _solve.status_of(solution))
+        threshold = 1.0 if self.classes is None else class_threshold(about_origin, operator)
+        metric = Metric(chain(self._origin, scaler), solution.weights, threshold, self._x.shape)
+        details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": rank is None}
+        return to_device(RVMLFit(metric, solution.objective, status == 0, lam, None, None, **details))
 
     def __repr__(self) -> str:
         return describe("Statistics", rows=self._count, features=self._xv.shape[-2], targets=self._xv.shape[-1])
 
 
-@compiled()
-def _merge(a: Statistics, b: Statistics) -> Statistics:
+saving.register("statistics", Statistics, ("count", "origin", "x", "v", "xx", "xv", "vv", "noise", "classes"))
+
+
+def _spread(statistics: Statistics, places: np.ndarray, width: int, classes: Any) -> Statistics:
+    """With class points of `width` columns, of which its own are at `places`."""
+    v, xv = (segment_sum(to_host(each).T, places, width).T for each in (statistics._v, statistics._xv))
+    return dataclasses.replace(statistics, _v=v, _xv=xv, classes=classes)
+
+
+@compiled(portable=True)
+def merged(a: Statistics, b: Statistics) -> Statistics:
     """Chan, Golub and LeVeque's update, on means of products."""
     count = a._count + b._count
     share = b._count / nonzero(count)
@@ -99,66 +155,93 @@ def _merge(a: Statistics, b: Statistics) -> Statistics:
         return first + share * (second - first) + share * (1 - share) * between
 
     second = (
-        blend(a._xx, b._xx, jnp.outer(dx, dx)),
-        blend(a._xv, b._xv, jnp.outer(dx, dv)),
+        blend(a._xx, b._xx, dx[:, None] * dx),
+        blend(a._xv, b._xv, dx[:, None] * dv),
         blend(a._vv, b._vv, dot(dv, dv)),
     )
-    return Statistics(count, a._origin, a._x + share * dx, a._v + share * dv, *second)
+    noise = b._noise if a._noise is None else a._noise
+    return Statistics(count, a._origin, a._x + share * dx, a._v + share * dv, *second, noise, a.classes)
 
 
-@compiled()
 def _origin(basis: Basis, sample: Array) -> Array:
-    rows = lax.stop_gradient(basis(sample))
+    rows = constant(basis(sample))
     return rows[0] + (rows - rows[0]).mean(axis=0)
 
 
 def _block_sums(shared: tuple[Basis, Array], counted: Array, x: Array, targets: Targets, weights: Any) -> Any:
     basis, origin = shared
-    root = counted_weights(counted, None if weights is None else jnp.sqrt(weights), x.dtype)
-    u, v = (basis.transposed(x) - origin[:, None]) * root, targets.dense(x.dtype) * root[:, None]
-    return dot(root, root), dot(root, v), jnp.sum(v**2), outer_gram(u), dot(u, jnp.column_stack([v, root]))
+    root = counted_weights(counted, None if weights is None else safe_sqrt(weights), x.dtype)
+    u, xp = (basis.transposed(x) - origin[:, None]) * root, namespace(x, root, origin)
+    if targets.are_many_classes:
+        v, cross = targets.sums(root[:, None] ** 2)[0], xp.column_stack([targets.sums((u * root).T), dot(u, root)])
+    else:
+        points = targets.dense(x.dtype) * root[:, None]
+        v, cross = dot(root, points), dot(u, xp.column_stack([points, root]))
+    return dot(root, root), v, dot(root**2, targets.squared_norms(x.dtype)), outer_gram(u), cross
 
 
-@compiled()
+@compiled(portable=True)
 def _from_sums(origin: Array, sums: tuple[Array, ...]) -> Statistics:
     v, vv, xx, cross = (total / nonzero(sums[0]) for total in sums[1:])
     x, xv = cross[:, -1], cross[:, :-1]
-    second = xx - jnp.outer(x, x), xv - jnp.outer(x, v), vv - dot(v, v)
-    return Statistics(sums[0], Shift(origin, jnp.zeros_like(origin)), x, v, *second)
+    second = xx - x[:, None] * x, xv - x[:, None] * v, vv - dot(v, v)
+    return Statistics(sums[0], Shift(origin, 0 * origin), x, v, *second)
 
 
 def accumulate(basis: Basis, x: Any, targets: Targets, weights: Any, progress: bool | None = False) -> Statistics:
     """The statistics of the coordinates of `x`."""
-    origin = _origin(basis, take_rows(x, pad_rows(sample_index(len(x), _ORIGIN_ROWS), _ORIGIN_ROWS)))
-    width = max(basis.width(x) * (_LINEAR_COPIES if basis.columns is None else 1), targets.num_classes or 0)
-    sums = sum_rows(_block_sums, (basis, origin), x, targets, weights, width=width, least=1024, progress=progress)
-    return _from_sums(origin, sums)
+    linear = basis.columns is None
+    # Rows of weight 0 may be anywhere, unless all are.
+    counted = None if weights is None or not (is_traced(weights) or weights.any()) else whole(weights)
+    sample = take_rows(x, pad_rows(samples.scattered(len(x), _ORIGIN_ROWS, counted), _ORIGIN_ROWS))
+    origin = compiled(portable=linear)(_origin)(basis, sample)
+    width = max(basis.width(x) * (_LINEAR_COPIES if linear else 1), 0 if targets.are_many_classes else targets.width)
+    options: dict[str, Any] = {"least": max(1024, targets.width // 4), "progress": progress, "portable": linear}
+    return _from_sums(origin, sum_rows(_block_sums, (basis, origin), x, targets, weights, width=width, **options))
 
 
-@compiled("standardize", "solver")
-def solve_in(
-    basis: Basis, statistics: Statistics, lam: Array, standardize: bool, solver: str
-) -> tuple[Any, _solve.Solution, Array]:
+class Form(NamedTuple):
+    """The choices that shape a solve."""
+
+    standardize: bool
+    solver: str
+    intercept: bool = False
+    rank: int | None = None
+
+
+@compiled(("form",))
+def solve_in(basis: Basis, statistics: Statistics, lam: Array, form: Form) -> tuple[Any, ridge.Solution, Array]:
     """The metric's feature map, the solution, and its operator on the accumulated coordinates."""
-    mean = statistics._origin.high + statistics._x
-    target_square = statistics._vv + dot(statistics._v, statistics._v)
+    mean, gram, cross = statistics._origin.high + statistics._x, statistics._xx, statistics._xv
+    target_square = statistics._vv + (0 if form.intercept else dot(statistics._v, statistics._v))
     if basis.columns is None:
         # The rows were only roughly scaled, which spared a pass for their mean and deviation.
-        scaler, factor = refine(basis.scaler, mean, jnp.diagonal(statistics._xx), standardize)
-        gram, cross = factor[:, None] * statistics._xx * factor, factor[:, None] * statistics._xv
-        solution = _solve.solve_primal(gram, cross, target_square, lam, solver)
+        noise = 0 if statistics._noise is None else statistics._noise
+        scaler, factor = refine(basis.scaler, mean, gram.diagonal(), noise, form.standardize)
+        gram, cross = factor[:, None] * gram * factor, factor[:, None] * cross
+        solution = ridge.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
         return scaler, solution, factor[:, None] * solution.weights
-    # Kernel coordinates are not centred, so their mean goes back in.
-    gram, cross = statistics._xx + jnp.outer(mean, mean), statistics._xv + jnp.outer(mean, statistics._v)
-    solution = _solve.solve_primal(gram, cross, target_square, lam, solver)
+    if not form.intercept:  # Kernel coordinates are not centred, so their mean goes back in.
+        gram, cross = gram + mean[:, None] * mean, cross + mean[:, None] * statistics._v
+    solution = ridge.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
     served = solution._replace(weights=basis.weights(solution.weights))
     return chain(basis.scaler, basis.columns), served, solution.weights
 
 
-@compiled()
+@compiled(portable=True)
 def class_threshold(statistics: Statistics, operator: Array) -> Array:
     """The default threshold for class points, from moments alone. `operator` acts on the accumulated coordinates."""
-    shares = statistics._v
-    between = jnp.sum(dot(statistics._xv.T, operator) ** 2 / nonzero(shares)[:, None])
-    within = 2 * jax.nn.relu(jnp.sum(operator * dot(statistics._xx, operator)) - between)
-    return (jnp.sqrt(within) + jnp.sqrt(within + 2 * between / nonzero(1 - dot(shares, shares)))) / 2
+    shares, n, operator = statistics._v, statistics._count, ridge.narrowed(operator)
+    between = (dot(statistics._xv.T, operator) ** 2 / nonzero(shares)[:, None]).sum()
+    scatter = namespace(operator).maximum((operator * dot(statistics._xx, operator)).sum() - between, 0)
+    # A row is not paired with itself, which matters in small classes. Weights below 1 are not counts.
+    spare = 1 - (shares > 0).sum().astype(shares.dtype) / nonzero(n)
+    within = 2 * scatter / namespace(spare).where(spare > 0, spare, 1)
+    return (safe_sqrt(within) + safe_sqrt(2 * scatter + 2 * between / nonzero(1 - dot(shares, shares)))) / 2
+
+
+@compiled(portable=True)
+def spread(statistics: Statistics, operator: Array) -> Array:
+    """Two embeddings as far apart as the rows' deviations, for want of the rows."""
+    deviations = safe_sqrt((operator * dot(statistics._xx, operator)).sum(axis=0))
+    return namespace(deviations).stack([deviations, -deviations])

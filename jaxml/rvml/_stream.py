@@ -1,104 +1,155 @@
 """RVML in one pass over batches."""
 
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml._inputs import arrays, labels, settings
-from jaxml._inputs import streams as _streams
-from jaxml._space import anchors as _anchors
-from jaxml._space import coordinates as _coordinates
+from jaxml._inputs import arrays, labels, settings, streams
+from jaxml._model.result import shared_fields
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import is_readable, to_host
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
-from jaxml.rvml import _solve, _statistics
+from jaxml.rvml import _closed_form, _solve, _statistics, _targets
 from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._statistics import Form
 from jaxml.rvml._targets import Targets
+from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 
-def _targets_of(y: Any, x: Any, num_classes: int | None, seen: dict[Any, int]) -> Targets:
-    """Class points, with labels numbered as `seen` has them and new ones added, or else `y` itself."""
-    if num_classes is None:
+class _Columns:
+    """Gives each new label a column: its own number if that is free, else the first free one."""
+
+    def __init__(self, count: int) -> None:
+        self.of_label: dict[Any, int] = {}
+        self.labels: list[Any] = [None] * count
+        self._first_free = 0
+
+    def find(self, label: Any) -> int:
+        if label not in self.of_label:
+            count = len(self.labels)
+            if len(self.of_label) == count:
+                raise ValueError(f"y brings the classes to {count + 1}, but num_classes is {count}.")
+            while self.labels[self._first_free] is not None:
+                self._first_free += 1
+            own = not isinstance(label, str | bytes) and 0 <= label < count and self.labels[int(label)] is None
+            self.of_label[label] = int(label) if own else self._first_free
+            self.labels[self.of_label[label]] = label
+        return self.of_label[label]
+
+
+def _targets_of(y: Any, x: Any, columns: _Columns | None) -> Targets:
+    """Class points or, with no `columns`, `y` itself."""
+    if columns is None:
         points = arrays.columns(y, "y")
         arrays.same_length(x, "x", points, "y")
         return Targets(arrays.cast(points, x.dtype))
-    encoded = labels.encode(y, x)
+    encoded, count = labels.encode(y, x), len(columns.labels)
     if encoded.classes is None:
-        return Targets(labels.encode(y, x, num_classes=num_classes).codes, num_classes)
-    for label in encoded.classes.tolist():
-        if label not in seen:
-            free = sorted(set(range(num_classes)) - set(seen.values()))
-            if not free:
-                raise ValueError(f"y brings the classes to {num_classes + 1}, but num_classes is {num_classes}.")
-            seen[label] = int(label) if label in free else free[0]
-    return Targets(np.array([seen[label] for label in encoded.classes.tolist()], np.int32)[encoded.codes], num_classes)
+        return Targets(labels.encode(y, x, num_classes=count).codes, count)
+    return Targets(np.array(list(map(columns.find, encoded.classes.tolist())), np.int32)[encoded.codes], count)
 
 
-def _basis_from(first: Examples, anchors: Any, key: Any, lam: Any, progress: bool | None) -> Basis:
-    _anchors.require_room(first, anchors)
-    if first.kernel is None:
+def _refuse_pairs(x: Any, y: Any, third: Any, labelled: bool) -> None:
+    """Maurer's streams read three arrays as pairs, and these as rows, targets and weights."""
+    if np.shape(y) != np.shape(x) or not is_readable(third) or (labelled and np.shape(y)[1:] == (1,)):
+        return
+    flags = np.asarray(third)
+    message = "Three arrays are read as x, y, sample_weight, but these look like xa, xb, same. For pairs, use maurer."
+    if labelled or flags.min() == -1:
+        raise ValueError(message)
+    if flags.dtype.kind in "biu" and (flags.min(), flags.max()) == (0, 1):
+        warn(f"{message} If they are weights, pass them as floats.")
+
+
+def _basis_from(first: Examples) -> Basis:
+    if first.given_kernel is None:
         _solve.require_linear_room(first.x.shape[1], first.x.shape[1], first.x.dtype)
         return Basis(first.rough_scaler)
-    _streams.require_enough_rows(anchors, len(first.x))
-    first = first.with_width(sampled=True)
-    columns = _anchors.choose(first, anchors, key, lam, progress, exact_ok=False)
-    assert columns is not None
-    return _coordinates.anchored_basis(first.scaler, columns)
+    streams.require_enough_rows(first.anchors, len(first.x))
+    assert first.basis is not None
+    return first.basis
 
 
 def fit_stream(
-    batches: Iterable[tuple[Any, ...]],
+    batches: Iterable[tuple[Rows, Labels | Rows] | tuple[Rows, Labels | Rows, Numbers]],
     *,
     lam: ArrayLike,
     num_classes: int | None = None,
-    kernel: Callable[..., Array] | None = None,
-    anchors: Any = None,
+    kernel: Kernel | None = None,
+    anchors: Anchors | None = None,
     key: Array | None = None,
-    solver: str = "lu",
+    solver: str = "auto",
+    intercept: bool = False,
+    rank: int | None = None,
     standardize: bool | str = "auto",
-    features: Callable[..., Array] | None = None,
+    features: Features | None = None,
     progress: bool | None = None,
 ) -> RVMLFit:
     """`fit` in one pass over batches `(x, y)` or `(x, y, sample_weight)`, holding one at a time.
 
-    With `num_classes`, y is labels of any kind. Without, it is a matrix of virtual points. A linear
-    fit equals `fit` on all the rows. A kernel needs `anchors`, and takes its scaling, its width and any
-    anchors not given as an array from the first batch, which should then be typical of the rest.
+    A linear fit equals `fit` on all the rows. A kernel needs `anchors`, and takes its scaling, its width and
+    any anchors not given as an array from the first batch, which should then be typical of the rest.
 
-    >>> batches = [([[0.0], [0.2]], ["a", "a"]), ([[1.0], [1.2]], ["b", "b"])]
-    >>> fit_stream(batches, num_classes=2, lam=1e-3).metric.same([0.0], [[0.1], [1.1]]).tolist()
-    [True, False]
+    Args:
+        batches: Any iterable.
+        lam: The ridge's weight. One pass cannot choose it.
+        num_classes: With it, y is labels of any kind. Without, it is a matrix of virtual points.
+
+    Returns:
+        An `RVMLFit`. The other arguments are those of `fit`.
+
+    Example:
+        >>> batches = [([[0.0], [0.2]], ["a", "a"]), ([[1.0], [1.2]], ["b", "b"])]
+        >>> fit_stream(batches, num_classes=2, lam=1e-3).metric.same([0.0], [[0.1], [1.1]]).tolist()
+        [True, False]
     """
     settings.choice(solver, "solver", _solve.SOLVERS)
     settings.number(lam, "lam", zero_ok=True)
-    _streams.require_anchors(kernel, anchors)
-    num_classes = None if num_classes is None else settings.count(num_classes, "num_classes", 2)
-    seen: dict[Any, int] = {}
-    total = None
-    for number, (x, y, *weights) in _streams.batches_of(
-        batches, {2: "(x, y)", 3: "(x, y, sample_weight)"}, "RVML", progress
-    ):
-        with _streams.in_batch(number):
-            if num_classes is None and np.ndim(y) < 2:
+    streams.require_anchors(kernel, anchors)
+    rank = None if rank is None else settings.count(rank, "rank")
+    columns = None if num_classes is None else _Columns(settings.count(num_classes, "num_classes", 2))
+    shared = {"kernel": kernel, "anchors": anchors, "key": key, "standardize": standardize, "features": features}
+    total, forms = None, {2: "(x, y)", 3: "(x, y, sample_weight)"}
+    for number, (x, y, *weights) in streams.batches_of(batches, forms, "RVML", progress):
+        with streams.in_batch(number):
+            if columns is None and np.ndim(y) < 2:
                 raise ValueError("y is a vector: pass num_classes= if it holds labels, or make it a column of targets.")
+            if weights and total is None:
+                _refuse_pairs(x, y, weights[0], columns is not None)
             if total is None:
-                first = _examples.check(x, kernel=kernel, standardize=standardize, features=features, labelled=False)
-                basis = _basis_from(first, anchors, key, lam, progress)
-            x = first.x if total is None else first.admit(x, "x")
+                first = _examples.check(x, labelled=False, exact_ok=False, progress=progress, **shared).regularized(lam)
+                basis, frame, x = _basis_from(first), first.frame, first.x
+            else:
+                x = first.admit(x, "x")
             frequencies = arrays.frequencies(weights[0], x) if weights else None
-            own = _statistics.accumulate(basis, x, _targets_of(y, x, num_classes, seen), frequencies)
-            total = own if total is None else total.merge(own)
+            targets = _targets_of(y, x, columns)
+            if total is None and columns is None and kernel is not None and not (intercept or rank):
+                _targets.warn_if_shifted(targets.values)
+            own = _statistics.accumulate(basis, x, targets, frequencies)
+            total = own if total is None else _statistics.merged(total, _same_shape(own, total))
     assert total is not None
-    if len(seen) == 1:
+    if columns is not None and len(columns.of_label) == 1:
         raise ValueError("y has 1 class in the whole stream, and at least 2 classes are needed.")
     ridge, valid = settings.number(lam, "lam", first.x.dtype, zero_ok=True)
-    feature_map, solution, operator = _statistics.solve_in(basis, total, ridge, first.standardize, solver)
-    threshold = 1.0 if num_classes is None else _statistics.class_threshold(total, operator)
-    converged = jnp.asarray(valid & _solve.require_regular(solution.regular))
-    return RVMLFit(
-        first.metric(feature_map, solution.weights, threshold), solution.objective, converged, ridge, None, None
-    )
+    form = Form(first.standardize, solver, intercept or rank is not None, rank)
+    form = _closed_form.for_kernel(form, first.kernel, len(total._xx))
+    total = dataclasses.replace(total, _noise=first.noise)
+    feature_map, solution, operator = to_host(_statistics.solve_in(basis, total, ridge, form))
+    threshold = 1.0 if columns is None else _statistics.class_threshold(total, operator)
+    details = {"lam": ridge, "threshold": threshold, "valid": valid, "cure": "lower lam"}
+    status, spread = _solve.status_of(solution), _statistics.spread(total, operator)
+    fit = frame.fit(feature_map, solution.weights, spread, solution.objective, status, **details)
+    known = tuple(columns.labels) if columns is not None and columns.of_label else None
+    return RVMLFit(**shared_fields(fit), virtual_points=None, _labels=known, _plain=not form.intercept)
+
+
+def _same_shape(own: _statistics.Statistics, total: _statistics.Statistics) -> _statistics.Statistics:
+    if own._v.shape != total._v.shape:
+        raise ValueError(f"y has {len(own._v)} columns, but had {len(total._v)} in the first batch.")
+    return own

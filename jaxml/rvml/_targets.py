@@ -1,31 +1,67 @@
 """From the `targets` argument to virtual points."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-import jax
+import numpy as np
 from jax import Array
 
 from jaxml import virtual_points
 from jaxml._inputs import arrays, settings
-from jaxml._model.metric import embed
-from jaxml._runtime.blocks import take_rows
+from jaxml._model.metric import embed, released
+from jaxml._runtime.numerics import dot, segment_sum
+from jaxml._runtime.padding import padded_size
+from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.tracing import is_readable, namespace, to_host
 from jaxml._space.examples import Examples
+from jaxml.typing import Rows
+
+TargetRule = str | Rows | Callable[..., Any]
+
+# Beyond so many classes, summing by class is cheaper than a product with one-hot rows.
+FEW_CLASSES = 64
+# Targets this many deviations from 0 spoil a kernel fit that has no intercept.
+_FAR = 10
 
 
 @pytree
 class Targets:
-    """Virtual points. Class points stay as codes until a block needs them."""
+    """Virtual points. Class points stay as codes."""
 
     values: Any
     num_classes: int | None = static(default=None)
 
-    def dense(self, dtype: Any) -> Array:
-        return self.values if self.num_classes is None else jax.nn.one_hot(self.values, self.num_classes, dtype=dtype)
+    @property
+    def width(self) -> int:
+        return self.num_classes or self.values.shape[1]
 
-    def take(self, index: Any) -> "Targets":
-        return Targets(take_rows(self.values, index), self.num_classes)
+    @property
+    def are_many_classes(self) -> bool:
+        return (self.num_classes or 0) > FEW_CLASSES
+
+    def dense(self, dtype: Any) -> Array:
+        if self.num_classes is None:
+            return self.values
+        return (self.values[:, None] == namespace(self.values).arange(self.num_classes)).astype(dtype)
+
+    def sums(self, rows: Array) -> Array:
+        """`rows.T` times the points."""
+        if self.are_many_classes:
+            return segment_sum(rows, self.values, self.width).T
+        return dot(rows.T, self.dense(rows.dtype))
+
+    def squared_norms(self, dtype: Any) -> Array:
+        return (self.values**2).sum(axis=1) if self.num_classes is None else np.ones(len(self.values), dtype)
+
+    def compact(self) -> "Targets":
+        """With many classes, less those that these rows lack."""
+        if not self.are_many_classes or not is_readable(self):
+            return self
+        present, codes = np.unique(np.asarray(self.values), return_inverse=True)
+        return Targets(codes.astype(np.int32), min(padded_size(len(present)), self.width))
 
     @property
     def points(self) -> Array | None:
@@ -39,27 +75,39 @@ def are_given(targets: Any) -> bool:
     return not (isinstance(targets, str) or callable(targets))
 
 
-def check_given(targets: Any, examples: Examples) -> Any:
+def check_given(targets: Any, examples: Examples, intercept: bool) -> Any:
     """Points for the rows that `examples` kept. A rule is returned as it is."""
     if not are_given(targets):
         return targets
-    points = arrays.columns(targets, "targets")
-    arrays.same_length(range(examples.given_rows), "x", points, "targets")
-    points = arrays.cast(points, examples.x.dtype)
-    return points if examples.kept is None else take_rows(points, examples.kept)
+    points = examples.aligned(arrays.columns(targets, "targets"), "targets")
+    if intercept and (offset := arrays.large_offset(points)) is not None:
+        return arrays.subtract_on_host(points, offset, examples.x.dtype)
+    if not intercept and examples.given_kernel is not None:
+        warn_if_shifted(take_rows(points, examples.sample()))
+    return arrays.cast(points, examples.x.dtype)
+
+
+def warn_if_shifted(points: Any) -> None:
+    if is_readable(points):
+        points = np.asarray(points, float)
+        if np.sum(points.mean(axis=0) ** 2) > _FAR**2 * points.var(axis=0).sum() > 0:
+            warn("The targets lie far from 0, which distorts a kernel fit's distances. Pass intercept=True.")
 
 
 def make(targets: Any, examples: Examples, index: Any = None) -> tuple[Targets, Any]:
     """The virtual points of `examples`, or of its rows `index` alone, and whether making them converged."""
     if are_given(targets):
         return Targets(targets if index is None else take_rows(targets, index)), True
-    rows = examples if index is None else examples.take(index)
     if targets == "classes":
-        return Targets(rows.codes, rows.num_classes), True
+        return Targets(
+            examples.codes if index is None else take_rows(examples.codes, index), examples.num_classes
+        ), True
+    x, codes, weights = whole((examples.x, examples.codes, examples.weights)) if index is None else examples.take(index)
     rule = virtual_points.transport if targets == "transport" else targets
     if getattr(rule, "func", rule) is virtual_points.transport:
-        rule = functools.partial(rule, sample_weight=rows.weights, num_classes=rows.num_classes)
-    made = rule(embed(examples.scaler, rows.x), rows.codes)
+        weights = None if examples.weights is None else weights
+        rule = functools.partial(rule, sample_weight=weights, num_classes=examples.num_classes)
+    made = rule(released(embed(examples.scaler, x).copy()), codes)
     points = arrays.columns(getattr(made, "points", made), "targets(x, y)")
-    arrays.same_length(rows.x, "x", points, "targets(x, y)")
-    return Targets(arrays.cast(points, rows.x.dtype)), getattr(made, "converged", True)
+    arrays.same_length(x, "x", points, "targets(x, y)")
+    return Targets(arrays.cast(points, x.dtype)), to_host(getattr(made, "converged", True))

@@ -13,13 +13,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxml import evaluate, kernels
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.metric import linear_part
+from jaxml._runtime.versions import float64_allowed
 
 _ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": True}
-
-
-def float64_allowed() -> Any:
-    """A context, so that no global setting changes. TPUs have no float64."""
-    return jax.enable_x64(jax.default_backend() != "tpu")
 
 
 def sides(pairs: Any) -> tuple[Any, Any]:
@@ -39,8 +35,14 @@ class MetricEstimator(BaseEstimator):
         for name in self._get_param_names():
             setattr(self, name, arguments[name])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the arguments added since."""
+        super().__setstate__(type(self)().get_params(deep=False) | state)
+
     def _learn(self, *data: Any, **extra: Any) -> Self:
-        options = {name: value for name, value in self.get_params(deep=False).items() if value is not None} | extra
+        options = {
+            name: value for name, value in self.get_params(deep=False).items() if value is not None or name == "kernel"
+        } | extra
         seed = check_random_state(options.pop("random_state", None)).randint(2**31 - 1)
         if isinstance(options.get("kernel"), str):
             settings.choice(options["kernel"], "kernel", kernels.__all__)
@@ -92,7 +94,7 @@ class EmbeddingMethods:
         """L, such that the embedding of a linear metric is `X @ L.T` plus a constant."""
         check_is_fitted(self, "metric_")
         with float64_allowed():
-            linear, factor = linear_part(self.metric_)
+            linear, factor, _ = linear_part(self.metric_)
         if not linear:
             raise AttributeError("components_ exists only for a linear metric. Use transform or metric_.")
         return np.array(factor).T

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
-from jaxml.sklearn._base import Embedder, MetricEstimator, SupervisedTransformer
+from jaxml.sklearn._base import Embedder, SupervisedTransformer
 
 
 class LMNN(Embedder):
@@ -110,8 +110,38 @@ class GBLMNN(Embedder):
         self._keep(locals())
 
 
-class _SCMLSettings(MetricEstimator):
-    """The arguments that both forms of SCML share."""
+class SCML(Embedder):
+    """`baselines.scml.fit` as a transformer."""
+
+    _function = staticmethod(scml.fit)
+
+    def __init__(
+        self,
+        *,
+        lam: float = 1e-4,
+        num_bases: int = 400,
+        k: int = 3,
+        impostors: int = 10,
+        kernel: Any = None,
+        gamma: float | None = None,
+        anchors: Any = None,
+        optimizer: Any = None,
+        batch_size: int | None = None,
+        max_steps: int | None = None,
+        tol: float | None = None,
+        standardize: bool | str = "auto",
+        features: Any = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self._keep(locals())
+
+
+class LocalSCML(SupervisedTransformer):
+    """`baselines.scml.fit_local`. It has no embedding, so `transform` gives each row's dissimilarity
+    to every training row, for `KNeighborsClassifier(metric="precomputed")`."""
+
+    _function = staticmethod(scml.fit_local)
 
     def __init__(
         self,
@@ -130,19 +160,6 @@ class _SCMLSettings(MetricEstimator):
         progress: bool | None = None,
     ) -> None:
         self._keep(locals())
-
-
-class SCML(Embedder, _SCMLSettings):
-    """`baselines.scml.fit` as a transformer."""
-
-    _function = staticmethod(scml.fit)
-
-
-class LocalSCML(SupervisedTransformer, _SCMLSettings):
-    """`baselines.scml.fit_local`. It has no embedding, so `transform` gives each row's dissimilarity
-    to every training row, for `KNeighborsClassifier(metric="precomputed")`."""
-
-    _function = staticmethod(scml.fit_local)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the dissimilarity, and keep the rows."""

@@ -13,10 +13,10 @@ from sklearn.neighbors import NeighborhoodComponentsAnalysis
 from sklearn.tree import DecisionTreeRegressor
 
 from jaxml import evaluate, kernels
-from jaxml._model.forest import Grower
-from jaxml._solvers.classmates import _by_all_pairs, _by_trees
+from jaxml._solvers.classmates import _by_all_pairs, _by_table, _by_trees
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
 from jaxml.baselines._bases import local_discriminants
+from jaxml.baselines._grower import Grower
 from tests.helpers import KEY, assert_close, blobs, paper_gamma, standardized
 
 X, Y = blobs(d=6)
@@ -53,7 +53,7 @@ def test_objectives_and_gradients_in_blocks_equal_dense_ones(x64, monkeypatch):
         assert_close(found[1], expected[1], 1e-10)
 
 
-@pytest.mark.parametrize("search", [_by_trees, _by_all_pairs])
+@pytest.mark.parametrize("search", [_by_trees, _by_table, _by_all_pairs])
 @pytest.mark.parametrize("same", [True, False])
 def test_neighbors_by_class_equal_a_sorted_table(search, same):
     x = X.copy()
@@ -137,7 +137,7 @@ def test_scml_reports_the_triplet_hinge_plus_its_penalty(function):
     )
     risk = np.maximum(0, 1 + friends[:, :, None] - impostors[:, None]).mean()
     if function is scml.fit:
-        assert function(X, Y, key=KEY, num_bases=12, lam=0.3).metric.weights.shape[1] < 12
+        assert function(X, Y, key=KEY, num_bases=12, lam=0.1).bases.shape[1] < 6
         penalty = np.sum(metric.weights**2)
     else:
         assert_close(metric.distance(X[0], X), metric.pairwise(X)[0], 1e-2)

@@ -28,13 +28,13 @@ def test_every_view_of_a_linear_metric_agrees():
 
 def test_gradient_of_the_squared_distance_is_2_m_delta():
     gradient = jax.grad(lambda a: LINEAR().distance(a, X[1]) ** 2)(X[0])
-    assert_close(gradient, 2 * LINEAR().matrix() @ (X[0] - X[1]))
+    assert_close(gradient, 2 * np.asarray(LINEAR().matrix()) @ (X[0] - X[1]))
 
 
 def test_a_metric_is_a_feature_map():
     outer = np.float32([[1, 2], [0, 1], [3, 0]])
     composed = Metric(LINEAR(), outer)
-    assert_close(composed(X), LINEAR()(X) @ outer)
+    assert_close(composed(X), np.asarray(LINEAR()(X)) @ outer)
     assert_close(composed.pairwise(X), cdist(X, X, "mahalanobis", VI=np.asarray(composed.matrix())), 1e-3)
     stacked = rvml.fit(X, Y, lam=0.01, features=KERNEL()).metric
     assert_close(stacked(X), rvml.fit(KERNEL()(X), Y, lam=0.01).metric(KERNEL()(X)), 1e-3)

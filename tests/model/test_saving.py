@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import jaxml
 from jaxml import kernels, rvml
 from jaxml._model.saving import _checksum
+from jaxml._runtime.versions import enable_x64
 from tests.helpers import assert_close, blobs
 
 FIXTURES = Path(__file__).parents[1] / "saved"
@@ -50,7 +51,7 @@ def test_own_kernel_and_encoder_are_asked_for_and_checked(tmp_path):
 
 
 def test_float64_survives_a_program_without_x64(tmp_path):
-    with jax.enable_x64(True):
+    with enable_x64():
         metric = rvml.fit(X.astype(float) + 1e9, Y, kernel=kernels.rbf, lam=0.01).metric
         jaxml.save(tmp_path / "a", metric)
         expected = np.asarray(metric(X.astype(float) + 1e9))
@@ -95,7 +96,7 @@ def test_other_files_are_refused_and_run_no_code(tmp_path):
         (pickle.dumps(Trap()), "not a saved metric"),
         (safetensors.numpy.save({"weights": X}), "but not a saved metric"),
         (SAVED[:-1] + bytes([SAVED[-1] ^ 1]), "checksum"),
-        (ours("{}", "2"), "version '2'.*upgrade"),
+        (ours("{}", "3"), "version '3'.*upgrade"),
         (ours("[1]"), "does not describe a metric"),
         (ours('{"type": "kernel", "name": "jnp", "parameters": null, "degree": null}'), "valid metric"),
     ]:

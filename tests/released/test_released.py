@@ -13,6 +13,11 @@ from tests.released.samples import use
 from tests.released.surface import surface
 
 HERE = Path(__file__).parent
+# "auto" gives the results of "lu", by a cheaper factorisation where there is one.
+NEW_DEFAULTS = {
+    (name, "solver KEYWORD_ONLY 'lu'"): "solver KEYWORD_ONLY 'auto'"
+    for name in ("jaxml.rvml.fit", "jaxml.rvml.fit_stream", "jaxml.sklearn.RVML")
+}
 PICKLES = sorted(HERE.glob("*/*.pickle"))
 
 
@@ -21,6 +26,7 @@ def test_every_released_call_still_binds_in_the_same_way(path):
     now = surface()
     for name, released in json.loads(path.read_text()).items():
         assert name in now
+        released = [NEW_DEFAULTS.get((name, each), each) for each in released]
         positional = [each for each in released if "KEYWORD_ONLY" not in each]
         assert now[name][: len(positional)] == positional, name
         assert set(released) <= set(now[name]), name

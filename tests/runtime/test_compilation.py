@@ -1,48 +1,152 @@
-"""The shortcuts that spare compilation change no result."""
+"""Programs are few, shared among sizes, keyed on what they compute, and bounded in number."""
+
+import functools
+import gc
+import subprocess
+import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from jaxml import rvml
-from jaxml._runtime import compilation as _compilation
-from jaxml._space import examples as _examples
-from tests.helpers import assert_close, blobs
+from jaxml import Metric, evaluate, kernels, maurer, rvml
+from jaxml._runtime import compilation, compiler, padding
+from tests.helpers import KEY, assert_close, blobs
+from tests.learners import LEARNERS
 
-X, Y = blobs()
+X, Y = blobs(d=6)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the options are the CPU compiler's")
-@pytest.mark.parametrize("light", [False, True])
-def test_compiler_options_leave_a_function_free_to_nest(monkeypatch, light):
-    monkeypatch.delenv("XLA_FLAGS")
-    monkeypatch.setattr(_compilation, "_cpu_options", _compilation._cpu_options.__wrapped__)
-    assert _compilation._cpu_options()
-    square, three = _compilation.compiled(light=light)(lambda x: x * x), np.float32(3)
+def test_an_option_that_xla_lacks_is_dropped_and_functions_stay_free_to_nest(monkeypatch):
+    backend = jax.default_backend()
+    monkeypatch.setitem(compiler._OPTIONS, (backend, "light"), {"xla_no_such_option": 1, "xla_dump_max_hlo_modules": 1})
+    square, three = compilation.compiled()(lambda x: x * x), np.float32(3)
     assert square(three) == jax.jit(square)(three) == jax.jit(lambda: square(three))() == 9
+    assert compiler.options("light") == {"xla_dump_max_hlo_modules": 1}
     assert jax.grad(square)(three) == 6
     assert jax.vmap(square)(jnp.arange(3.0)).tolist() == [0, 1, 4]
 
 
-def test_options_that_xla_lacks_or_the_user_set_are_left_alone(monkeypatch):
-    assert not _compilation._is_open("xla_no_such_option", 1)
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=3")
-    assert "xla_backend_optimization_level" not in _compilation._cpu_options.__wrapped__()
+def test_xla_knows_the_gpu_options_and_the_users_own_stand(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert jax.jit(lambda x: x, compiler_options=compiler.options("light"))(1) == 1
+    assert compiler.options("normal")["xla_gpu_enable_triton_gemm"] is False
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    assert "xla_gpu_enable_triton_gemm" not in compiler.options("normal")
 
 
-@pytest.mark.parametrize("host_elements", [0, 2**20])
-def test_scaling_is_the_same_on_host_and_device(monkeypatch, host_elements):
-    monkeypatch.setattr("jaxml._space.scaling._HOST_ELEMENTS", host_elements)
-    x, weights = X * np.float32([1, 1e25, 1e-25, 0, 1]) + np.float32([0, 0, 0, 0.1, 1e4]), 1.0 + Y
-    scaler = _examples.check(x, Y, sample_weight=weights).scaler
-    repeated = np.repeat(x, 1 + Y, axis=0).astype(float)
-    deviation = np.where(np.ptp(repeated, axis=0) > 0, repeated.std(axis=0), 1)
-    assert_close(scaler(x), (x - repeated.mean(axis=0)) / (3 * deviation), 2e-4)
-    assert not np.any(scaler(x)[:, 3])
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_few_rows_less_compile_next_to_nothing(name, compilations):
+    LEARNERS[name](X, Y).metric.pairwise(X)
+    compilations.clear()
+    LEARNERS[name](X[:57], Y[:57]).metric.pairwise(X[:57])
+    # The anchors or the chosen bases are a shape of the model itself.
+    assert len(compilations) <= (8 if name in ("scml_local", "maurer_stream") else 0), compilations
 
 
-def test_the_threshold_is_the_same_under_jit():
-    assert_close(
-        jax.jit(lambda x: rvml.fit(x, Y, lam=0.1))(X).metric.threshold, rvml.fit(X, Y, lam=0.1).metric.threshold
-    )
+def test_scores_share_programs_among_sizes(compilations):
+    for n in (60, 57):
+        compilations.clear()
+        z, y = X[:n], Y[:n]
+        evaluate.knn_accuracy(z, y, k=3), evaluate.pair_auc(z, y), evaluate.pair_risk(z, y)
+        evaluate.one_shot_error(z, y, key=KEY), evaluate.retrieval_scores(z, y)
+    assert not compilations
+
+
+@pytest.mark.parametrize("name", ["rvml", "rvml_kernel", "rvml_transport", "maurer_kernel", "lmnn", "nca", "kpca"])
+def test_padded_results_equal_unpadded_ones(name, monkeypatch, x64):
+    steps = {} if name.startswith(("rvml", "kpca")) else {"max_steps": 10, "tol": 0}
+    x = X.astype(float)
+    padded = LEARNERS[name](x, Y, **steps)
+    monkeypatch.setattr(padding, "_MOST_NUMBERS", 0)
+    plain = LEARNERS[name](x, Y, **steps)
+    assert_close(padded.objective, plain.objective, 1e-7)
+    assert_close(padded.metric.pairwise(x), plain.metric.pairwise(x), 1e-6)
+
+
+def test_padded_sizes_are_few_and_tight():
+    assert len({padding.padded_size(n) for n in range(150, 201)}) <= 3
+    for n in range(600, 9000, 7):
+        assert n <= padding.padded_size(n) <= 1.125 * n
+        assert n <= padding.padded_size(n, cubic=True) <= (1.125 if n <= 1024 else 1.032) * n
+
+
+USES = {
+    "kernel": lambda c: rvml.fit(
+        X, Y, lam=0.1, kernel=lambda a, b: jnp.exp(-c() * ((a[:, None] - b) ** 2).mean(-1) / 9)
+    ),
+    "features": lambda c: rvml.fit(X, Y, lam=0.1, features=lambda x: jnp.tanh(c() * x / 4)),
+    "loss": lambda c: maurer.fit(X, Y, key=KEY, loss=lambda t: jax.nn.relu(c() - t), max_steps=5, tol=0),
+    "regularizer": lambda c: maurer.fit(
+        X, Y, key=KEY, regularizer=lambda t: 99 * c() * (t**2).sum(), max_steps=5, tol=0
+    ),
+    "optimizer": lambda c: maurer.fit(X, Y, key=KEY, optimizer=optax.adam(lambda _: 0.1 * c()), max_steps=5, tol=0),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_an_equal_new_function_compiles_nothing_and_a_changed_one_is_obeyed(name, compilations):
+    first = float(USES[name](lambda: 1.0).objective)
+    compilations.clear()
+    assert float(USES[name](lambda: 1.0).objective) == first
+    assert not compilations
+    assert float(USES[name](lambda: 2.0).objective) != pytest.approx(first, rel=1e-3)
+
+
+@pytest.mark.parametrize("container", [np.float32, jnp.array])
+def test_one_function_means_what_its_closure_holds_now_and_new_arrays_compile_nothing(container, compilations):
+    held = {}
+
+    def encoder(x):
+        return jax.nn.relu(x @ held["matrix"])
+
+    metric = Metric(encoder, np.eye(6, dtype=np.float32))
+    for seed in range(3):
+        held["matrix"] = container(matrix := np.random.default_rng(seed).standard_normal((6, 6), np.float32))
+        compilations.clear()
+        assert_close(metric(X), np.maximum(X @ matrix, 0))
+    assert not compilations
+    held["matrix"] = container(np.ones((6, 3), np.float32))
+    with pytest.raises(ValueError, match="3 columns but weights has 6"):
+        metric(X)
+
+
+def test_a_closure_may_hold_what_is_being_differentiated():
+    def objective(width):
+        return rvml.fit(X, Y, lam=0.1, kernel=lambda a, b: kernels.rbf(a, b, width)).objective
+
+    def built_in(width):
+        return rvml.fit(X, Y, lam=0.1, kernel=functools.partial(kernels.rbf, gamma=width), standardize=False).objective
+
+    for width in (0.01, 0.03):
+        assert_close(jax.grad(objective)(width), jax.grad(built_in)(width), 1e-3)
+
+
+def test_old_programs_and_the_users_objects_are_let_go(monkeypatch):
+    monkeypatch.setattr(compilation, "_programs", compilation.Recent())
+    monkeypatch.setattr(compilation, "_MOST_PROGRAMS", 3)
+    references = []
+    for power in range(6):
+        encoder = functools.partial(lambda x, power: x**power, power=power)
+        Metric(encoder, np.eye(6, dtype=np.float32))(X)
+        references.append((weakref.ref(encoder.func), weakref.ref([*compilation._programs._entries.values()][-1])))
+    del encoder
+    gc.collect()
+    assert [program() is not None for _, program in references] == [False] * 3 + [True] * 3
+    assert not any(function() for function, _ in references[:3])
+
+
+def test_a_second_process_finds_its_programs_on_disk(tmp_path):
+    script = f"""
+import jax, jaxml
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+jaxml.cache_compilations({str(tmp_path / "new" / "folder")!r})
+jaxml.rvml.solve([[1.0], [2.0]], [[1.0], [0.0]], 0.1)
+print(sum(hits))
+"""
+    runs = [subprocess.run([sys.executable, "-c", script], capture_output=True, text=True) for _ in range(2)]
+    assert [run.stdout.strip() for run in runs] == ["0", "1"], runs[1].stderr

@@ -1,6 +1,5 @@
 """Row-sharded arrays on 4 simulated devices, and on 2 processes, against one device."""
 
-import functools
 import json
 import re
 import socket
@@ -13,9 +12,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxml import maurer
-from jaxml._runtime import blocks as _blocks
-from jaxml.maurer import _objective
+from jaxml import evaluate, kernels, maurer, rvml
+from jaxml._runtime.compilation import _Program
 from tests.helpers import KEY, assert_close
 from tests.runtime.sharded_jobs import X, Y, jobs
 
@@ -34,16 +32,15 @@ def on_one_device():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_four_devices_agree_and_never_gather_the_rows(kind, on_one_device, monkeypatch):
-    monkeypatch.setattr(_blocks, "_MAX_BLOCK_ROWS", 32)
-    programs = []
+    monkeypatch.setattr("jaxml._runtime.blocks._MAX_BLOCK_ROWS", 32)
+    programs, run = [], _Program.__call__
 
-    def record(function, *arguments, **keywords):
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
-            programs.append(function._nested.lower(*arguments, **keywords).compile().as_text())
-        return function(*arguments, **keywords)
+    def record(program, call, *arrays):
+        if any(len(getattr(leaf, "devices", tuple)()) > 1 for leaf in jax.tree.leaves(arrays)):
+            programs.append(program._outermost.lower(call, *arrays).compile().as_text())
+        return run(program, call, *arrays)
 
-    for module, name in ((_blocks, "_on_devices"), (_blocks, "_take"), (_blocks, "gather"), (_objective, "_step")):
-        monkeypatch.setattr(module, name, functools.partial(record, getattr(module, name)))
+    monkeypatch.setattr(_Program, "__call__", record)
     for found, expected in zip(jobs(sharder(kind)), on_one_device, strict=True):
         assert_close(found, expected, 1e-3)
     assert sum("all-reduce" in program for program in programs) >= 4
@@ -53,6 +50,32 @@ def test_four_devices_agree_and_never_gather_the_rows(kind, on_one_device, monke
 def test_maurer_fit_takes_sharded_rows():
     shard, options = sharder(AxisType.Explicit), {"key": KEY, "batch_size": 64, "max_steps": 5, "tol": 0}
     assert_close(maurer.fit(shard(X), shard(Y), **options).objective, maurer.fit(X, Y, **options).objective, 1e-2)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_scores_and_tables_take_sharded_rows(kind):
+    shard, x, y = sharder(kind), X[:60], Y[:60]
+    metric = rvml.fit(x, y, lam=0.1).metric
+    for score in (
+        evaluate.knn_accuracy,
+        evaluate.pair_risk,
+        evaluate.pair_auc,
+        evaluate.retrieval_scores,
+        lambda z, y: evaluate.one_shot_error(z, y, key=KEY),
+    ):
+        assert_close(np.array(score(metric(shard(x)), shard(y))), np.array(score(metric(x), y)))
+    assert_close(metric.pairwise(shard(x)), metric.pairwise(x))
+
+
+def test_sharded_rows_of_weight_0_have_no_say_in_any_estimate():
+    shard, weights = sharder(AxisType.Explicit), np.float32(np.arange(len(X)) % 10 == 0)
+    spoiled = np.where(weights[:, None] > 0, X, 1000 * X[::-1])
+    for options in ({}, {"kernel": kernels.rbf, "anchors": 20, "key": KEY}):
+        found = rvml.fit(shard(spoiled), shard(Y), sample_weight=shard(weights), **options)
+        expected = rvml.fit(X[::10], Y[::10], **options)
+        assert_close(found.lam, expected.lam)
+        assert_close(found.metric.threshold, expected.metric.threshold, 1e-3)
+        assert_close(found.metric(X[:60]), expected.metric(X[:60]), 1e-3)
 
 
 def test_two_processes_agree(on_one_device):

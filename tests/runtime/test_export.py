@@ -1,12 +1,8 @@
-"""Every compiled path lowers for CUDA and TPU, with all its products at the highest precision.
+"""Every program lowers for CUDA and TPU, with all its products at the highest precision.
 
-The fixture catches each compiled function of the library as the public API calls it, so the ones
-behind host-driven loops are covered too.
+The test catches each program as the public API runs it, so those behind host-driven loops are covered too.
 """
 
-import functools
-import importlib
-import pkgutil
 import re
 
 import jax
@@ -14,82 +10,60 @@ import numpy as np
 import optax
 import pytest
 
-import jaxml
 from jaxml import evaluate, kernels, maurer, rvml
-from jaxml._runtime.compilation import Compiled
+from jaxml._runtime.compilation import _Program
 from tests.helpers import KEY, blobs, random_pairs
 from tests.learners import LEARNERS
 
 X, Y = blobs(d=6)
-JITTED = type(jax.jit(abs)), Compiled
 
 
-def low_precision_products(function, *arguments, **keywords):
-    module = jax.export.export(function, platforms=("cuda", "tpu"))(*arguments, **keywords).mlir_module()
+def low_precision_products(function, *arguments):
+    module = function.trace(*arguments).lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert "callback" not in module
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", module)
     return [line for line in products if "HIGHEST, HIGHEST" not in line]
 
 
-def use_everything(monkeypatch):
-    for learner in LEARNERS.values():
-        metric = learner(X, Y).metric
-        metric.pairwise(X), metric.distance(X, X)
+@pytest.fixture
+def checked_programs(monkeypatch):
+    names, seen, run = set(), set(), _Program.__call__
+
+    def check_then_run(program, call, *arrays):
+        if program not in seen and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays)):
+            seen.add(program)
+            names.add(program.nested.__name__)
+            assert not low_precision_products(program.nested, call, *arrays), program.nested.__name__
+        return run(program, call, *arrays)
+
+    monkeypatch.setattr(_Program, "__call__", check_then_run)
+    return names
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_learner_on_the_accelerators_path_is_exact_and_agrees_with_the_cpus(name, request):
+    expected = np.asarray(LEARNERS[name](X, Y).metric.pairwise(X))
+    request.getfixturevalue("accelerator_path")
+    names = request.getfixturevalue("checked_programs")
+    found = np.asarray(LEARNERS[name](jax.device_put(X), jax.device_put(Y)).metric.pairwise(X))
+    assert {"all_finite", "apply"} <= names
+    assert np.abs(found - expected).mean() < (1e-3 if name.startswith(("rvml", "kpca")) else 0.1) * expected.mean()
+
+
+def test_the_other_programs_are_exact(checked_programs, accelerator_path):
     pairs, sgd = random_pairs(X, Y), optax.sgd(0.1)
     for name in kernels.__all__:
         fit = rvml.fit(X, Y, kernel=getattr(kernels, name), lam=0.1, solver="cholesky")
-    fit.metric.spectrum(), rvml.pair_bound(fit, X, Y), rvml.solve(X, X, 1.0)
+    fit.metric.spectrum(), fit.metric.kernel(X), rvml.pair_bound(fit, X, Y), rvml.solve(X, X, 1.0)
     rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1, anchors="auto", key=KEY, optimizer=optax.lbfgs())
-    maurer.fit(X, Y, key=KEY, kernel=kernels.polynomial, rank=4)
-    rvml.cross_validate(X, Y, kernel=kernels.rbf, key=KEY)
+    rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1, anchors=20, key=KEY, solver="cg", rank=2)
     rvml.Statistics.of(X, X).update(X, X)
-    rvml.Statistics.of(*blobs(70_000))  # Several blocks.
     rvml.step(rvml.init(6, 6, sgd), (X, X), sgd, lam=0.1)
     maurer.solve_convex(*pairs, method="projection")
-    for batch in ((X, Y), pairs):
-        maurer.step(maurer.init(KEY, 6, 2, sgd), batch, sgd)
-    jaxml.baselines.lmnn.fit(np.tile(X, 2), Y, key=KEY, max_steps=1, tol=0)  # Too wide for k-d trees.
-    jaxml.distances.euclidean(X, X)
+    maurer.step(maurer.init(KEY, 6, 2, sgd), pairs, sgd)
     z, y = blobs(2100)
-    evaluate.pair_auc(z, y), evaluate.pair_auc(X, Y), evaluate.pair_risk(X, Y), evaluate.knn_search(z, k=3)
-    evaluate.one_shot_error(X, Y, key=KEY)
-    monkeypatch.setattr("jaxml._space.scaling._HOST_ELEMENTS", 0)
-    rvml.fit(X, Y, lam=0.1, kernel=kernels.rbf)
-    jax.make_jaxpr(lambda key: maurer.fit(X, Y, key=key, batch_size=16))(KEY)
-
-
-def test_every_compiled_function_exports_at_full_precision(monkeypatch):
-    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(jaxml.__path__, "jaxml.")]
-    places = [
-        (module, name, value) for module in modules for name, value in vars(module).items() if isinstance(value, JITTED)
-    ]
-    reached, exported, faults = set(), set(), []
-
-    def export_then_call(function, *arguments, **keywords):
-        reached.add(function)
-        leaves, structure = jax.tree.flatten((arguments, keywords))
-        dynamic = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
-        signature = (function, str(structure), *(leaf for leaf in leaves if callable(leaf) or isinstance(leaf, str)))
-        if signature not in exported and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            exported.add(signature)
-
-            def flat(*values):
-                values = iter(values)
-                inner, named = jax.tree.unflatten(
-                    structure, [next(values) if d else leaf for leaf, d in zip(leaves, dynamic, strict=True)]
-                )
-                return jax.tree.leaves(function(*inner, **named))
-
-            if lines := low_precision_products(
-                jax.jit(flat), *(leaf for leaf, d in zip(leaves, dynamic, strict=True) if d)
-            ):
-                faults.append((function.__name__, lines[0]))
-        return function(*arguments, **keywords)
-
-    for module, name, function in places:
-        monkeypatch.setattr(module, name, functools.partial(export_then_call, function))
-    use_everything(monkeypatch)
-    assert not faults
-    assert not {name for _, name, function in places if function not in reached} - {"_all_finite"}
+    evaluate.pair_auc(z, y), evaluate.pair_risk(X, Y), evaluate.retrieval_scores(z, y % 3 + np.arange(2100) // 30 * 3)
+    assert {"_grow_on_device", "_nearest", "_by_query", "_count_strip", "_projection_round"} <= checked_programs
 
 
 @pytest.mark.parametrize("name", ["maurer", "transport", "own kernel"])

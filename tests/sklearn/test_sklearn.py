@@ -24,7 +24,7 @@ SMALL = {"SCML": {"num_bases": 12}, "LocalSCML": {"num_bases": 12}, "GBLMNN": {"
 def test_arguments_and_defaults_are_the_functions(name):
     estimator = getattr(jaxml.sklearn, name)()
     theirs, ours = inspect.signature(estimator._function).parameters, estimator.get_params()
-    data = {"x", "y", "xa", "xb", "same", "key", "sample_weight", "num_classes"}
+    data = {"x", "y", "xa", "xb", "same", "key", "sample_weight", "num_classes", "init", "callback"}
     assert ours.keys() - {"random_state", "gamma"} == theirs.keys() - data
     assert all(ours[key] in (None, theirs[key].default) for key in theirs.keys() - data - {"kernel"})
 

@@ -1,0 +1,67 @@
+"""What is asked of XLA for each program, and its cache on disk."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+Effort = Literal["light", "normal"]
+
+# The matrix products that fill a run on a CPU are not XLA's code, so more effort buys little.
+_CPU = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+# Tuning Triton's products is nearly all of a first call. Scatters must add in one order for a key to give one metric.
+_GPU = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_exclude_nondeterministic_ops": True}
+_OPTIONS: dict[tuple[str, Effort], dict[str, Any]] = {
+    ("cpu", "light"): _CPU | {"xla_backend_optimization_level": 0},
+    ("cpu", "normal"): _CPU | {"xla_backend_optimization_level": 1},
+    ("gpu", "light"): _GPU | {"xla_gpu_autotune_level": 0},
+    ("gpu", "normal"): _GPU,
+}
+_unknown: set[str] = set()
+
+
+def options(effort: Effort, any_order: bool = False) -> dict[str, Any]:
+    """One that the user has set stands. Sums of integers are the same in `any_order`."""
+    skipped = _unknown | ({"xla_gpu_exclude_nondeterministic_ops"} if any_order else set())
+    wanted, flags = _OPTIONS.get((jax.default_backend(), effort), {}), os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in wanted.items() if name not in skipped and name not in flags}
+
+
+def learn_from(error: Exception) -> bool:
+    """XLA's options come and go between versions. Whether `error` named one that is no longer to be asked for."""
+    named = re.search(r"No such compile option: '(\w+)'", str(error))
+    if named is None or named[1] in _unknown:
+        return False
+    _unknown.add(named[1])
+    return True
+
+
+def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path:
+    """Keep compiled code on disk, so that later processes start sooner.
+
+    This turns on JAX's persistent cache for the whole process, for programs of any size. JAX runs
+    what it finds there, so choose a folder that only you can write to. Delete it to reclaim the space.
+
+    Args:
+        folder: By default the one that JAX is already set to use, or else jaxml's in your cache folder.
+
+    Returns:
+        The folder.
+
+    Example:
+        >>> cache_compilations("compiled")  # doctest: +SKIP
+    """
+    folder = folder or jax.config.values["jax_compilation_cache_dir"]
+    path = Path(folder or platformdirs.user_cache_path("jaxml") / "compiled")
+    if "://" not in str(folder):
+        folder = path = path.expanduser().resolve()
+        path.mkdir(parents=True, exist_ok=True)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    compilation_cache.reset_cache()  # JAX decides on a cache at its first compilation.
+    return path

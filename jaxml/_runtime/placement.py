@@ -1,0 +1,104 @@
+"""Moving rows between the host, one device and many."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import memory_limit
+from jaxml._runtime.tracing import accelerator_path, is_small, is_traced, to_host, under_transform
+
+# The share of an accelerator's memory that one array of rows may take. Larger ones cross in blocks.
+_RESIDENT_SHARE = 0.25
+
+
+def row_sharding(x: Any) -> NamedSharding | None:
+    """How the rows of `x` are split over devices, or None if they are not."""
+    sharding = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) and sharding.spec[0] is not None:
+        return NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
+    return None
+
+
+def place(x: Any) -> Any:
+    """`x` where work on it is cheapest. On a CPU that is NumPy, which shares its memory and needs no programs."""
+    if is_traced(x) or row_sharding(x) is not None:
+        return x
+    if not accelerator_path() or is_small(x):
+        return to_host(x)
+    # A wider type would be rounded on its way, before its offset is taken off.
+    fits = isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 and x.nbytes <= _RESIDENT_SHARE * memory_limit()
+    if not fits or x.dtype in (np.int32, np.uint32) or under_transform():
+        return x
+    return jax.device_put(x.copy() if jax.default_backend() == "cpu" else x).block_until_ready()
+
+
+def split(rows: Any, sharding: NamedSharding) -> Any:
+    """On explicit axes, `shard_map` will not split a replicated array by itself."""
+    return jax.sharding.reshard(rows, sharding) if sharding.mesh.explicit_axes else rows
+
+
+def shard_like(rows: Any, sharding: NamedSharding | None) -> Any:
+    """Split whatever is still on the host in the same way as the other rows."""
+
+    def put(x: Any) -> Any:
+        if sharding is None or is_traced(x) or row_sharding(x) == sharding:
+            return x
+        return jax.device_put(np.array(x) if isinstance(x, np.ndarray) else x, sharding)
+
+    return jax.tree.map(put, rows)
+
+
+@compiled(("sharding",), effort="light")
+def _take(x: Array, index: Array, sharding: NamedSharding | None) -> Array:
+    if sharding is None:
+        return jnp.asarray(x)[index]
+
+    def on_shard(rows: Array, index: Array) -> Array:
+        local = index - lax.axis_index(sharding.spec[0]) * len(rows)
+        here = ((local >= 0) & (local < len(rows))).reshape(-1, *[1] * (rows.ndim - 1))
+        return lax.psum(jnp.where(here, rows[local], 0), sharding.spec[0]).astype(rows.dtype)
+
+    specs = (sharding.spec, PartitionSpec())
+    return jax.shard_map(on_shard, mesh=sharding.mesh, in_specs=specs, out_specs=PartitionSpec())(x, index)
+
+
+def take_rows(tree: Any, index: Any) -> Any:
+    """`x[index]` for each array. Only the chosen rows of a sharded one travel."""
+
+    def take(x: Any) -> Any:
+        if isinstance(x := place(x) if isinstance(x, jax.Array) else x, np.ndarray) and not is_traced(index):
+            return x[np.asarray(index)]
+        rows = _take(x, index, row_sharding(x))
+        return place(rows if row_sharding(x) is None else to_host(rows))
+
+    return jax.tree.map(take, tree)
+
+
+@compiled(("sharding",), effort="light")
+def gather(x: Any, sharding: NamedSharding | None) -> Any:
+    """All the rows of narrow arrays, such as embeddings or labels, on every device."""
+    if sharding is None:
+        return x
+    return jax.shard_map(
+        lambda rows: lax.all_gather(rows, sharding.spec[0], tiled=True),
+        mesh=sharding.mesh,
+        in_specs=sharding.spec,
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(split(x, sharding))
+
+
+def whole(tree: Any) -> Any:
+    """Sharded arrays in one place, for work that needs all the rows at once."""
+
+    def join(x: Any) -> Any:
+        if row_sharding(x) is None:
+            return x
+        return to_host(x if not is_traced(x) and x.is_fully_addressable else gather(x, row_sharding(x)))
+
+    return jax.tree.map(join, tree)

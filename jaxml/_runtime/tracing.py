@@ -1,0 +1,104 @@
+"""Where a value is: on the host, on a device, or in a trace."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# Up to this many numbers, NumPy is done before a program would have compiled, or the numbers have crossed to a card.
+_SMALL_ON_CPU = 2**23
+_SMALL_ON_ACCELERATOR = 2**17
+
+_in_own_trace = contextvars.ContextVar("in_own_trace", default=False)
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def under_transform(*trees: Any) -> bool:
+    """Whether results computed from `trees` are tracers. Inside `jit` they are, even from constants."""
+    return in_own_trace() or is_traced(trees) or is_traced(jax.device_put(np.float32(0)))
+
+
+def in_own_trace() -> bool:
+    return _in_own_trace.get()
+
+
+@contextlib.contextmanager
+def broadcasting() -> Iterator[None]:
+    """The library broadcasts on purpose, whatever checks its caller has turned on."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
+def own_trace() -> Iterator[None]:
+    token = _in_own_trace.set(True)
+    try:
+        with broadcasting():
+            yield
+    finally:
+        _in_own_trace.reset(token)
+
+
+def accelerator_path() -> bool:
+    """Whether large arrays are kept on the device. JAXML_PATH overrides the backend, so that a CPU can test both."""
+    chosen = os.environ.get("JAXML_PATH") or ("cpu" if jax.default_backend() == "cpu" else "accelerator")
+    if chosen not in ("cpu", "accelerator"):
+        raise ValueError(f"JAXML_PATH must be 'cpu' or 'accelerator', got {chosen!r}.")
+    return chosen == "accelerator"
+
+
+def is_readable(*trees: Any) -> bool:
+    """Whether the host can read every array."""
+    return not is_traced(trees) and all(
+        leaf.is_fully_addressable or leaf.is_fully_replicated
+        for leaf in jax.tree.leaves(trees)
+        if isinstance(leaf, jax.Array)
+    )
+
+
+def is_small(*trees: Any) -> bool:
+    """Whether NumPy is the quicker way to work on these arrays."""
+    size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(trees))
+    return size <= (_SMALL_ON_ACCELERATOR if accelerator_path() else _SMALL_ON_CPU) and is_readable(trees)
+
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def to_host(tree: Any) -> Any:
+    """NumPy arrays wherever the host can read them."""
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) and is_readable(x) else x, tree)
+
+
+def to_device(tree: Any) -> Any:
+    """Move the host's leaves. They are copied, since JAX may alias an array that its owner goes on to change."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(np.array(leaf)), tree)
+
+
+def _refuse_transpose(*_: Any, message: str) -> Any:
+    raise ValueError(message)
+
+
+_forward_only = Primitive("forward_only")
+_forward_only.def_impl(lambda x, message: x)
+_forward_only.def_abstract_eval(lambda x, message: x)
+mlir.register_lowering(_forward_only, lambda _, x, message: [x])
+batching.defvectorized(_forward_only)
+ad.deflinear2(_forward_only, _refuse_transpose)
+
+
+def forward_only(tree: Any, message: str) -> Any:
+    """`tree`, such that reverse-mode differentiation through it raises `message`. Forward mode is untouched."""
+    return jax.tree.map(lambda x: _forward_only.bind(x, message=message) if x.dtype.kind == "f" else x, tree)

@@ -1,0 +1,118 @@
+"""Ridge systems, solved directly, with a test for singularity that rounding cannot hide."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import add_diagonal, cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt
+from jaxml._runtime.tracing import accelerator_path, namespace
+
+
+class Solution(NamedTuple):
+    weights: Array
+    objective: Array
+    regular: Array
+    """False if the system is singular to working precision."""
+    finite: Array
+    """False if the system itself had overflowed."""
+
+
+def _rounding(gram: Array) -> Any:
+    """Rows of zeros, as padding has, do not count."""
+    return nonzero((jnp.diagonal(gram) != 0).sum(dtype=gram.dtype)) ** 0.5 * jnp.finfo(gram.dtype).eps
+
+
+def _above_rounding(gram: Array, ridge: Array, terms: int = 0) -> Array:
+    """A positive ridge smaller than the rounding already in `gram` would leave the matrix indefinite.
+
+    A CPU sums an entry's `terms` in short runs. An accelerator may use one, whose error grows with its length.
+    """
+    long_sums = max(terms / 512, 1) ** 0.5 if accelerator_path() else 1
+    floor = 8 * long_sums * _rounding(gram) * lax.stop_gradient(jnp.diagonal(gram))
+    return jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
+
+
+def dual_ridge(gram: Array, ridge: Array, terms: int = 0) -> Array:
+    """The same for all rows, since uneven ridges in the dual would weigh them unevenly."""
+    return _above_rounding(gram, ridge, terms).max()
+
+
+def solve_system(gram: Array, right: Array, ridge: Array, solver: str, counted: Any = True) -> tuple[Array, Array]:
+    """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular on the rows `counted`."""
+    ridge = jnp.where(counted, _above_rounding(gram, ridge), 1)
+    # Symmetric, so the transpose is free and is the column order that LAPACK wants.
+    matrix = add_diagonal(gram, ridge).T
+    # Rounding hides singularity from both factorisations. One step of inverse iteration exposes it.
+    scale = lax.stop_gradient(jnp.sqrt(jnp.abs(jnp.diagonal(gram) + ridge)))
+    probe = jnp.where(counted, np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype), 0)
+    right = jnp.column_stack([right, probe * scale])
+    solved = cho_solve((cholesky(matrix), True), right) if solver == "cholesky" else jnp.linalg.solve(matrix, right)
+    response = lax.stop_gradient(solved[:, -1] * scale)
+    least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
+    regular = jnp.abs(least_eigenvalue) > 2 * _rounding(gram)
+    return solved[:, :-1], regular & jnp.isfinite(solved).all()
+
+
+def _is_finite(gram: Array, right: Array) -> Array:
+    return jnp.isfinite(jnp.trace(gram)) & jnp.isfinite(right).all()
+
+
+def narrowed(matrix: Array) -> Array:
+    """A matrix with the same `matrix @ matrix.T`, and no more columns than rows."""
+    return matrix if matrix.shape[1] <= len(matrix) else namespace(matrix).linalg.qr(matrix.T, mode="r").T
+
+
+def at_rank(solution: Solution, explained: Array, rank: int) -> Solution:
+    """Reduced-rank regression: keep the directions among the targets in which most is `explained`."""
+    values, directions = eigh((explained + explained.T) / 2)
+    weights, objective = dot(solution.weights, directions[:, :rank]), solution.objective + values[rank:].sum()
+    return solution._replace(weights=weights, objective=objective)
+
+
+def solve_dual(
+    gram: Array, v: Array, weights: Array, lam: Array, solver: str, intercept: bool = False, rank: int | None = None
+) -> Solution:
+    """The coefficients of the rows, from their Gram matrix. `weights` sum to the count of rows."""
+    root, n = safe_sqrt(weights)[:, None], weights.sum()
+    if intercept:
+        # The constant fills the direction that centring empties, which the centred targets never use.
+        means, v = dot(gram, weights) / n, v - dot(weights, v) / n
+        gram = gram - means - means[:, None] + dot(weights, means) / n + dot(weights, jnp.diagonal(gram)) / n**2
+    gram, v = root * gram * root.T, root * v
+    ridge = dual_ridge(gram, lam * n)
+    found, regular = solve_system(gram, v, ridge, solver, weights > 0)
+    found = found - root * dot(root.T, found) / n if intercept else found
+    solution = Solution(root * found, lam * jnp.sum(found * v), regular, _is_finite(gram, v))
+    return solution if rank is None else at_rank(solution, dot(v.T, v - ridge * found) / n, rank)
+
+
+def solve_primal(
+    gram: Array, cross: Array, target_square: Array, lam: Array, solver: str, rank: int | None = None
+) -> Solution:
+    """From the means of xᵀx, xᵀv and ‖v‖²."""
+    cross = cross if rank is None else narrowed(cross)
+    weights, regular = solve_system(gram, cross, lam, solver)
+    objective = jnp.maximum(target_square - jnp.sum(weights * cross), 0)
+    solution = Solution(weights, objective, regular, _is_finite(gram, cross))
+    return solution if rank is None else at_rank(solution, dot(cross.T, weights), rank)
+
+
+@compiled(("solver", "wide"))
+def solve_rows(x: Array, v: Array, weights: Array, lam: Array, solver: str, wide: bool | None = None) -> Solution:
+    """By whichever of the two systems is smaller: the dual if the rows, less their padding, are `wide`."""
+    root, n = safe_sqrt(weights)[:, None], weights.sum()
+    x, v = root * x, root * v
+    if not (x.shape[1] > len(x) if wide is None else wide):
+        return solve_primal(outer_gram(x.T) / n, dot(x.T, v) / n, jnp.sum(v**2) / n, lam, solver)
+    gram = outer_gram(x)
+    ridge = dual_ridge(gram, lam * n, x.shape[1])
+    coefficients, regular = solve_system(gram, v, ridge, solver, weights > 0)
+    # Dependent rows have huge coefficients that must cancel. One refinement removes what rounding leaves of them.
+    rough = dot(x.T, coefficients)
+    residual = v - dot(x, rough) - ridge * coefficients
+    refined = rough + dot(x.T, solve_system(gram, residual, ridge, solver, weights > 0)[0])
+    return Solution(refined, lam * jnp.sum(coefficients * v), regular, _is_finite(gram, v))

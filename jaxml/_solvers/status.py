@@ -1,0 +1,38 @@
+"""Why a fit ended."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from jaxml._runtime.tracing import namespace, to_host
+
+
+class Status(enum.IntEnum):
+    """Why a fit ended. Outside `jit`, bad input, divergence and a singular system raise an error instead."""
+
+    CONVERGED = 0
+    OUT_OF_STEPS = 1
+    """It reached `max_steps`, the end of its stream, or an inner solver's limit."""
+    DIVERGED = 2
+    """The objective grew or became NaN."""
+    SINGULAR = 3
+    """A linear system is singular to working precision."""
+    BAD_INPUT = 4
+    """A check failed on a traced value."""
+    COLLAPSED = 5
+    """Every row is mapped to one point."""
+    STOPPED = 6
+    """The callback asked for it."""
+    STALLED = 7
+    """Your optimiser levelled off, but not at the optimum."""
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+def unless(holds: Any, failure: Status, otherwise: Any = Status.CONVERGED) -> Any:
+    """The code of `failure` where `holds` is false."""
+    holds, otherwise = to_host((holds, otherwise))
+    otherwise = np.int32(otherwise) if isinstance(otherwise, Status) else otherwise
+    return namespace(holds, otherwise).where(holds, otherwise, np.int32(failure))

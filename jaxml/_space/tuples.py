@@ -1,0 +1,61 @@
+"""Pairs, triplets and quadruplets of raw rows, as checked examples and row numbers into them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._inputs import arrays, labels
+from jaxml._model.kernel import PRECOMPUTED
+from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.tracing import is_traced, namespace
+from jaxml._space import examples as _examples
+from jaxml._space.examples import Examples
+
+
+class Tuples(NamedTuple):
+    examples: Examples
+    members: tuple[Any, ...]
+    """For each place in a tuple, the row of each tuple's member."""
+    same: Any
+    weights: Any
+    """They sum to 1."""
+
+
+def stack(named: dict[str, Any]) -> Any:
+    """The arrays' rows, one array after another."""
+    (first_name, first), *_ = checked = [(name, whole(arrays.rows(x, name))) for name, x in named.items()]
+    for name, x in checked:
+        arrays.same_length(first, first_name, x, name)
+        arrays.same_width(first, first_name, x, name)
+    parts = [x.reshape(first.shape) for _, x in checked]
+    return namespace(*parts).concatenate(parts)
+
+
+def check(named: dict[str, Any], same: Any = None, sample_weight: Any = None, **shared: Any) -> Tuples:
+    """Row i of each array is tuple i. Pairs come with `same`."""
+    if isinstance(shared.get("kernel"), str) and shared["kernel"] == PRECOMPUTED:
+        raise ValueError(
+            "Rows of kernel values do not say which column is their own, so tuples take a precomputed kernel as "
+            "features=kpca.fit(gram, kernel='precomputed', rank=len(gram)).metric, with standardize=False."
+        )
+    x, names = stack(named), list(named)
+    m = len(x) // len(names)
+    same = labels.same_flags(same, x[:m], names[0]) if len(names) == 2 else None
+    weights, valid = arrays.sample_weights(sample_weight, x[:m], names[0])
+    weights = np.ones(m) if weights is None else weights
+    kept = np.arange(m) if is_traced(weights) else np.flatnonzero(weights)
+    origin = (kept + m * np.arange(len(names))[:, None]).ravel()
+    if len(kept) < m:
+        x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)
+    place = np.arange(len(x), dtype=np.int32)
+    row_weights = None if sample_weight is None else namespace(weights).tile(weights, len(names))
+    if shared.get("kernel") is not None and not is_traced(x, weights):
+        # Tuples usually share their points, and a kernel's cost is cubic in the number of points.
+        first, place = arrays.distinct_rows(np.asarray(x))
+        x, row_weights, origin = take_rows(x, first), np.bincount(place, row_weights), origin[first]
+    with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {names[origin[row] // m]}"):
+        examples = _examples.check(x, labelled=False, sample_weight=row_weights, **shared)
+    valid = valid & examples.valid & (same is None or labels.require_both_kinds(same))
+    weights = arrays.cast(weights / weights.sum(), examples.x.dtype)
+    return Tuples(dataclasses.replace(examples, valid=valid), tuple(place.reshape(len(names), -1)), same, weights)

@@ -1,0 +1,131 @@
+"""SCML's linear programme, by proximal Newton steps on a working set of bases.
+
+The bases are so alike that first-order steps spread the weight over hundreds of them. Here the hinge
+is smoothed around its current slopes, as in an augmented Lagrangian, and each step solves the
+quadratic model exactly under w ≥ 0, which leaves true zeros. The slopes bound the optimum from below.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._solvers.ridge import narrowed
+from jaxml.baselines._triplets import Triplets
+
+_WIDTHS = (1.0, 0.5, 0.1)  # The first smoothing width, its factor a round, and the least.
+_ENTERING = 24
+_CURVATURE_TRIPLETS = 4096
+_BLOCK_NUMBERS = 2**20
+_BISECTIONS = 6
+
+
+class Step(NamedTuple):
+    weights: np.ndarray
+    objective: float
+    gap: float
+    """How far above the optimum `objective` can be, unless that has over twice this total weight."""
+
+
+class _Programme:
+    def __init__(self, x: np.ndarray, bases: np.ndarray, triplets: Triplets, lam: float) -> None:
+        self.projections, self.triplets, self.lam = x @ bases, triplets, lam
+        # Sums over pairs are taken in whichever has fewer columns: the rows, or their projections.
+        self.x, self.bases = (x, bases) if x.shape[1] < bases.shape[1] else (self.projections, np.eye(bases.shape[1]))
+        self.x = self.x.astype(float)
+
+    def violations(self, weights: np.ndarray) -> np.ndarray:
+        used, (rows, others) = np.flatnonzero(weights), (self.triplets.rows, self.triplets.others)
+        z = (self.x @ narrowed(self.bases[:, used] * np.sqrt(weights[used]))).astype(self.projections.dtype)
+        size, squares = max(_BLOCK_NUMBERS // (others.shape[1] * max(z.shape[1], 1)), 1), []
+        for start in range(0, len(rows), size):
+            gaps = z[others[start : start + size]] - z[rows[start : start + size], None]
+            squares.append(np.einsum("ijk,ijk->ij", gaps, gaps))
+        return self.triplets.violations(np.concatenate(squares))
+
+    def gradient(self, pulls: np.ndarray) -> np.ndarray:
+        """Of the sum of `pulls` times the violations, plus the penalty."""
+        from scipy.sparse import csr_array
+
+        table = np.hstack([pulls.sum(axis=2), -pulls.sum(axis=1)])
+        places, columns = np.nonzero(table)
+        ends = self.triplets.rows[places], self.triplets.others[places, columns]
+        links = csr_array((table[places, columns].astype(float), ends), shape=(len(self.x),) * 2)
+        pushed = (links.sum(axis=0) + links.sum(axis=1))[:, None] * self.x - 2 * (links @ self.x)
+        if self.x.shape[1] == self.bases.shape[1]:
+            return np.einsum("ij,ij->j", self.x, pushed) + self.lam
+        return np.sum(self.bases * (self.x.T @ pushed @ self.bases), axis=0) + self.lam
+
+    def rows_of(self, flat: np.ndarray, columns: Any) -> np.ndarray:
+        """How those triplets' violations grow with those weights, times the roots of their shares."""
+        places, near, far = np.unravel_index(flat, self.triplets.shares.shape)
+        projections, others = self.projections[:, columns], self.triplets.others
+        own, k = projections[self.triplets.rows[places]], self.triplets.shares.shape[1]
+        slopes = (own - projections[others[places, near]]) ** 2 - (own - projections[others[places, k + far]]) ** 2
+        return np.sqrt(self.triplets.shares.ravel()[flat], dtype=float)[:, None] * slopes
+
+
+def _newton_point(curvature: np.ndarray, gradient: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    from scipy.linalg import solve_triangular
+    from scipy.optimize import nnls
+
+    unit = np.sqrt(curvature.diagonal())
+    factor = np.linalg.cholesky(curvature / unit / unit[:, None])
+    target = factor.T @ (unit * weights) - solve_triangular(factor, gradient / unit, lower=True)
+    return nnls(factor.T, target, maxiter=30 * len(weights))[0] / unit
+
+
+def steps(x: np.ndarray, bases: np.ndarray, triplets: Triplets, lam: float, first: np.ndarray) -> Iterator[Step]:
+    """The best weights so far, step after step, from the weights `first`."""
+    programme, shares, random = _Programme(x, bases, triplets, lam), triplets.shares, np.random.default_rng(0)
+
+    def some(flags: np.ndarray, columns: Any) -> np.ndarray:
+        flat = np.flatnonzero(flags)
+        chosen = flat if len(flat) <= _CURVATURE_TRIPLETS else random.choice(flat, _CURVATURE_TRIPLETS, replace=False)
+        return programme.rows_of(chosen, columns) * np.sqrt(len(flat) / max(len(chosen), 1))
+
+    energy = np.sum(some(shares, slice(None)) ** 2, axis=0)
+    energy += 1e-12 * energy.max() or 1
+    weights, violations, width, damping = first, programme.violations(first), _WIDTHS[0], 1e-3
+    centre, best, lower = np.full_like(shares, 0.0), Step(first, np.inf, np.inf), 0.0
+    while True:
+        slopes = np.clip(centre + violations / width, 0, 1)
+        gradient, gain = programme.gradient(shares * slopes), float(np.vdot(shares, slopes))
+        objective = float(np.vdot(shares, np.maximum(violations, 0))) + lam * weights.sum()
+        shortfall = max(-gradient.min(), 0)
+        lower = max(lower, gain * lam / (lam + shortfall) if lam or shortfall else gain)
+        best = Step(weights, objective, 0) if objective <= best.objective else best
+        nearly = gain - 2 * shortfall * best.weights.sum() if best.weights.any() else 0
+        yield best._replace(gap=best.objective - max(lower, nearly))
+
+        entering = np.argsort(np.where(weights > 0, np.inf, gradient / np.sqrt(energy)))[:_ENTERING]
+        working = np.union1d(np.flatnonzero(weights), entering[gradient[entering] < 0])
+        if not len(working):
+            centre = slopes
+            continue
+        rows = some((slopes > 0) & (slopes < 1) & (shares > 0), working)
+        curvature, target = (rows.T @ rows + np.diag(damping * energy[working])) / width, np.zeros_like(weights)
+        target[working] = _newton_point(curvature, gradient[working], weights[working])
+        change, promised = programme.violations(target) - violations, -gradient @ (target - weights)
+        length = _line_search(
+            centre + violations / width, change / width, shares * change, lam * (target - weights).sum()
+        )
+        weights, violations = weights + length * (target - weights), violations + length * change
+        damping = np.clip(damping * (0.25 if length == 1 else 4 if length < 0.5 else 1), 1e-9, 1)
+        if promised < 1e-3 * objective:
+            centre, width = np.clip(centre + violations / width, 0, 1), max(width * _WIDTHS[1], _WIDTHS[2])
+
+
+def _line_search(raw: np.ndarray, rate: np.ndarray, effect: np.ndarray, penalty: float) -> float:
+    """A length up to 1 near where the smoothed objective is least. Full steps are preferred, for their zeros."""
+
+    def slope(length: float) -> float:
+        return float(np.vdot(effect, np.clip(raw + length * rate, 0, 1))) + penalty
+
+    if slope(1.0) <= -0.5 * slope(0.0):
+        return 1.0
+    low, high = 0.0, 1.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2 if low else high / 4
+        low, high = (middle, high) if slope(middle) < 0 else (low, middle)
+    return low or high / 4

@@ -1,0 +1,11 @@
+"""Your own learner, with the library's input checks, kernels, anchors, descent and saving.
+
+`space` turns data into Euclidean coordinates. Compute an operator on them in closed form, or
+descend to one with `minimize`. The library's learners are written on the same two calls.
+"""
+
+from jaxml.learn._minimize import DescentFit, minimize
+from jaxml.learn._row_loss import RowLoss
+from jaxml.learn._space import Space, space
+
+__all__ = ["DescentFit", "RowLoss", "Space", "minimize", "space"]

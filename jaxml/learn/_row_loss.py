@@ -1,0 +1,98 @@
+"""A loss for each row against all the others, in memory linear in their number."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._inputs import labels
+from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.functions import Function
+from jaxml._runtime.numerics import as_float
+from jaxml._runtime.pytree import pytree, static
+from jaxml._solvers import optimizers
+from jaxml._solvers.training import pick
+from jaxml.learn._objective import Cost, Embed, Objective
+from jaxml.learn._space import Space
+
+_ROWS_A_BLOCK = 256
+
+
+def _summed(shared: Any, counted: Array, rows: Array) -> Array:
+    function, z, codes, weights, *params = shared
+    values = function(z, codes, weights, rows, *params)
+    if jnp.shape(values) != rows.shape:
+        raise ValueError(f"A RowLoss must return one number for each of its rows, got shape {jnp.shape(values)}.")
+    return jnp.sum(counted * weights[rows] * values)
+
+
+@compiled()
+def mean_over_rows(function: Function, z: Array, codes: Any, weights: Array) -> Array:
+    rows = jnp.arange(len(z))
+    return sum_rows(_summed, (function, z, codes, weights), rows, width=len(z), least=_ROWS_A_BLOCK) / weights.sum()
+
+
+def on_embeddings(function: Any, z: Any, y: Any) -> Array:
+    """The objective as a pure function."""
+    z = as_float(z)
+    return mean_over_rows(Function.of(function, "loss"), z, labels.comparable(y, z, "z"), np.ones(len(z), z.dtype))
+
+
+def with_same_pairs(space: Space) -> Space:
+    """For a method that needs labels, and two rows that share one."""
+    labels.require_same_pairs(labels.values(None) if space._labels is None else space._labels.codes)
+    return space
+
+
+@pytree
+class _RowCost(Cost):
+    function: Function
+    codes: Array | None
+    weights: Array
+    count: Array
+    draws: int = static()
+    rows: int | None = static()
+    """Set where the function is the user's, which must not see the padding."""
+
+    def __call__(self, embed: Embed, params: Any, bits: Any) -> Array:
+        z, weights = embed(None)[: self.rows], self.weights[: self.rows]
+        codes = None if self.codes is None else self.codes[: self.rows]
+        rows = pick(bits, self.count) if len(bits) else jnp.arange(len(z))
+        shared = (self.function, z, codes, weights, *(() if params is None else (params,)))
+        total = sum_rows(_summed, shared, rows, width=len(z), least=_ROWS_A_BLOCK) / weights.sum()
+        return total * self.count.astype(total.dtype) / len(rows) if len(bits) else total
+
+
+class RowLoss(Objective):
+    """For `minimize`: a loss in which each row is compared with all the others, as in NCA and LMNN.
+
+    The objective is the weighted mean of the rows' losses. A step takes `batch_size` rows, so its
+    gradient is unbiased and its memory linear in n. The default optimiser is NovoGrad: with no regulariser
+    the path picks the optimum, and Adam's gives noise columns as much room as useful ones.
+
+    Args:
+        function: `function(z, codes, weights, rows)` gives one loss for each of the row numbers `rows`, from
+            the embeddings, codes and weights of all rows. Any `params` come fifth.
+
+    Example:
+        >>> from jaxml import distances, learn
+        >>> def crowding(z, codes, weights, rows):
+        ...     near = jnp.exp(-distances.squared_euclidean(z[rows], z))
+        ...     return (near * (codes[rows, None] != codes)).sum(axis=1) / near.sum(axis=1)
+        >>> fit = learn.minimize(RowLoss(crowding), learn.space([[0.0], [0.1], [1.0], [1.1]], [0, 0, 1, 1]))
+        >>> bool(fit.objective < 0.01)
+        True
+    """
+
+    optimizer = optimizers.UNIT_NOVOGRAD
+
+    def __init__(self, function: Callable[..., Array]) -> None:
+        self.function = Function.of(function, "loss")
+
+    def cost(self, space: Space, batch_size: int | None) -> Cost:
+        codes, rows = space._codes if space._targets is None else space._targets, len(space)
+        own = rows if self.function.is_foreign else None
+        return _RowCost(self.function, codes, space._weights, np.int32(rows), batch_size or 0, own)  # type: ignore[arg-type]

@@ -1,0 +1,109 @@
+"""Where a descent starts."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxml._inputs import arrays, settings
+from jaxml._model.metric import Metric
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import dot, nonzero, principal_axes, weighted_mean
+from jaxml._runtime.padding import pad_rows, pad_weights, size_for
+from jaxml._runtime.placement import take_rows
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import namespace, to_host
+from jaxml._solvers.ridge import solve_rows
+from jaxml.learn._space import Space
+
+_SAMPLE_ROWS = 1024
+
+
+def check_rank(rank: int | None, default: int, space: Space) -> tuple[int, int]:
+    """The rank to learn, and the columns to return."""
+    if rank is None:
+        return (min(default, space.dimension),) * 2
+    rank = settings.count(rank, "rank")
+    if rank > space.dimension:
+        size = 8 * rank * max(space.dimension, 256)
+        require_memory(
+            size, f"A metric of rank {rank}", f"Pass a rank of at most {space.dimension}, the space's dimension."
+        )
+        warn(f"rank is {rank}, but the space has only {space.dimension} dimensions, so the other columns are 0.")
+    return min(rank, space.dimension), rank
+
+
+def widened(matrix: Any, columns: int) -> Any:
+    extra = columns - matrix.shape[1]
+    return namespace(matrix).pad(matrix, ((0, 0), (0, extra))) if extra else matrix
+
+
+def centred_sample(space: Space, size: int = _SAMPLE_ROWS) -> Any:
+    """Rows whose Gram matrix `rows.T @ rows` is the covariance of a sample."""
+    index = space._sample(size)
+    return _centred(space._at(index), take_rows(space._weights, index))
+
+
+@compiled(portable=True)
+def _centred(rows: Array, weights: Array) -> Array:
+    return (rows - weighted_mean(rows, weights)) * (namespace(weights).sqrt(weights / weights.sum() + 1e-30))[:, None]
+
+
+@compiled(("rank",), portable=True)
+def _principal(sample: Array, rank: int) -> Array:
+    return widened(principal_axes(sample, rank)[1], rank)
+
+
+def principal(space: Space, rank: int) -> Any:
+    """The identity or, at lower rank, the projection on the principal axes of a sample."""
+    if rank == space.dimension:
+        return np.eye(space._coordinates.dimension, rank, dtype=space._weights.dtype)
+    return _principal(centred_sample(space, max(_SAMPLE_ROWS, 2 * rank)), rank)
+
+
+@compiled(portable=True)
+def at_spread(operator: Array, sample: Array, variance: Any) -> Array:
+    """`operator`, scaled so that the embeddings of a `centred_sample` have that total variance."""
+    operator = operator / nonzero(abs(operator).max())
+    return operator * (variance / nonzero((dot(sample, operator) ** 2).sum())) ** 0.5
+
+
+@compiled(("rank",), portable=True)
+def _mixtures(sample: Array, bits: Array, rank: int) -> Array:
+    # Multiply-shift hashing of the key: as good a start as any, with no generator to compile.
+    factors = np.random.default_rng(0).integers(2**32, size=(3, len(sample), rank), dtype=np.uint32)
+    hashed = factors[0] * bits[0] + factors[1] * bits[-1] + factors[2]
+    return dot(sample.T, (hashed >> 8).astype(sample.dtype) / 2**23 - 1)
+
+
+def mixtures(space: Space, key: Array, rank: int) -> Any:
+    """Random mixtures of the rows, scaled so that distances are near 1."""
+    sample = centred_sample(space, 512)
+    return at_spread(_mixtures(sample, settings.key_bits(key), rank), sample, 1.0)
+
+
+def warm(init: Any, space: Space, rank: int | None) -> Any:
+    """The operator `init`, or the one that comes nearest to a metric's embeddings of the training rows."""
+    if isinstance(init, Metric):
+        index, raw = space._raw
+        z = arrays.cast(to_host(init._embed(raw, "For init=, x")), space._weights.dtype)
+        rows, weights, size = space._at(index), take_rows(space._weights, index), size_for(z, cubic=True)
+        size = size if isinstance(rows, np.ndarray) else len(z)
+        operator = _nearest_operator(*pad_rows((rows, z), size), pad_weights(weights, len(z), size, z.dtype))
+    elif hasattr(init, "metric"):
+        raise TypeError("init takes a metric, such as fit.metric, or an operator; got a whole result.")
+    else:
+        operator = space._admit(init, "init")
+    if rank is not None and settings.count(rank, "rank") != operator.shape[1]:
+        raise ValueError(
+            f"rank is {rank}, but init has {operator.shape[1]} columns. Leave rank out, or use init.truncate."
+        )
+    return to_host(operator)
+
+
+@compiled()
+def _nearest_operator(rows: Array, z: Array, weights: Array) -> Array:
+    rows, z = (each - weighted_mean(each, weights) for each in (rows, z))
+    # The least ridge that rounding allows, and enough for a column that never varies.
+    return solve_rows(rows, z, weights, 1e-9 * nonzero((rows**2).mean()), "cholesky").weights

@@ -1,0 +1,141 @@
+"""The closed form on checked examples, by whichever system is cheapest."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxml import _widths
+from jaxml._inputs import settings
+from jaxml._model import kernel as _kernel
+from jaxml._model.features import KernelColumns, chain
+from jaxml._model.result import shared_fields
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.padding import pad_rows, trim
+from jaxml._runtime.placement import whole
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import is_traced, to_device, to_host
+from jaxml._solvers import ridge
+from jaxml._solvers.status import Status, unless
+from jaxml._space import examples as _examples
+from jaxml._space.coordinates import Basis
+from jaxml._space.examples import Examples
+from jaxml.rvml import _conjugate, _solve, _statistics, _targets
+from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._statistics import Form
+from jaxml.rvml._targets import Targets
+
+SOLVERS = (*_solve.SOLVERS, "cg")
+# From this size on, "auto" solves a built-in kernel's system by Cholesky.
+_CHOLESKY_FROM = 512
+
+
+def check(
+    x: Any, y: Any, targets: Any, solver: str, intercept: bool = False, rank: int | None = None, **shared: Any
+) -> tuple[Examples, Any, Form]:
+    """The examples, the checked `targets` and the form, with any refusal for size made before the work starts."""
+    settings.choice(solver, "solver", SOLVERS)
+    settings.choice(intercept, "intercept", (False, True))
+    examples = _examples.check(x, y, labelled=y is not None or not _targets.are_given(targets), **shared)
+    if examples.given_kernel is None:
+        _solve.require_linear_room(*examples.x.shape, examples.x.dtype)  # type: ignore[call-arg]
+    if solver == "cg" and examples.anchors is None:
+        raise ValueError('solver="cg" is for a kernel with anchors=.')
+    rank = None if rank is None else settings.count(rank, "rank")
+    form = Form(examples.standardize, solver, intercept or rank is not None, rank)
+    return examples, _targets.check_given(targets, examples, form.intercept), form
+
+
+def for_kernel(form: Form, kernel: Any, size: int) -> Form:
+    """Only the built-in kernels are known to be semidefinite."""
+    definite = isinstance(kernel, _kernel.BuiltInKernel) and kernel.name != _kernel.PRECOMPUTED
+    return form._replace(solver="cholesky") if form.solver == "auto" and definite and size >= _CHOLESKY_FROM else form
+
+
+@compiled(("form",))
+def _solve_wide(scaler: Any, x: Array, targets: Targets, weights: Array, lam: Array, form: Form) -> ridge.Solution:
+    x, v = scaler(x), targets.dense(x.dtype)
+    v = v - dot(weights, v) / weights.sum() if form.intercept else v
+    solution = ridge.solve_rows(x, v, weights, lam, form.solver, wide=True)
+    if form.rank is None:
+        return solution
+    return ridge.at_rank(solution, dot(v.T * weights, dot(x, solution.weights)) / weights.sum(), form.rank)
+
+
+@compiled(("form",))
+def _solve_exact(kernel: Any, scaler: Any, x: Array, targets: Targets, weights: Array, lam: Array, form: Form) -> Any:
+    rows = scaler(x)
+    if _kernel.lacks_width(kernel):
+        gram, gamma = _widths.rbf_with_gamma(rows, weights)
+        kernel = _kernel.at_width(kernel, gamma)
+    else:
+        gram = _kernel.gram(kernel, rows, rows)
+    v = targets.dense(x.dtype)
+    return kernel, rows, ridge.solve_dual(gram, v, weights, lam, form.solver, form.intercept, form.rank)
+
+
+def _in_the_dual(examples: Examples, targets: Targets, lam: Any, form: Form) -> tuple[Any, ridge.Solution]:
+    (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
+    targets = pad_rows(whole(targets), len(x))
+    if examples.given_kernel is None:
+        return examples.scaler, _solve_wide(examples.scaler, x, targets, weights, lam, form)
+    # The RBF's width comes from the distances that its Gram matrix needs anyway.
+    deferred = _kernel.is_named(examples.given_kernel, "rbf") and "kernel" not in vars(examples)
+    kernel = examples.given_kernel if deferred else examples.kernel
+    kernel, rows, solution = _solve_exact(
+        kernel, examples.scaler, x, targets, weights, lam, for_kernel(form, kernel, n)
+    )
+    columns = KernelColumns(kernel, trim(rows, n), np.ones((), x.dtype))  # type: ignore[arg-type]
+    return chain(examples.scaler, columns), solution._replace(weights=trim(solution.weights, n))
+
+
+def _in_the_primal(examples: Examples, basis: Basis, targets: Targets, lam: Any, form: Form) -> Any:
+    statistics = _statistics.accumulate(basis, examples.x, targets, examples.weights, examples.progress)
+    if basis.columns is None and "scaler" not in vars(examples):
+        variances, scale = to_host((statistics._xx, basis.scaler.scale))
+        examples.review(safe_sqrt(variances.diagonal()) / scale)
+    return _statistics.solve_in(basis, dataclasses.replace(statistics, _noise=examples.noise), lam, form)[:2]
+
+
+def _solved(examples: Examples, targets: Targets, lam: Any, form: Form) -> tuple[Any, ridge.Solution, Any]:
+    """The feature map, the solution, and whether an iterative solver reached its tolerance."""
+    n, d = examples.x.shape
+    basis = examples.basis if examples.given_kernel is not None else Basis(examples.rough_scaler) if d <= n else None
+    size = 8 * (n if basis is None else basis.width(examples.x)) * targets.width * examples.x.dtype.itemsize
+    require_memory(size, f"A fit to {targets.width} classes or targets", "Use fewer features or anchors=.")
+    if basis is None:
+        return *_in_the_dual(examples, targets, lam, form), True
+    if basis.columns is not None:
+        if form.solver == "cg" or (form.solver == "auto" and _conjugate.is_cheaper(examples, basis, targets, lam)):
+            solution, reached = _conjugate.solve(examples, basis, targets, lam, form)
+            if form.solver == "cg" or is_traced(reached) or reached:
+                return chain(basis.scaler, basis.columns), solution, reached
+        form = for_kernel(form, examples.kernel, len(basis.columns.anchors))
+    return *_in_the_primal(examples, basis, targets, lam, form), True
+
+
+def closed_form(
+    examples: Examples, targets: Targets, lam: Any, form: Form, made: Any = True, valid: Any = True
+) -> RVMLFit:
+    """`made` says whether making the virtual points converged."""
+    features, solution, reached = _solved(examples, targets, lam, form)
+    solution, reached = to_host((solution, reached))
+    status = _solve.status_of(solution)
+    if not is_traced(reached) and not reached:
+        warn('The conjugate gradients did not converge: raise lam, or pass solver="cholesky".')
+    status = unless((made & reached) | (status != 0), Status.OUT_OF_STEPS, status)
+    if form.rank is not None and form.rank > solution.weights.shape[1]:
+        warn(f"rank is {form.rank}, but the fit has only {solution.weights.shape[1]} dimensions.")
+    fit = examples.fit(features, solution.weights, solution.objective, status, lam=lam, valid=valid, cure="lower lam")
+    return finished(fit, examples, targets, form)
+
+
+def finished(fit: Any, examples: Examples, targets: Targets, form: Form) -> RVMLFit:
+    classes = None if examples.labels is None or targets.num_classes is None else examples.labels.classes
+    known = None if classes is None else tuple(classes.tolist())
+    return RVMLFit(
+        **shared_fields(fit), virtual_points=to_device(targets.points), _labels=known, _plain=not form.intercept
+    )

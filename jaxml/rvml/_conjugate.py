@@ -1,0 +1,123 @@
+"""Many anchors: conjugate gradients, in time n m a pass where the direct solve takes n m².
+
+After Falkon (Rudi, Carratino and Rosasco, NIPS 2017), the preconditioner is the system that the
+anchors alone would give.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jaxml._runtime.blocks import counted_weights, sum_rows
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import memory_limit
+from jaxml._runtime.numerics import add_diagonal, cholesky, dot, lower_dot, nonzero, outer_gram
+from jaxml._runtime.placement import row_sharding, shard_like
+from jaxml._runtime.tracing import is_traced, to_device
+from jaxml._solvers import ridge
+from jaxml._space.coordinates import Basis
+from jaxml._space.examples import Examples
+from jaxml.rvml._statistics import Form
+from jaxml.rvml._targets import Targets
+
+# It stops once the objective's last gains, carried on at their rate, add up to less than this share of it.
+_TOLERANCE = 1e-3
+_RECENT = 3
+_EXPECTED_PASSES, _MOST_PASSES = 16, 100
+# One kernel value's exponential and traffic take as long as about so many multiplications.
+_KERNEL_COST = 60
+
+
+def is_cheaper(examples: Examples, basis: Basis, targets: Targets, lam: Any) -> bool:
+    """Whether it should take under half the direct solve's time. Under a transformation, that could not step in."""
+    (n, d), m = examples.x.shape, basis.width(examples.x)
+    if is_traced(examples.x, basis, targets, lam) or not lam or examples.x.nbytes > memory_limit() / 4:
+        return False
+    return 2 * (_EXPECTED_PASSES * n * (d + 2 * targets.width + _KERNEL_COST) + 2 * m**2) < 1.25 * n * m
+
+
+def _moments(basis: Basis, counted: Array, x: Array, targets: Targets, weights: Any) -> Any:
+    weights = counted_weights(counted, weights, x.dtype)
+    rows = jnp.column_stack([basis.features(x), jnp.ones(len(x), x.dtype)]) * weights[:, None]
+    return weights.sum(), rows[:, :-1].sum(axis=0), targets.sums(rows), dot(weights, targets.squared_norms(x.dtype))
+
+
+def _product(shared: tuple[Basis, Array], counted: Array, x: Array, weights: Any) -> Array:
+    basis, coefficients = shared
+    columns = basis.features(x)
+    return dot((counted_weights(counted, weights, x.dtype)[:, None] * dot(columns, coefficients)).T, columns).T
+
+
+def _descend(apply: Any, precondition: Any, right: Array, ceiling: Array) -> tuple[Array, Array]:
+    """Each column on its own. `ceiling` is the objective at 0."""
+
+    def unfinished(state: Any) -> Array:
+        passes, *_, gains, objective = state
+        earlier, lately = gains[:_RECENT].sum(), gains[_RECENT:].sum()
+        settled = lately**2 <= _TOLERANCE * objective * (earlier - lately)
+        return (passes < 2 * _RECENT) | ~settled
+
+    def one_pass(state: Any) -> Any:
+        passes, found, residual, direction, energy, gains, objective = state
+        pushed = apply(direction)
+        length = energy / nonzero(jnp.sum(direction * pushed, axis=0))
+        residual, gain = residual - length * pushed, jnp.sum(length * energy)
+        steered = precondition(residual)
+        left = jnp.sum(residual * steered, axis=0)
+        following = steered + left / nonzero(energy) * direction
+        return (
+            passes + 1,
+            found + length * direction,
+            residual,
+            following,
+            left,
+            jnp.append(gains[1:], gain),
+            objective - gain,
+        )
+
+    steered = precondition(right)
+    first = 0, 0 * right, right, steered, jnp.sum(right * steered, axis=0), jnp.zeros(2 * _RECENT, right.dtype), ceiling
+    last = lax.while_loop(lambda state: unfinished(state) & (state[0] < _MOST_PASSES), one_pass, first)
+    return last[1], ~unfinished(last)
+
+
+@compiled(("form", "sharding"))
+def _solve(basis: Basis, x: Array, targets: Targets, weights: Any, lam: Array, form: Form, sharding: Any) -> Any:
+    assert basis.whitener is not None and basis.columns is not None
+    whitener, options = basis.whitener, {"width": basis.width(x), "least": 256, "sharding": sharding}
+    n, column_sums, sums, square = sum_rows(_moments, basis, x, targets, weights, **options)
+    mean, cross, v = dot(whitener, column_sums) / n, dot(whitener, sums[:-1]) / n, sums[-1] / n
+    mean, v = (each * form.intercept for each in (mean, v))
+    cross, ceiling = cross - mean[:, None] * v, square / n - dot(v, v)
+    cross = cross if form.rank is None else ridge.narrowed(cross)
+    # The anchors' own coordinates are the factor that the whitener inverts.
+    anchors = lax.stop_gradient(lower_dot(whitener, basis.columns(basis.columns.anchors)))
+    covariance = outer_gram(anchors) / len(anchors)
+    floor = 8 * len(anchors) ** 0.5 * jnp.finfo(x.dtype).eps * jnp.diagonal(covariance)
+    factor = cholesky(add_diagonal(covariance, jnp.maximum(lax.stop_gradient(lam), floor)))
+
+    def apply(operator: Array) -> Array:
+        product = sum_rows(_product, (basis, basis.weights(operator)), x, weights, **options)
+        return dot(whitener, product) / n - mean[:, None] * dot(mean, operator) + lam * operator
+
+    def solve(apply: Any, right: Array) -> tuple[Array, Array]:
+        # A derivative's right side has a scale of its own, which the one first step reveals.
+        scale = jnp.sum(right * cho_solve((factor, True), right)) / nonzero(energy)
+        return _descend(apply, lambda residual: cho_solve((factor, True), residual), right, scale * fixed)
+
+    fixed, energy = lax.stop_gradient((ceiling, jnp.sum(cross * cho_solve((factor, True), cross))))
+    operator, reached = lax.custom_linear_solve(apply, cross, solve, symmetric=True, has_aux=True)
+    finite = jnp.isfinite(operator).all()
+    solution = ridge.Solution(
+        operator, jnp.maximum(ceiling - jnp.sum(operator * cross), 0), finite, jnp.isfinite(cross).all()
+    )
+    solution = solution if form.rank is None else ridge.at_rank(solution, dot(cross.T, operator), form.rank)
+    return solution._replace(weights=basis.weights(solution.weights)), reached & finite
+
+
+def solve(examples: Examples, basis: Basis, targets: Targets, lam: Any, form: Form) -> tuple[ridge.Solution, Array]:
+    """The solution, and whether it reached the tolerance."""
+    sharding = row_sharding(examples.x)
+    return _solve(basis, *to_device(shard_like((examples.x, targets, examples.weights), sharding)), lam, form, sharding)

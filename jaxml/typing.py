@@ -1,0 +1,37 @@
+"""Names for what the public functions take. docs/inputs.md says what happens to each kind of input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from jax import Array
+from jax.typing import ArrayLike
+
+__all__ = ["Anchors", "Features", "Kernel", "Labels", "Loss", "Margin", "Numbers", "Regularizer", "Rows"]
+
+
+class _Dense(Protocol):
+    def __array__(self) -> Any: ...
+
+
+class _Sparse(Protocol):
+    def toarray(self) -> Any: ...
+
+
+Rows: TypeAlias = _Dense | _Sparse | Sequence[Any]
+"""Examples along the first axis: an array, list, frame, tensor or sparse matrix."""
+Labels: TypeAlias = _Dense | Sequence[Any]
+"""One label or flag a row, of any kind."""
+Numbers: TypeAlias = _Dense | Sequence[float]
+"""A vector, such as one weight a row."""
+Kernel: TypeAlias = Callable[..., Array] | str
+"""A function from two sets of rows to their Gram matrix, or "precomputed"."""
+Anchors: TypeAlias = int | str | Rows
+"""A count, "auto", or the raw rows themselves."""
+Features: TypeAlias = Callable[[Array], Array]
+"""A function of a batch, written in JAX, such as an encoder or a `Metric`."""
+Loss: TypeAlias = Callable[[Array], Array]
+"""An elementwise function of t / margin."""
+Regularizer: TypeAlias = Callable[[Array], Array]
+"""A function from an operator to a number."""
+Margin: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
+"""One number, or one each for (same, different) pairs."""
