@@ -17,7 +17,9 @@ def problem(seed):
     """The data of `maurer.fit` or `fit_pairs`, and its settings."""
     random = np.random.default_rng(seed)
     listed, batched = seed % 2 == 1, seed % 4 >= 2
-    n, d, classes = 600 if batched and not listed else 150, random.choice([5, 12]), random.choice([2, 4, 12])
+    with_kernel = seed % 16 < 2
+    n = 600 if batched and not listed else 60 if with_kernel else 150
+    d, classes = random.choice([5, 12]), random.choice([2, 4, 12])
     shares = random.dirichlet(np.full(classes, random.choice([0.3, 30.0])))
     y = np.concatenate([np.repeat(np.arange(classes), 3), random.choice(classes, n - 3 * classes, p=shares)])
     x = random.normal(size=(classes, d))[y] + random.normal(size=(n, d)) * 10 ** random.uniform(-1, 0.5, d)
@@ -25,8 +27,8 @@ def problem(seed):
     x[random.integers(n, size=random.choice([0, 0, 3]))] *= 30
     x = np.float32(x * 10 ** random.uniform(-3, 3, d) ** random.integers(2))
     options = {"lam": 10 ** random.uniform(-6, -1.5), "margin": random.choice([0.2, 0.5, 1.0, 1.0, 2.0])}
-    if seed % 16 < 2:
-        options |= {"kernel": kernels.rbf, "rank": 64}
+    if with_kernel:  # The default rank is then full, as it is for the linear problems.
+        options["kernel"] = kernels.rbf
     if not listed:
         return (x, y), options
     left, right = random.integers(n, size=(2, 2000 if batched else 500))

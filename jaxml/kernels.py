@@ -91,15 +91,19 @@ def _exponent(a: Array, b: Array, gamma: Array) -> Array:
 
 @jax.custom_jvp
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
-    if a.shape[1] <= distances._FEW_COLUMNS:
+    if a.shape[1] <= distances._FEW_COLUMNS or not len(a):
         return jnp.exp(_exponent(a, b, gamma))
+    left, right = a - typical_row(b), b - typical_row(b)
+    norms = jnp.sum(right**2, axis=1)
     # Only rows near some row of b matter, so b's reach bounds the error of the product.
-    error = jnp.finfo(b.dtype).eps * jnp.max(gamma) * jnp.sum((b - typical_row(b)) ** 2, axis=1).max()
-    return lax.cond(
-        error <= _EXPONENT_ERROR,
-        lambda: jnp.exp(_exponent(a, b, gamma)),
-        lambda: lax.map(lambda row: jnp.exp(-jnp.sum((row - b) ** 2, axis=1) * gamma).ravel(), a),
-    )
+    rough = jnp.finfo(b.dtype).eps * jnp.max(gamma) * norms.max() > _EXPONENT_ERROR
+
+    def from_differences(row: Array, table: Array) -> Array:
+        return table.at[row].set(jnp.sum((a[row] - b) ** 2, axis=1))
+
+    # A loop that usually has no turns, since a conditional would copy the table.
+    table = lax.fori_loop(0, jnp.where(rough, len(a), 0), from_differences, dot(2 * left, right.T))
+    return jnp.exp(-gamma * jnp.where(rough, table, jnp.maximum(jnp.sum(left**2, axis=1)[:, None] + norms - table, 0)))
 
 
 @_gaussian.defjvp

@@ -92,6 +92,14 @@ def lower_dot(lower: Array, b: Array) -> Array:
     return jnp.concatenate([dot(lower[i:j, :j], b[:j]) for i, j in _panels(len(lower))])
 
 
+def solve_lower_transposed(lower: Array, b: Array) -> Array:
+    if namespace(lower, b) is jnp:
+        return jax.scipy.linalg.solve_triangular(lower, b, lower=True, trans="T")
+    from scipy.linalg import solve_triangular
+
+    return solve_triangular(lower, b, lower=True, trans="T", check_finite=False)
+
+
 def cholesky(matrix: Array) -> Array:
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
 

@@ -17,7 +17,7 @@ class Status(enum.IntEnum):
     DIVERGED = 2
     """The objective grew or became NaN."""
     SINGULAR = 3
-    """A linear system is singular to working precision."""
+    """A linear system or a Gram matrix is singular to working precision."""
     BAD_INPUT = 4
     """A check failed on a traced value."""
     COLLAPSED = 5

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxml._inputs import settings
@@ -11,6 +12,12 @@ from jaxml._runtime.tracing import namespace
 ANNEALING = 0.3
 MOST_STEPS = 2**31 - 2**20
 _PATIENCE = 5
+_NOISY_CHUNKS = 4
+# Below this share of the first objective, or of 1, the data are separated, and what is left is the regulariser's.
+_SEPARATED = 0.01
+# A cycle starts from this rate, is judged on the last part of its steps, and is the last if it gains less than this.
+_CYCLE_RATE, _CYCLE_END, _CYCLE_GAIN = 0.05, 0.2, 0.015
+_CYCLE_CHUNKS = 24
 # Adam can find its way back from any distance, but a rate that throws it this far is a mistake.
 _BLOW_UP = 1000
 
@@ -27,14 +34,23 @@ class Rule(NamedTuple):
     """Whether each stall cuts the rate, as it does for the default optimisers."""
     noise: float
     """The standard error, relative to the objective, that a window must get below before it can stall."""
+    exacting: bool
+    """Whether even a tiny objective must be near its optimum, as a regularised one can be."""
 
 
-def rule(annealed: bool, max_steps: int, tol: float, chunk: int, noise: float = 2.5) -> Rule:
-    """`noise` is in units of `tol`."""
+def rule(annealed: bool, max_steps: int, tol: float, chunk: int, exacting: bool = False) -> Rule:
     tol = float(settings.number(tol, "tol", zero_ok=True)[0])
     stalls = max(math.ceil(math.log(tol or 1, ANNEALING)), 2) if annealed else _PATIENCE
     max_steps = min(settings.count(max_steps, "max_steps"), MOST_STEPS)
-    return Rule(tol, stalls if tol else MOST_STEPS, max_steps, chunk, annealed, max(noise * tol, 0.01))
+    return Rule(
+        tol,
+        stalls if tol else MOST_STEPS,
+        max_steps,
+        chunk,
+        annealed,
+        max((1 if exacting else 2.5) * tol, 0.01),
+        exacting,
+    )
 
 
 class Window(NamedTuple):
@@ -43,6 +59,15 @@ class Window(NamedTuple):
     total: Any
     scatter: Any
     """The sum of the steps' variances."""
+
+
+class Cycle(NamedTuple):
+    """The steps over which the rate falls from high to nothing. There is none while `end` is 0."""
+
+    start: Any
+    end: Any
+    before: Any
+    """The objective that the last one reached."""
 
 
 class Progress(NamedTuple):
@@ -56,44 +81,92 @@ class Progress(NamedTuple):
     period: Any
     """The steps that the first update took, or 0 before it. An accumulating optimiser needs many."""
     window: Window
+    cycle: Cycle
 
 
 def begin(dtype: Any) -> Progress:
     count, zero, inf = np.int32(0), np.zeros((), dtype), np.full((), np.inf, dtype)
-    return Progress(count, inf, inf, inf, count, zero + 1, count, Window(count, count, zero, zero))
+    return Progress(
+        count, inf, inf, inf, count, zero + 1, count, Window(count, count, zero, zero), Cycle(count, count, inf)
+    )
 
 
 def after(seen: Progress, values: Any, moved: Any, count: Any, rule: Rule, sampled: bool) -> Progress:
     """Take in a chunk: its first `count` objectives, and whether each step was an update."""
-    xp, dtype = namespace(values, seen.steps), values.dtype
+    xp, old = namespace(values, seen.steps), seen.window
     taken = xp.arange(len(values)) < count
     values, moved = xp.where(taken, values, 0), moved & taken
-    first = xp.where(seen.steps == 0, values[0], seen.first)
-    period = xp.where((seen.period == 0) & moved.any(), seen.steps + moved.argmax() + 1, seen.period).astype("int32")
+    period = xp.where((seen.period == 0) & moved.any(), seen.steps + moved.argmax() + 1, seen.period)
     # Successive differences measure the noise without the trend.
     scatter = xp.where(taken[1:], xp.diff(values) ** 2, 0).sum() / 2 if sampled else 0
-    old = seen.window
-    window = Window(
-        old.steps + count, old.moves + moved.sum(dtype="int32"), old.total + values.sum(), old.scatter + scatter
+    seen = seen._replace(
+        steps=seen.steps + count,
+        first=xp.where(seen.steps == 0, values[0], seen.first),
+        latest=values.sum() / xp.asarray(count, values.dtype),
+        period=period.astype("int32"),
+        window=Window(
+            old.steps + count, old.moves + moved.sum(dtype="int32"), old.total + values.sum(), old.scatter + scatter
+        ),
     )
-    length = window.steps.astype(dtype)
-    value = window.total / length
-    size = xp.maximum(abs(value), 1e-3 * abs(first))
+    judged = _by_plateaus(seen, rule)
+    return _by_cycles(seen, judged, rule) if rule.exacting and rule.annealed and rule.tol else judged
+
+
+def _mean(window: Window) -> Any:
+    return window.total / window.steps.astype(window.total.dtype)
+
+
+def _emptied(window: Window, closed: Any) -> Window:
+    xp = namespace(closed, window.total)
+    return Window(*(xp.where(closed, xp.zeros_like(each), each) for each in window))
+
+
+def _by_plateaus(seen: Progress, rule: Rule) -> Progress:
+    xp, window, value = namespace(seen.latest), seen.window, _mean(seen.window)
+    size = xp.maximum(abs(value), 1e-3 * abs(seen.first))
+    updated = (window.moves >= rule.chunk) | ((seen.period > 0) & (window.steps // rule.chunk >= seen.period))
     # Steps too small to get anywhere also gain little, and that is not convergence.
-    flat = seen.best - value <= rule.tol * xp.minimum(size, abs(first - value))
-    updated = (window.moves >= rule.chunk) | ((period > 0) & (window.steps // rule.chunk >= period))
-    closed = updated & (~flat | (xp.sqrt(window.scatter) / length <= rule.noise * size))
-    stalled = closed & flat
-    return Progress(
-        seen.steps + count,
-        first,
-        xp.where(closed, xp.minimum(seen.best, value), seen.best),
-        values.sum() / xp.asarray(count, dtype),
-        xp.where(closed & ~flat & (not rule.annealed), 0, seen.stalls + stalled).astype("int32"),
-        xp.where(stalled & rule.annealed & (rule.tol > 0), ANNEALING * seen.rate, seen.rate),
-        period,
-        Window(*(xp.where(closed, xp.zeros_like(each), each) for each in window)),
+    flat = seen.best - value <= rule.tol * xp.minimum(size, abs(seen.first - value))
+    precise = xp.sqrt(window.scatter) <= rule.noise * size * window.steps.astype(size.dtype)
+    # Noise is no plateau. If it lasts, the rate is cut in case that is its cause, but the stall does not count.
+    lasting = rule.annealed & (window.steps >= xp.maximum(_NOISY_CHUNKS * rule.chunk, seen.steps // 2))
+    closed = updated & (~flat | precise | lasting)
+    stalls = xp.where(closed & ~flat & (not rule.annealed), 0, seen.stalls + (closed & flat & precise))
+    return seen._replace(
+        best=xp.where(closed, xp.minimum(seen.best, value), seen.best),
+        stalls=stalls.astype("int32"),
+        rate=xp.where(closed & flat & (rule.annealed and rule.tol > 0), ANNEALING * seen.rate, seen.rate),
+        window=_emptied(window, closed),
     )
+
+
+def _by_cycles(seen: Progress, judged: Progress, rule: Rule) -> Progress:
+    """On separated data the regulariser gains little at each step, but for long, which looks like a plateau.
+
+    So the rate is raised and lowered again over ever longer cycles, until a whole cycle gains little.
+    """
+    xp, cycle, value = namespace(seen.latest), seen.cycle, _mean(seen.window)
+    cycling = cycle.end > 0
+    ended = cycling & (seen.steps >= cycle.end)
+    level = ended & (cycle.before - value <= _CYCLE_GAIN * value) & (cycle.end < rule.max_steps)
+    entered = (
+        ~cycling
+        & (judged.stalls >= min(rule.stalls, 3))
+        & (value > 0)
+        & (value < _SEPARATED * xp.maximum(seen.first, 1))
+    )
+    renewed = entered | (ended & ~level)
+    end = seen.steps + xp.minimum(xp.maximum(seen.steps, _CYCLE_CHUNKS * rule.chunk), rule.max_steps - seen.steps)
+    following = Cycle(seen.steps, end, xp.where(entered, xp.inf, xp.minimum(value, cycle.before)).astype(value.dtype))
+    cycle = Cycle(*(xp.where(renewed, new, old) for new, old in zip(following, cycle, strict=True)))
+    left, length = cycle.end - seen.steps, xp.maximum(cycle.end - cycle.start, 1)
+    within = seen._replace(
+        stalls=xp.where(level, rule.stalls, 0).astype("int32"),
+        rate=_CYCLE_RATE * (left / length).astype(value.dtype) ** 3,
+        window=_emptied(seen.window, left >= xp.maximum(_CYCLE_END * length, rule.chunk)),
+        cycle=cycle,
+    )
+    return jax.tree.map(lambda a, b: xp.where(cycling | entered, a, b), within, judged)
 
 
 def is_done(seen: Progress, rule: Rule, baseline: Any) -> Any:

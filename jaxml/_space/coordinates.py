@@ -13,7 +13,7 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero
+from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero, solve_lower_transposed
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import namespace, to_device
@@ -103,7 +103,7 @@ class Coordinates:
         if self.jitter is None:
             weights = self.basis.weights(operator)
         else:
-            weights = solve_triangular(self.rows, operator, lower=True, trans="T")
+            weights = solve_lower_transposed(self.rows, operator)
         scaled = dataclasses.replace(columns, scale=columns.scale * self.scale**2)
         return chain(scaler, scaled), weights / self.scale
 

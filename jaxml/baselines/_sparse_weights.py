@@ -17,7 +17,7 @@ _WIDTHS = (1.0, 0.5, 0.1)  # The first smoothing width, its factor a round, and 
 _ENTERING = 24
 _CURVATURE_TRIPLETS = 4096
 _BLOCK_NUMBERS = 2**20
-_BISECTIONS = 6
+_SHORTEST = 1e-6
 
 
 class Step(NamedTuple):
@@ -108,7 +108,7 @@ def steps(x: np.ndarray, bases: np.ndarray, triplets: Triplets, lam: float, firs
         target[working] = _newton_point(curvature, gradient[working], weights[working])
         change, promised = programme.violations(target) - violations, -gradient @ (target - weights)
         length = _line_search(
-            centre + violations / width, change / width, shares * change, lam * (target - weights).sum()
+            centre + violations / width, change / width, shares, lam * (target - weights).sum() / width
         )
         weights, violations = weights + length * (target - weights), violations + length * change
         damping = np.clip(damping * (0.25 if length == 1 else 4 if length < 0.5 else 1), 1e-9, 1)
@@ -116,16 +116,16 @@ def steps(x: np.ndarray, bases: np.ndarray, triplets: Triplets, lam: float, firs
             centre, width = np.clip(centre + violations / width, 0, 1), max(width * _WIDTHS[1], _WIDTHS[2])
 
 
-def _line_search(raw: np.ndarray, rate: np.ndarray, effect: np.ndarray, penalty: float) -> float:
-    """A length up to 1 near where the smoothed objective is least. Full steps are preferred, for their zeros."""
+def _line_search(raw: np.ndarray, rate: np.ndarray, shares: np.ndarray, penalty: float) -> float:
+    """A length up to 1 near where the smoothed objective is least."""
+    felt = np.maximum(raw, raw + rate) > 0
+    raw, rate, shares = raw[felt], rate[felt], shares[felt]
 
-    def slope(length: float) -> float:
-        return float(np.vdot(effect, np.clip(raw + length * rate, 0, 1))) + penalty
+    def value(length: float) -> float:
+        slopes = np.clip(reached := raw + length * rate, 0, 1)
+        return float(shares @ (slopes * (reached - slopes / 2))) + penalty * length
 
-    if slope(1.0) <= -0.5 * slope(0.0):
-        return 1.0
-    low, high = 0.0, 1.0
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2 if low else high / 4
-        low, high = (middle, high) if slope(middle) < 0 else (low, middle)
-    return low or high / 4
+    length, least, start = 1.0, value(1.0), value(0.0)
+    while length > _SHORTEST and ((halved := value(length / 2)) < least or least >= start):
+        length, least = length / 2, halved
+    return length

@@ -32,7 +32,11 @@ from jaxml.learn._space import Space
 from jaxml.typing import Regularizer
 
 # The share of the objective that the default descent may still gain on a converged optimiser of the user's.
-_STALL = 0.04
+_STALL = 0.03
+_SHORTFALLS = {
+    Status.SINGULAR: "needs more of the kernel than the float type resolves: raise lam, or use float64.",
+    Status.STALLED: "levelled off short of the optimum: change the optimizer's rate, or leave it out.",
+}
 
 
 @pytree
@@ -111,11 +115,40 @@ class _Job:
         exact = not self.problem.draws and self.problem.coordinates.jitter is None and not is_traced(descent)
         return descent.value if exact else to_host(_total(self.problem, descent.weights))
 
+    def is_resolved(self, descent: Descent, value: Array) -> Any:
+        """Whether the descent kept out of the jitter of an exact kernel, which the finished metric does not have."""
+        coordinates = self.problem.coordinates
+        jitter, scale, lam = to_host((coordinates.jitter, coordinates.scale, self.problem.lam))
+        if jitter is None or not (is_traced(jitter, scale, lam) or 100 * jitter * scale**2 > lam):
+            return True
+        as_descended = dataclasses.replace(
+            self.problem, coordinates=dataclasses.replace(coordinates, jitter=0 * jitter)
+        )
+        return ~(value > (1 + _STALL) * to_host(_total(as_descended, descent.weights)))
+
     def is_level(self, descent: Descent, value: Array) -> Any:
         """Whether the default descent, from there, finds little more to gain."""
         quiet = dataclasses.replace(self, progress=False, quiet=True, problem=constant(self.problem))
         further = quiet.descend(to_host(constant(descent.weights)), None, None, None)
         return ~(quiet.value(further) < (1 - _STALL) * value)
+
+    def reviewed(self, descent: Descent, first: Array, optimizer: Any, tol: Any) -> tuple[Descent, Array]:
+        """The descent with its final status, and its objective. Levelling off is not yet convergence."""
+        objective, (weights, level) = self.objective, self.objective.settled(self.problem, descent.weights)
+        descent = descent._replace(weights=weights)
+        value, status, resolved = self.value(descent), descent.status, True
+        if optimizer is not None and objective.bounded and not optimizers.wants_whole_batch(optimizer):
+            steady = _is_steady(first, self.problem.split(weights)[0], descent.steps)
+            steady = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
+            status = unless(steady, Status.DIVERGED, status)
+        if objective.verified and tol != 0 and (is_traced(status) or status == Status.CONVERGED):
+            resolved, level = self.is_resolved(descent, value), optimizer is None or self.is_level(descent, value)
+        for holds, failure in ((resolved, Status.SINGULAR), (level, Status.STALLED)):
+            failed = (unless(holds, failure) == int(failure)) & (status == int(Status.CONVERGED))
+            if not is_traced(failed) and failed:
+                warn(f"{objective.name} {_SHORTFALLS[failure]}")
+            status = unless(~failed, failure, status)
+        return descent._replace(status=status), value
 
 
 def minimize(
@@ -213,19 +246,4 @@ def minimize(
 
     watch = callback and (lambda so_far: callback(result(so_far, so_far.value)))
     descent = job.descend(first if params is None else (first, params), optimizer, max_steps, tol, watch)
-    weights, level = objective.settled(problem, descent.weights)
-    descent = descent._replace(weights=weights)
-    value, status = job.value(descent), descent.status
-    if optimizer is not None and objective.bounded and not searches:
-        steady = _is_steady(first, problem.split(weights)[0], descent.steps)
-        status = unless(
-            settings.require(steady, "The weights exploded: lower the optimizer's learning rate."),
-            Status.DIVERGED,
-            status,
-        )
-    if optimizer is not None and objective.verified and tol != 0 and (is_traced(status) or status == Status.CONVERGED):
-        level = job.is_level(descent, value)
-    status = unless(to_host(level) | (status != np.int32(Status.CONVERGED)), Status.STALLED, status)
-    if not is_traced(status) and status == Status.STALLED:
-        warn(f"{objective.name} levelled off short of the optimum: change the optimizer's rate, or leave it out.")
-    return result(descent._replace(status=status), value)
+    return result(*job.reviewed(descent, first, optimizer, tol))

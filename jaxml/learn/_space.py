@@ -18,7 +18,7 @@ from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, trim
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.pytree import describe
-from jaxml._runtime.tracing import namespace, to_device, to_host
+from jaxml._runtime.tracing import accelerator_path, is_readable, namespace, to_device, to_host
 from jaxml._solvers.status import Status, unless
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import examples as _examples
@@ -33,8 +33,8 @@ def _coordinates_of(coordinates: Coordinates, rows: Array) -> Array:
     return dataclasses.replace(coordinates, rows=rows).at()
 
 
-@compiled()
-def _kernel_model(coordinates: Coordinates, operator: Array) -> tuple[Any, Array]:
+@compiled(portable=True)
+def _on_device(coordinates: Coordinates, operator: Array) -> tuple[Any, Array]:
     return coordinates.model(operator)
 
 
@@ -144,9 +144,10 @@ class Space:
         """The feature map, the matrix, and the embeddings that the frame asks for."""
         coordinates, operator = self._coordinates, to_host(operator)
         z = to_host(coordinates.embed(operator, self._frame.index))
+        on_host = not accelerator_path() and is_readable(coordinates, operator)
+        features, weights = to_host(coordinates).model(operator) if on_host else _on_device(coordinates, operator)
         if coordinates.basis.columns is None:
-            return *coordinates.model(operator), z
-        features, weights = _kernel_model(coordinates, operator)
+            return features, weights, z
         *before, columns = stages(features)
         columns = KernelColumns(columns.kernel, trim(columns.anchors, self.dimension), columns.scale)
         return Chain((*before, columns)), trim(weights, self.dimension), z

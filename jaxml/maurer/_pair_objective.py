@@ -1,5 +1,6 @@
 """Maurer's objective as `learn.minimize` descends it."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import numpy as np
@@ -7,7 +8,7 @@ from jax import Array
 
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import principal_axes, safe_sqrt, weighted_mean
+from jaxml._runtime.numerics import dot, nonzero, principal_axes, safe_sqrt, weighted_mean
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size, size_for
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
@@ -26,6 +27,9 @@ _ALL_PAIRS_ROWS, _ESTIMATE_ROWS = 20_000, 2048
 # Up to so many dimensions all are whitened. Beyond, the leading axes of a sample are brought down to the rest.
 _WHITENED, _LEADING_AXES, _SAMPLE_ROWS = 256, 64, 512
 _WHITENING_NUMBERS = 2**22
+_REACH = 10
+# Leading axes that need shrinking by no more than this are not worth the time that it takes.
+_MILD = 0.25
 # Beside a threshold of 1, embeddings within this extent are one point.
 COLLAPSE = {"threshold": 1.0, "least_extent": 0.03, "cure": "lower lam"}
 
@@ -50,9 +54,19 @@ class PairCost(Cost):
 def _whitening(rows: Array, others: Array | None, weights: Array, ridge: Array, axes: int) -> Stretch:
     """From the differences of listed pairs, or else from points, two of which differ by twice their variance."""
     differences = 2**0.5 * (rows - weighted_mean(rows, weights)) if others is None else rows - others
-    values, vectors = principal_axes(differences * safe_sqrt(weights / weights.sum())[:, None], axes)
-    floor = ridge + 1e-7 * values[0] + values[-1] * (len(values) < rows.shape[1]) + 1e-30
-    return Stretch(vectors, (values + floor) ** -0.5 - floor**-0.5, floor**-0.5)
+    shares = weights / weights.sum()
+
+    def whitening(shares: Array) -> Stretch:
+        values, vectors = principal_axes(differences * safe_sqrt(shares)[:, None], axes)
+        floor = ridge + 1e-7 * values[0] + values[-1] * (len(values) < rows.shape[1]) + 1e-30
+        return Stretch(vectors, (values + floor) ** -0.5 - floor**-0.5, floor**-0.5)
+
+    if axes < rows.shape[1]:
+        stretch = whitening(shares)
+        return dataclasses.replace(stretch, extra=stretch.extra * (stretch.extra.min() < (_MILD - 1) * stretch.rest))
+    # A rare row, alone in its direction, would be thrown far by each step. It counts for more, to damp that.
+    reach = (whitening(shares)(differences.T) ** 2).sum(axis=0)
+    return whitening(shares * (reach / (_REACH * nonzero(dot(shares, reach)))).clip(min=1))
 
 
 class PairObjective(Objective):
@@ -80,13 +94,13 @@ class PairObjective(Objective):
         if batch_size is not None:  # The rule compares means over chunks, which need enough pairs to be steady.
             chunk = max(25, _PAIRS_A_CHUNK // (batch_size * (batch_size - 1) // 2 if self.labelled else batch_size))
         tol = (1e-4 if batch_size is None else 2e-2) if tol is None else tol
-        return stopping.rule(annealed, 800 * chunk if max_steps is None else max_steps, tol, chunk, noise=0.5)
+        return stopping.rule(annealed, 800 * chunk if max_steps is None else max_steps, tol, chunk, exacting=True)
 
     def start(self, space: Space, rank: int, key: Array | None) -> Any:
         assert key is not None
         return _starts.mixtures(space, key, rank)
 
-    def preconditioner(self, space: Space) -> Stretch:
+    def preconditioner(self, space: Space) -> Stretch | None:
         """Whitened, correlated columns and a kernel's leading directions no longer set the pace for all others."""
         pairs, dimension = self.pairs, space._coordinates.dimension
         small = space.dimension <= _WHITENED
@@ -98,4 +112,5 @@ class PairObjective(Objective):
         else:
             rows, others = map(space._at, take_rows((pairs.left, pairs.right), index))
         ridge = self.terms.strength * (self.terms.margin[0] * self.terms.margin[1]) ** 0.5
-        return _whitening(rows, others, weights + np.float32(1e-30), ridge, dimension if small else _LEADING_AXES)
+        stretch = _whitening(rows, others, weights + np.float32(1e-30), ridge, dimension if small else _LEADING_AXES)
+        return stretch if is_traced(stretch) or stretch.extra.any() else None
