@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxml import (
+    adapt,
     baselines,
     distances,
     evaluate,
@@ -39,6 +40,7 @@ __all__ = [
     "State",
     "Status",
     "TooLargeError",
+    "adapt",
     "baselines",
     "cache_compilations",
     "distances",

@@ -8,17 +8,27 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxml import distances
-from jaxml._inputs import labels
-from jaxml._runtime.numerics import as_float, nonzero
+from jaxml._inputs import arrays, labels
+from jaxml._runtime.numerics import as_float, dot, nonzero, unit_rows
 from jaxml._runtime.tracing import broadcasting
 from jaxml.typing import Labels, Margin
 
-__all__ = ["all_pairs_loss", "hinge", "pair_loss", "smooth_hinge", "squared"]
+__all__ = [
+    "all_pairs_loss",
+    "hinge",
+    "in_batch_softmax_loss",
+    "pair_loss",
+    "smooth_hinge",
+    "squared",
+    "supervised_contrastive_loss",
+    "triplet_loss",
+]
 
 
 def hinge(t: ArrayLike, margin: ArrayLike = 1.0) -> Array:
@@ -126,3 +136,95 @@ def all_pairs_loss(
     costs = pair_loss(distances.squared_euclidean(z, z), same, margin, loss)
     alike, unlike = same & ~jnp.eye(len(z), dtype=bool), ~same
     return (costs.sum(where=alike) / nonzero(alike.sum()) + costs.sum(where=unlike) / nonzero(unlike.sum())) / 2
+
+
+def triplet_loss(
+    anchor: Float[Array, "n r"], positive: Float[Array, "n r"], negative: Float[Array, "n r"], margin: ArrayLike = 1.0
+) -> Float[Array, ""]:
+    """The mean of max(0, ‖anchor - positive‖ - ‖anchor - negative‖ + margin).
+
+    Args:
+        anchor: Embeddings.
+        positive: Row i should be nearer to anchor i,
+        negative: than this one is.
+        margin: By how much.
+
+    Returns:
+        The mean over the triplets.
+
+    Example:
+        >>> round(triplet_loss(jnp.array([[0.0]]), jnp.array([[3.0]]), jnp.array([[2.0]])).item(), 4)
+        2.0
+
+    References:
+        Balntas, Riba, Ponsa and Mikolajczyk, Learning Local Feature Descriptors with Triplets, BMVC 2016.
+    """
+    for name, other in (("positive", positive), ("negative", negative)):
+        arrays.same_length(anchor, "anchor", other, name)
+    rows = map(as_float, (anchor, positive, negative))
+    return optax.losses.triplet_margin_loss(*rows, margin=margin, eps=1e-12).mean()
+
+
+def _logits(a: Array, b: Array, temperature: ArrayLike) -> Array:
+    return dot(unit_rows(as_float(a)), unit_rows(as_float(b)).T) / temperature
+
+
+@broadcasting()
+def in_batch_softmax_loss(
+    queries: Float[Array, "n r"],
+    documents: Float[Array, "m r"],
+    temperature: ArrayLike = 0.05,
+    allowed: Bool[Array, "n m"] | None = None,
+) -> Float[Array, ""]:
+    """The cross-entropy of picking each query's match among a batch's documents, by cosine over `temperature`.
+
+    Args:
+        queries: Embeddings.
+        documents: Row i is the match of query i. Any further rows are more negatives.
+        temperature: Lower attends more to the nearest negatives.
+        allowed: Which documents count against each query, if some are matches too. Its own always does.
+
+    Returns:
+        The mean over the queries.
+
+    Example:
+        >>> round(in_batch_softmax_loss(jnp.ones((2, 3)), jnp.ones((2, 3))).item(), 4)
+        0.6931
+
+    References:
+        Van den Oord, Li and Vinyals, Representation Learning with Contrastive Predictive Coding, 2018.
+    """
+    if len(documents) < len(queries):
+        raise ValueError(f"queries has {len(queries)} rows but documents has only {len(documents)}.")
+    logits = _logits(queries, documents, temperature)
+    if allowed is not None:
+        logits = jnp.where(allowed | jnp.eye(*logits.shape, dtype=bool), logits, -jnp.inf)
+    return optax.losses.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
+
+
+@broadcasting()
+def supervised_contrastive_loss(z: Float[Array, "n r"], y: Labels, temperature: ArrayLike = 0.1) -> Float[Array, ""]:
+    """The cross-entropy of picking a row's classmates among all other rows, by cosine over `temperature`.
+
+    Args:
+        z: The embeddings.
+        y: Their labels.
+        temperature: Lower attends more to the nearest rows.
+
+    Returns:
+        The mean over the rows that have a classmate in the batch.
+
+    Example:
+        >>> round(supervised_contrastive_loss(jnp.ones((3, 2)), [0, 0, 1]).item(), 4)
+        0.6931
+
+    References:
+        Khosla and others, Supervised Contrastive Learning, NeurIPS 2020.
+    """
+    codes, others = jnp.asarray(labels.comparable(y, z, "z")), ~jnp.eye(len(z), dtype=bool)
+    logits, mates = _logits(z, z, temperature), (codes[:, None] == codes) & others
+    counts = mates.sum(axis=1)
+    costs = jax.nn.logsumexp(jnp.where(others, logits, -1e30), axis=1) - logits.sum(axis=1, where=mates) / nonzero(
+        counts
+    )
+    return costs.sum(where=counts > 0) / nonzero((counts > 0).sum())

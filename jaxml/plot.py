@@ -1,6 +1,6 @@
 """Pictures of metrics and fits. Each function draws on matplotlib axes, new unless given, and returns them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,12 @@ from jax import Array
 from jaxml import evaluate
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.metric import ESSENTIAL_SHARE, Metric
+from jaxml._model.result import Fit
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.extras import needs_extra
+from jaxml.rvml import CrossValidatedFit, SearchedFit
+from jaxml.typing import Labels, Rows
+from jaxml.virtual_points import Transport
 
 with needs_extra("plot"):
     import matplotlib.pyplot as plt
@@ -63,8 +67,18 @@ def _labelled_sample(z: Any, y: Any) -> tuple[np.ndarray, np.ndarray, Any, np.nd
     return np.asarray(z)[index].astype(float), encoded.codes[index], encoded.classes, index
 
 
-def embedding(z: Any, y: Any, *, ax: Axes | None = None, legend: bool = True) -> Axes:
-    """Up to 5000 rows on their first two principal axes, coloured by class."""
+def embedding(z: Rows, y: Labels, *, ax: Axes | None = None, legend: bool = True) -> Axes:
+    """Up to 5000 rows on their first two principal axes, coloured by class.
+
+    Args:
+        z: Embeddings.
+        y: Their labels.
+        ax: Where to draw.
+        legend: Whether to name the classes, if there are at most 12.
+
+    Returns:
+        The axes.
+    """
     (z, codes, classes, _), ax = _labelled_sample(z, y), _axes(ax)
     _scatter(ax, _plane(z)(z), codes, classes, s=12, alpha=0.8)
     if legend and len(classes) <= _MOST_LEGEND_ENTRIES:
@@ -72,16 +86,35 @@ def embedding(z: Any, y: Any, *, ax: Axes | None = None, legend: bool = True) ->
     return ax
 
 
-def before_after(metric: Metric, x: Any, y: Any, *, axes: Any = None) -> Any:
-    """`embedding` of the raw rows and of `metric(x)`, side by side."""
+def before_after(metric: Metric, x: Rows, y: Labels, *, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
+    """`embedding` of the raw rows and of `metric(x)`, side by side.
+
+    Args:
+        metric: A learned metric.
+        x: Raw rows.
+        y: Their labels.
+        axes: Two axes to draw on.
+
+    Returns:
+        The axes.
+    """
     axes = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")[1] if axes is None else axes
     embedding(x, y, ax=axes[0], legend=False).set_title("Input space")
     embedding(metric(x), y, ax=axes[1]).set_title("Learned space")
     return axes
 
 
-def roc(z: Any, y: Any, *, ax: Axes | None = None) -> Axes:
-    """The ROC curve over all pairs, with its area. `z` is embeddings, or a dict of them by name."""
+def roc(z: Rows | Mapping[str, Rows], y: Labels, *, ax: Axes | None = None) -> Axes:
+    """The ROC curve over all pairs, with its area.
+
+    Args:
+        z: Embeddings, or a dict of them by name.
+        y: Their labels.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     ax = _axes(ax)
     for name, each in z.items() if isinstance(z, Mapping) else [("distance", z)]:
         false_accepts, true_accepts, _ = evaluate.roc_curve(each, y)
@@ -95,7 +128,15 @@ def roc(z: Any, y: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def spectrum(metric: Metric, *, ax: Axes | None = None) -> Axes:
-    """The operator's singular values, and the level that defines its essential rank."""
+    """The operator's singular values, and the level that defines its essential rank.
+
+    Args:
+        metric: A learned metric.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     ax, found = _axes(ax), metric.spectrum()
     ax.plot(np.arange(len(found.singular_values)) + 1, found.singular_values, ".-")
     level = ESSENTIAL_SHARE * float(found.spectral_norm)
@@ -106,8 +147,16 @@ def spectrum(metric: Metric, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
-    """The objective over the chunks of an iterative fit."""
+def training_curve(fit: Fit, *, ax: Axes | None = None) -> Axes:
+    """The objective over the chunks of an iterative fit.
+
+    Args:
+        fit: A result with a `history`.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     if fit.history is None:
         raise ValueError("This fit is a closed form, so it has no training curve.")
     ax, history = _axes(ax), np.asarray(fit.history)
@@ -117,28 +166,45 @@ def training_curve(fit: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def lam_path(fit: Any, *, ax: Axes | None = None) -> Axes:
-    """Validation accuracy against λ, for a result of `rvml.cross_validate` or `rvml.search`."""
-    if not (hasattr(fit, "scores") or hasattr(fit, "trials")):
+def lam_path(fit: CrossValidatedFit | SearchedFit, *, ax: Axes | None = None) -> Axes:
+    """Validation accuracy against λ.
+
+    Args:
+        fit: A result of `rvml.cross_validate` or `rvml.search`.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
+    if not isinstance(fit, CrossValidatedFit | SearchedFit):
         raise ValueError("lam_path needs a result of rvml.cross_validate or rvml.search.")
     ax = _axes(ax)
-    if hasattr(fit, "scores"):
+    trials = getattr(fit, "trials", ())
+    if isinstance(fit, CrossValidatedFit):
         scores = np.asarray(fit.scores)
         ax.errorbar(fit.lams, scores.mean(axis=1), scores.std(axis=1), marker=".", capsize=3, label="mean over folds")
     # The trials are sorted best first, so each kernel is drawn at its best width.
-    for kernel, gamma in reversed(
-        {trial.kernel: trial.gamma for trial in reversed(getattr(fit, "trials", ()))}.items()
-    ):
-        path = sorted((trial.lam, trial.accuracy) for trial in fit.trials if trial[:2] == (kernel, gamma))
+    for kernel, gamma in reversed({trial.kernel: trial.gamma for trial in reversed(trials)}.items()):
+        path = sorted((trial.lam, trial.accuracy) for trial in trials if trial[:2] == (kernel, gamma))
         ax.plot(*zip(*path, strict=True), ".-", label=kernel if gamma is None else f"{kernel}, γ = {gamma:.3g}")
-    ax.axvline(float(fit.lam), linestyle=":", color="grey", label="chosen")
+    ax.axvline(np.asarray(fit.lam).item(), linestyle=":", color="grey", label="chosen")
     ax.set(xscale="log", xlabel="λ", ylabel="1-NN accuracy")
     ax.legend()
     return ax
 
 
-def transport(result: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
-    """The rows, their virtual points and the landmarks, for `result = virtual_points.transport(x, y)`."""
+def transport(result: Transport, x: Rows, y: Labels, *, ax: Axes | None = None) -> Axes:
+    """The rows, their virtual points and the landmarks.
+
+    Args:
+        result: From `virtual_points.transport(x, y)`.
+        x: The rows.
+        y: Their labels.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     (rows, codes, classes, index), ax = _labelled_sample(x, y), _axes(ax)
     arrays.same_length(x, "x", result.points, "the transport")
     to_plane = _plane(rows)
@@ -152,8 +218,20 @@ def transport(result: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def one_shot_gallery(images: Any, y: Any, z: Any, *, key: Array, count: int = 8, ax: Axes | None = None) -> Axes:
-    """One random image of each of up to 10 classes, beside its `count` nearest in `z`. Mistakes are framed in red."""
+def one_shot_gallery(images: Rows, y: Labels, z: Rows, *, key: Array, count: int = 8, ax: Axes | None = None) -> Axes:
+    """One random image of each of up to 10 classes, beside its `count` nearest in `z`.
+
+    Args:
+        images: Of shape (n, height, width).
+        y: Their labels. Mistakes are framed in red.
+        z: Their embeddings.
+        key: Draws the examples.
+        count: The neighbours to show.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     images, z = np.asarray(arrays.rows(images, "images")), np.asarray(arrays.columns(z, "z"))
     if images.ndim != 3:
         raise ValueError(f"images must have shape (n, height, width), got {images.shape}.")

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 from jax import Array
 from jax.typing import ArrayLike
 
-__all__ = ["Anchors", "Features", "Kernel", "Labels", "Loss", "Margin", "Numbers", "Regularizer", "Rows"]
+__all__ = ["Anchors", "Features", "Kernel", "Label", "Labels", "Loss", "Margin", "Numbers", "Regularizer", "Rows"]
 
 
 class _Dense(Protocol):
@@ -19,6 +19,8 @@ class _Sparse(Protocol):
 
 Rows: TypeAlias = _Dense | _Sparse | Sequence[Any]
 """Examples along the first axis: an array, list, frame, tensor or sparse matrix."""
+Label: TypeAlias = int | float | str
+"""One label."""
 Labels: TypeAlias = _Dense | Sequence[Any]
 """One label or flag a row, of any kind."""
 Numbers: TypeAlias = _Dense | Sequence[float]

@@ -1,11 +1,13 @@
 """Every learner behind one signature, `(x, y, **options)`, for the suites that run over all of them."""
 
 import functools
+import inspect
+import typing
 
 import numpy as np
 
-from jaxml import kernels, maurer, rvml
-from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
+from jaxml import kernels, maurer, rvml, virtual_points
+from jaxml.baselines import gblmnn, itml, kpca, lfda, lmnn, lsml, mlkr, mmc, nca, rca, scml, sdml
 from tests.helpers import KEY
 
 
@@ -17,7 +19,11 @@ def _on_pairs(function):
         left, right = np.tile(rows, 2), np.concatenate([np.roll(rows, 1), np.roll(rows, 3)])
         return function(x[left], x[right], np.asarray(y)[left] == np.asarray(y)[right], **options)
 
-    return fit
+    return functools.update_wrapper(fit, function.func)
+
+
+def _in_batches(function, count):
+    return functools.update_wrapper(lambda x, y, **options: function([(x, y)] * count, **options), function.func)
 
 
 def _with(function, **options):
@@ -31,21 +37,39 @@ FROM_LABELS = {
     "rvml_transport": _with(rvml.fit, targets="transport", lam=1e-3),
     "rvml_cross_validate": _with(rvml.cross_validate),
     "rvml_search": _with(rvml.search, kernels=[None, kernels.rbf], widths=[1.0]),
-    "rvml_stream": lambda x, y, num_classes=4, lam=1e-3, **options: rvml.fit_stream(
-        [(x, y)], num_classes=num_classes, lam=lam, **options
-    ),
+    "rvml_stream": _in_batches(_with(rvml.fit_stream, num_classes=4, lam=1e-3), 1),
     "maurer": _with(maurer.fit),
     "maurer_kernel": _with(maurer.fit, kernel=kernels.rbf, rank=4),
-    "maurer_stream": lambda x, y, **options: maurer.fit_stream([(x, y)] * 30, key=KEY, **options),
+    "maurer_stream": _in_batches(_with(maurer.fit_stream), 30),
     "lmnn": _with(lmnn.fit),
     "nca": _with(nca.fit),
     "kpca": _with(kpca.fit, rank=5),
     "scml": _with(scml.fit, num_bases=12),
     "scml_local": _with(scml.fit_local, num_bases=12),
     "gblmnn": _with(gblmnn.fit, num_trees=3),
+    "lfda": _with(lfda.fit),
+    "rca": _with(rca.fit, rank=2),
+    "itml": _with(itml.fit),
+    "mmc": _with(mmc.fit),
+    "lsml": _with(lsml.fit, lam=1e-4),
+    "sdml": _with(sdml.fit),
+    "mlkr": functools.update_wrapper(
+        lambda x, y, **options: mlkr.fit(x, virtual_points.classes(y), key=KEY, **options), mlkr.fit
+    ),
 }
 FROM_PAIRS = {
     "maurer_pairs": _on_pairs(_with(maurer.fit_pairs)),
     "maurer_convex": _on_pairs(_with(maurer.solve_convex)),
 }
 LEARNERS = FROM_LABELS | FROM_PAIRS
+
+
+def arguments(function):
+    """With those that `**options` stands for."""
+    parameters = inspect.signature(getattr(function, "func", function)).parameters
+    options = typing.get_args(parameters["options"].annotation)[0].__optional_keys__ if "options" in parameters else ()
+    return {*parameters, *options} - {"options"}
+
+
+def taking(argument):
+    return [name for name, learner in LEARNERS.items() if argument in arguments(learner)]

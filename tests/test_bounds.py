@@ -35,6 +35,28 @@ def test_consistency_bound_equals_its_formula():
     assert "x_norm" in rvml.consistency_bound(fit, x, y, x_norm=0.5).violated[0]
 
 
+def test_consistency_bound_follows_the_norms():
+    x, y = in_the_unit_ball(60, 0)
+    fit, growth = rvml.fit(x, y, lam=0.25), (1 + 3 / 0.5) ** 2
+    terms = rvml.consistency_bound(fit, x, y, x_norm=3.0, v_norm=5.0).terms
+    assert terms["stability"] == pytest.approx(8 * 25 * 9 * growth / 15)
+    assert terms["confidence"] == pytest.approx((16 * 9 / 0.25 + 1) * 25 * growth * np.sqrt(np.log(20) / 120))
+
+
+def test_a_fit_remembers_which_label_is_which():
+    x, y = in_the_unit_ball(60, 0)
+    names = np.array(["c", "a", "b"])[y]
+    fits = (
+        rvml.fit(x, names, lam=0.1),
+        rvml.fit_stream(zip(x[:, None], names[:, None], strict=True), num_classes=3, lam=0.1),
+    )
+    for rows in (slice(None), y < 2):
+        whole, streamed = (rvml.consistency_bound(fit, x[rows], names[rows]).terms["empirical_risk"] for fit in fits)
+        assert streamed == pytest.approx(whole, rel=1e-4)
+    with pytest.raises(ValueError, match="label 0, which the fit never saw"):
+        rvml.consistency_bound(fits[1], x, y)
+
+
 @settings(max_examples=8)
 @given(seed=seeds, lam=st.sampled_from([1e-3, 1.0, 30.0]))
 def test_rvml_bounds_hold_on_held_out_rows(seed, lam):
@@ -80,6 +102,15 @@ def test_maurer_bound_equals_its_formula_and_holds_where_it_is_not_vacuous(seed)
     assert bound.value == pytest.approx(hinge + (8 * norm + np.sqrt(np.log(2 * norm / 0.05))) / np.sqrt(4000), rel=1e-4)
     assert not bound.vacuous and not bound.violated
     assert evaluate.pair_risk(distances=fit.metric.distance(*test[:2]), same=test[2]) <= bound.value
+
+
+@pytest.mark.parametrize(("form", "a", "b"), [("talk", 8, 1), ("paper", 4, 0.5)])
+def test_each_form_of_maurers_bound_divides_by_the_smaller_margin(form, a, b):
+    data = independent_pairs(4000, 0)
+    fit = maurer.fit_pairs(*data, key=KEY, lam=1.0, margin=(0.5, 0.25), standardize=False, rescale=False)
+    terms, norm = maurer.risk_bound(fit, *data, form=form).terms, np.linalg.norm(fit.metric.matrix())
+    assert terms["complexity"] == pytest.approx(a * norm / 0.25 / np.sqrt(4000), rel=1e-4)
+    assert terms["confidence"] == pytest.approx(np.sqrt(b * np.log(2 * norm / 0.05) / 4000), rel=1e-4)
 
 
 def test_maurer_bound_names_each_broken_assumption():

@@ -15,11 +15,23 @@ import scipy.sparse
 import jaxml
 from jaxml import evaluate, kernels
 from tests.helpers import assert_close, blobs
-from tests.learners import FROM_LABELS, LEARNERS
+from tests.learners import FROM_LABELS, LEARNERS, taking
 
 X, Y = blobs(d=6)
 PIXELS = np.round(4 * X - (4 * X).min()).astype(np.uint8)
-WITH_KERNELS = ["rvml_kernel", "rvml_cross_validate", "maurer", "maurer_pairs", "maurer_convex", "lmnn", "nca", "kpca"]
+WITH_KERNELS = [
+    "rvml_kernel",
+    "rvml_cross_validate",
+    "maurer",
+    "maurer_pairs",
+    "maurer_convex",
+    "lmnn",
+    "nca",
+    "kpca",
+    "lfda",
+    "itml",
+    "mlkr",
+]
 WITH_OPTIMIZERS = ["rvml_kernel", "maurer", "maurer_pairs", "maurer_stream", "lmnn", "nca", "scml"]
 
 every_learner = pytest.mark.parametrize("name", LEARNERS)
@@ -71,7 +83,7 @@ def test_result_is_a_frozen_pytree_with_a_short_repr(name):
     assert_close(jax.jit(lambda metric: metric.distance(X, X[::-1]))(fit.metric), fit.metric.distance(X, X[::-1]))
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNERS if name != "kpca"])
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in ("kpca", "sdml")])
 def test_beats_the_plain_distance_on_new_rows(name):
     x_test, y_test = blobs(d=6, seed=1)
     learned = np.mean(Y[np.argmin(fitted(name).metric.pairwise(x_test, X), axis=1)] == y_test)
@@ -93,7 +105,7 @@ def test_same_key_gives_same_metric_and_progress_changes_nothing(name, capsys, c
     expected = fitted(name).metric.pairwise(X)
     compilations.clear()
     np.testing.assert_array_equal(distances(name, X, progress=True), expected)
-    assert capsys.readouterr().err or name == "kpca"
+    assert capsys.readouterr().err or name in ("kpca", "lfda", "rca")
     np.testing.assert_array_equal(distances(name, X, progress=False), expected)
     assert not capsys.readouterr().err
     assert not compilations
@@ -129,7 +141,7 @@ def test_any_labels_give_the_same_distances(name):
     assert_close(distances(name, X, pd.Series(Y).astype(str).astype("category")), expected, 1e-5)
 
 
-@label_learners
+@pytest.mark.parametrize("name", [name for name in FROM_LABELS if name != "mlkr"])
 def test_bad_labels_are_named(name):
     for y, message in [
         (Y + 0.31, "0.31 at row 0.*targets="),
@@ -224,3 +236,26 @@ def test_negative_settings_are_named(argument, names):
     for name in names:
         with pytest.raises(ValueError, match=f"{argument} must be .*got -1"):
             LEARNERS[name](X, Y, **{argument: -1})
+
+
+@pytest.mark.parametrize("name", taking("unlabeled"))
+def test_rows_with_no_label_are_left_out_on_request(name):
+    x, names = np.vstack([X, 2 * X[:3]]), np.array([*"abc"])[Y].tolist()
+    for y, mark in (([*Y, -1, -1, -1], -1), ([*names, None, np.nan, None], np.nan)):
+        assert_close(LEARNERS[name](x, y, unlabeled=mark).metric.pairwise(X), fitted(name).metric.pairwise(X), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["rvml_kernel", "rvml_anchors", "rvml_cross_validate", "maurer_kernel", "nca", "kpca", "lfda"]
+)
+def test_a_precomputed_kernel_equals_its_function_and_saves(name, tmp_path):
+    def kernel(a, b):
+        return kernels.rbf(a, b, 0.01)
+
+    new, steps = blobs(d=6, seed=1)[0][:9], {"max_steps": 5, "tol": 0} if name in ("nca", "maurer_kernel") else {}
+    steps |= {"lam": 0.1} if name == "lfda" else {"rank": 4} if name == "nca" else {}
+    jaxml.save(tmp_path / "metric", LEARNERS[name](kernel(X, X), Y, kernel="precomputed", **steps).metric)
+    expected = LEARNERS[name](X, Y, kernel=kernel, **steps).metric.pairwise(new)
+    assert_close(jaxml.load(tmp_path / "metric").pairwise(kernel(new, X)), expected, 5e-3)
+    with pytest.raises(ValueError, match="square Gram matrix"):
+        LEARNERS[name](X, Y, kernel="precomputed")

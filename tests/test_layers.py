@@ -2,10 +2,14 @@
 
 import ast
 import importlib
+import inspect
 import re
+import typing
 from pathlib import Path
 
 import pytest
+
+from tests.released.surface import public_names
 
 ROOT = Path(__file__).parents[1]
 # From the bottom up. Parts that share a level may import one another, except for the learners.
@@ -55,3 +59,39 @@ def test_every_public_name_is_in_the_reference():
         if not any(part.startswith("_") for part in parts):
             for name in importlib.import_module(".".join(parts)).__all__:
                 assert re.search(rf"[`.]{name}[`(.]", reference), (path, name)
+
+
+def public_functions():
+    for name, value in public_names():
+        if inspect.isfunction(value):
+            yield name, value
+        elif inspect.isclass(value):
+            own = {key: getattr(value, key) for key in dir(value) if key[0] != "_" or key in ("__call__", "__init__")}
+            ours = {key: each for key, each in own.items() if getattr(each, "__module__", "").startswith("jaxml")}
+            yield from ((f"{name}.{key}", each) for key, each in ours.items() if inspect.isfunction(each))
+
+
+def types_in(annotation):
+    yield annotation
+    for each in annotation if isinstance(annotation, list) else typing.get_args(annotation):
+        yield from types_in(each)
+
+
+def test_returned_types_are_public_and_few_parameters_are_untyped():
+    public, untyped = [value for _, value in public_names()], set()
+    for name, function in public_functions():
+        for parameter, annotation in function.__annotations__.items():
+            if parameter == "return":
+                ours = [kind for kind in types_in(annotation) if getattr(kind, "__module__", "").startswith("jaxml")]
+                assert all(kind in public for kind in ours), name
+            elif annotation is typing.Any and parameter[0] != "_":
+                untyped.add((name, parameter))
+    assert len(untyped) <= 20, untyped
+
+
+def test_public_functions_have_arguments_and_an_example_in_their_docstrings():
+    for name, value in public_names():
+        if inspect.isfunction(value):
+            assert "Args:" in value.__doc__, name
+            assert "Returns:" in value.__doc__ or value.__annotations__["return"] is None, name
+            assert "Example:" in value.__doc__ or name.startswith("jaxml.plot"), name

@@ -14,8 +14,9 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import pairwise
 from sklearn.preprocessing import normalize
 
-from jaxml import distances, kernels, losses, regularizers
+from jaxml import distances, kernels, losses, maurer, regularizers
 from jaxml._runtime.numerics import lower_dot, outer_gram
+from jaxml.baselines import lmnn, nca
 from tests.helpers import assert_close, blobs, paper_gamma
 
 A, B = np.abs(blobs(7)[0]), np.abs(blobs(9, seed=1)[0])
@@ -106,3 +107,71 @@ def test_regularizers_and_gradients_equal_their_derivation(operator):
         assert_close(function(operator), value)
         assert_close(jax.grad(function)(operator), gradient)
         assert not jax.grad(function)(jnp.zeros_like(operator)).any()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_is_summed_in_float32(dtype):
+    z, y = jnp.asarray(40 * blobs(512)[0], dtype), np.arange(512) % 8
+    for function in (
+        lambda z: losses.all_pairs_loss(z, y),
+        lambda z: nca.objective(z / 64, y),
+        lambda z: losses.squared(z).sum(),
+        regularizers.squared_gram_norm,
+        regularizers.trace,
+        lambda z: kernels.linear(z, z),
+        lambda z: kernels.rbf(z, z),
+        lambda z: distances.euclidean(z, z),
+        lambda z: maurer.objective(jnp.eye(5, dtype=z.dtype), (z, y)),
+    ):
+        assert_close(function(z), function(z.astype(jnp.float32)), 1e-5)
+
+
+def test_every_pure_function_takes_every_form_of_labels():
+    z, y = blobs(9)
+    neighbors = (np.arange(9)[:, None] + 3) % 9
+    for function in (
+        losses.all_pairs_loss,
+        nca.objective,
+        lambda z, y: lmnn.objective(z, y, neighbors),
+        lambda z, y: maurer.objective(np.eye(5, dtype=np.float32), (z, y)),
+    ):
+        for form in (y[:, None], jnp.asarray(y)[:, None], y * 2**32 + 1, np.array(list("abc"))[y], y + 2.0**40):
+            assert_close(function(z / 9, form), function(z / 9, y), 1e-6)
+
+
+def test_one_column_of_huge_variance_leaves_the_gaussian_exact():
+    x = blobs()[0]
+    x[:, 0] = np.repeat(1e4 * x[:20, 0], 3)
+    assert_close(kernels.rbf(x, x, 0.01), np.exp(-0.01 * cdist(x, x, "sqeuclidean")), 1e-5)
+
+
+def test_a_vector_gamma_gives_each_column_its_width():
+    gamma = np.float32([0.1, 0.02, 0, 0.003, 0.05])
+    assert_close(kernels.rbf(A, B, gamma), np.exp(-cdist(A, B, "sqeuclidean", w=gamma)), 1e-5)
+    assert_close(kernels.laplacian(A, B, gamma), np.exp(-cdist(A, B, "cityblock", w=gamma)), 1e-5)
+    assert_close(kernels.polynomial(A, B, gamma), (A * gamma @ B.T + 1) ** 3, 1e-5)
+    with pytest.raises(ValueError, match="gamma has 2 entries but the rows have 5"):
+        kernels.rbf(A, B, gamma[:2])
+
+
+def test_triplet_and_contrastive_losses_equal_loops():
+    (z, y), others = blobs(9), blobs(12, seed=1)[0]
+    hinges = [
+        max(0, np.linalg.norm(a - p) - np.linalg.norm(a - n) + 2)
+        for a, p, n in zip(z, others, others[3:], strict=False)
+    ]
+    assert_close(losses.triplet_loss(z, others[:9], others[3:], 2.0), np.mean(hinges))
+    odds = np.exp((1 - cdist(z, others, "cosine")) / 0.2)
+    for allowed in (None, np.tri(9, 12, -2, dtype=bool)):
+        counted = odds if allowed is None else odds * (allowed | np.eye(9, 12, dtype=bool))
+        assert_close(
+            losses.in_batch_softmax_loss(z, others, 0.2, allowed), -np.log(odds.diagonal() / counted.sum(axis=1)).mean()
+        )
+    y[0], odds = 7, np.exp((1 - cdist(z, z, "cosine")) / 0.2) * (1 - np.eye(9))
+    costs = [
+        -np.mean([np.log(odds[i, j] / odds[i].sum()) for j in range(9) if j != i and y[j] == y[i]]) for i in range(1, 9)
+    ]
+    assert_close(losses.supervised_contrastive_loss(z, y, 0.2), np.mean(costs))
+    assert np.isfinite(
+        jax.grad(lambda z: losses.supervised_contrastive_loss(z, y) + losses.triplet_loss(z, z, z))(0 * z)
+    ).all()

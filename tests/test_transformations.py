@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from jaxml import evaluate, kernels, maurer, rvml
 from jaxml.baselines import kpca, lmnn, nca
@@ -133,6 +134,13 @@ def test_choosing_lam_and_scoring_run_under_jit():
         )
 
     assert_close(jax.jit(scores)(X, Y), scores(X, Y))
+    values, same = np.round(X[:, 0]), Y == 0
+    traced = jax.jit(lambda values: evaluate.pair_auc(distances=values, same=same))(values)
+    assert traced == pytest.approx(roc_auc_score(same, -values), abs=1e-6)
+
+
+def test_the_threshold_is_the_same_under_jit():
+    assert_close(jax.jit(FITS["linear"])(X, Y, 0.1, KEY).metric.threshold, rvml.fit(X, Y, lam=0.1).metric.threshold)
 
 
 @pytest.mark.parametrize("module", [lmnn, nca, kpca])

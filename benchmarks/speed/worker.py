@@ -5,12 +5,12 @@ A job takes the data and returns `run`, which is timed, and `quality`, which sco
 
 import importlib
 import json
-import resource
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 # After a first call longer than this, one more is enough, and for a peer none is needed.
 LONG_SECONDS = 8
@@ -20,7 +20,9 @@ def peak_gigabytes():
     status = Path("/proc/self/status")
     if status.exists():  # Linux's ru_maxrss would include the parent's peak.
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    # Windows keeps a peak too. Elsewhere this is only what the process holds after the job.
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss) / 1e9
 
 
 def main(module, job, path, threads):

@@ -126,6 +126,21 @@ def encode(y: Any, x: Any, name: str = "y", x_name: str = "x", num_classes: int 
     return Labels(codes, classes, num_classes)
 
 
+def labelled_only(y: Any, sample_weight: Any, unlabeled: Any) -> tuple[Any, Any]:
+    """Rows whose label is `unlabeled` get weight 0, and another row's label. NaN stands for any missing value."""
+    if unlabeled is None:
+        return y, sample_weight
+    settings.not_traced("unlabeled=", y, sample_weight)
+    given = _vector(np.asarray(y, object) if isinstance(y, list | tuple) else arrays.to_numpy(y, "y"), "y")
+    lacking = np.array([_is_missing(label) for label in given]) if _is_missing(unlabeled) else given == unlabeled
+    if lacking.all():
+        raise ValueError(f"Every row of y is unlabeled={unlabeled!r}.")
+    if not lacking.any():
+        return y, sample_weight
+    weights = np.ones(len(given)) if sample_weight is None else arrays.frequencies(sample_weight, lacking, "y")
+    return np.where(lacking, given[lacking.argmin()], given), np.where(lacking, 0, weights)
+
+
 def are_flags(y: Any) -> bool:
     """Whether `y` has a column for each label, so that a row may have several."""
     shape = y.shape if hasattr(y, "shape") else () if y is None else arrays.to_numpy(y, "y").shape

@@ -18,7 +18,7 @@ _SHORT = 128
 
 
 class _KeyedGallery:
-    """Each squared distance, in float64, carries its row's number in its lowest bits, so one sort ranks and breaks ties."""
+    """Each squared distance, in float64, ends in its row's number, so one sort ranks and breaks ties."""
 
     def __init__(self, gallery: np.ndarray) -> None:
         self._centre = typical_row(gallery)

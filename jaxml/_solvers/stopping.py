@@ -13,6 +13,8 @@ ANNEALING = 0.3
 MOST_STEPS = 2**31 - 2**20
 _PATIENCE = 5
 _NOISY_CHUNKS = 4
+# Rows differ widely in a loss such as LMNN's, so a window's mean is this rough even when descent goes well.
+_NOISE = 0.2
 # Below this share of the first objective, or of 1, the data are separated, and what is left is the regulariser's.
 _SEPARATED = 0.01
 # A cycle starts from this rate, is judged on the last part of its steps, and is the last if it gains less than this.
@@ -127,7 +129,8 @@ def _by_plateaus(seen: Progress, rule: Rule) -> Progress:
     updated = (window.moves >= rule.chunk) | ((seen.period > 0) & (window.steps // rule.chunk >= seen.period))
     # Steps too small to get anywhere also gain little, and that is not convergence.
     flat = seen.best - value <= rule.tol * xp.minimum(size, abs(seen.first - value))
-    precise = xp.sqrt(window.scatter) <= rule.noise * size * window.steps.astype(size.dtype)
+    yardstick = size if rule.exacting else xp.maximum(size, abs(seen.first - value))
+    precise = xp.sqrt(window.scatter) <= rule.noise * yardstick * window.steps.astype(size.dtype)
     # Noise is no plateau. If it lasts, the rate is cut in case that is its cause, but the stall does not count.
     lasting = rule.annealed & (window.steps >= xp.maximum(_NOISY_CHUNKS * rule.chunk, seen.steps // 2))
     closed = updated & (~flat | precise | lasting)

@@ -100,10 +100,8 @@ class Coordinates:
         scaler, columns = self.basis.scaler, self.basis.columns
         if columns is None:
             return Standardize(scaler.mean, scaler.scale * self.scale), operator
-        if self.jitter is None:
-            weights = self.basis.weights(operator)
-        else:
-            weights = solve_lower_transposed(self.rows, operator)
+        exact = self.jitter is not None
+        weights = solve_lower_transposed(self.rows, operator) if exact else self.basis.weights(operator)
         scaled = dataclasses.replace(columns, scale=columns.scale * self.scale**2)
         return chain(scaler, scaled), weights / self.scale
 

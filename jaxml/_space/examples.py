@@ -134,7 +134,7 @@ class Examples:
             return
         if not np.isfinite(deviations := np.asarray(deviations)).all():
             raise ValueError(
-                f"Column {np.argmin(np.isfinite(deviations))} of x is so large that its squares overflow {self.x.dtype}. "
+                f"Column {np.argmin(np.isfinite(deviations))} of x is so large that squares overflow {self.x.dtype}. "
                 f"Rescale it{'' if self.standardize else ', or pass standardize=True'}."
             )
         if self.standardize and not self.chosen_standardize:
@@ -271,6 +271,7 @@ def check(
     standardize: bool | str = "auto",
     features: Callable[..., Array] | None = None,
     sample_weight: Any = None,
+    unlabeled: Any = None,
     num_classes: int | None = None,
     progress: bool | None = None,
     labelled: bool = True,
@@ -279,6 +280,9 @@ def check(
     """Check the arguments that all learners share."""
     settings.choice(standardize, "standardize", ("auto", True, False))
     raw = x = arrays.rows(x)
+    if unlabeled is not None and labelled:
+        arrays.same_length(x, "x", y, "y")
+    y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled if labelled else None)
     encoded = labels.encode(y, x, num_classes=num_classes) if labelled else None
     front = Chain(())
     if features is not None:

@@ -1,5 +1,5 @@
-"""The methods that RVML is compared with. Each module has `fit(x, y, key=...)`."""
+"""The other learners of the field. Each module has `fit(x, y, key=...)`."""
 
-from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
+from jaxml.baselines import gblmnn, itml, kpca, lfda, lmnn, lsml, mlkr, mmc, nca, rca, scml, sdml
 
-__all__ = ["gblmnn", "kpca", "lmnn", "nca", "scml"]
+__all__ = ["gblmnn", "itml", "kpca", "lfda", "lmnn", "lsml", "mlkr", "mmc", "nca", "rca", "scml", "sdml"]

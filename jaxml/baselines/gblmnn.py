@@ -26,7 +26,7 @@ from jaxml.baselines import lmnn
 from jaxml.baselines._grower import Grower
 from jaxml.baselines._large_margin import row_loss, target_neighbors
 from jaxml.learn._row_loss import mean_over_rows
-from jaxml.typing import Features, Labels, Numbers, Rows
+from jaxml.typing import Features, Label, Labels, Numbers, Rows
 
 __all__ = ["fit"]
 
@@ -55,6 +55,7 @@ def fit(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     init: Metric | None = None,
     callback: Callable[[Fit], bool | None] | None = None,
     progress: bool | None = None,
@@ -87,6 +88,7 @@ def fit(
         raise ValueError(f"depth must be at most {_MAX_DEPTH}, since trees are stored complete; got {depth}.")
     require_memory(num_trees * 2**depth * 64, f"Keeping {num_trees} trees", "Pass a smaller num_trees.")
     shared: dict[str, Any] = {"standardize": standardize, "features": features, "sample_weight": sample_weight}
+    shared["unlabeled"] = unlabeled
     examples = _examples.check(x, y, **shared)
     scaled, (_, codes, weights) = np.asarray(whole(embed(examples.scaler, examples.x))), examples.padded()
     grower, n = Grower(scaled, depth, settings.host_generator(key), np.asarray(weights[: len(scaled)])), len(scaled)

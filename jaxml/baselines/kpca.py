@@ -130,8 +130,9 @@ def fit(
     linear = kernel in (None, kernels.linear) and anchors is None
     by_columns = linear and len(shape := np.shape(x)) > 1 and shape[0] > max(_LINEAR_GRAM_ROWS, np.prod(shape[1:]))
     examples = _examples.check(
-        x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key, standardize=standardize,
-        features=features, sample_weight=sample_weight, num_classes=num_classes, progress=progress, labelled=y is not None,
+        x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key,
+        standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
+        progress=progress, labelled=y is not None,
     )  # fmt: skip
     (n, d), basis = examples.x.shape, examples.basis
     wanted = (4 * d if d < 5 else 3 * d if d <= 100 else d) if rank is None else settings.count(rank, "rank")

@@ -19,7 +19,7 @@ from jaxml._space import examples as _examples
 from jaxml.baselines._large_margin import row_loss, target_neighbors
 from jaxml.learn import _space, _starts
 from jaxml.learn._row_loss import on_embeddings, with_same_pairs
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 __all__ = ["fit", "objective"]
 
@@ -91,6 +91,7 @@ def fit(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     num_classes: int | None = None,
     init: Metric | None = None,
     callback: Callable[[learn.DescentFit], bool | None] | None = None,
@@ -122,7 +123,7 @@ def fit(
     key, k, push = settings.random_key(key), settings.count(k, "k"), settings.share(push, "push")
     examples = _examples.check(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
-        sample_weight=sample_weight, num_classes=num_classes, progress=progress,
+        sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
     )  # fmt: skip
     space = with_same_pairs(_space.of(examples))
     # A precomputed kernel has no input space but its own.

@@ -9,15 +9,20 @@ from jax import Array, lax
 from jaxml import distances, learn
 from jaxml._model.metric import Metric
 from jaxml.learn._row_loss import on_embeddings, with_same_pairs
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 __all__ = ["fit", "objective"]
 
 
-def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
+def _odds(z: Array, weights: Array, rows: Array) -> Array:
+    """How likely each of `rows` is to draw each other row, up to a factor."""
     others = (rows[:, None] != jnp.arange(len(z))) & (weights > 0)
     squares = jnp.where(others, distances.squared_euclidean(z[rows], z), jnp.inf)
-    odds = weights * jnp.exp(lax.stop_gradient(squares).min(axis=1, keepdims=True) - squares)
+    return weights * jnp.exp(lax.stop_gradient(squares).min(axis=1, keepdims=True) - squares)
+
+
+def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
+    odds = _odds(z, weights, rows)
     return jnp.where(codes[rows, None] == codes, 0, odds).sum(axis=1) / odds.sum(axis=1)
 
 
@@ -53,6 +58,7 @@ def fit(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     num_classes: int | None = None,
     init: Metric | None = None,
     callback: Callable[[learn.DescentFit], bool | None] | None = None,
@@ -81,7 +87,7 @@ def fit(
     """
     space = learn.space(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
-        sample_weight=sample_weight, num_classes=num_classes, progress=progress,
+        sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
     )  # fmt: skip
     return learn.minimize(
         learn.RowLoss(_soft_error), with_same_pairs(space), key=key, rank=rank, init=init, optimizer=optimizer,

@@ -23,7 +23,7 @@ from jaxml.baselines._composition import Composition, SCMLFit
 from jaxml.baselines._triplets import Triplets
 from jaxml.learn import _space
 from jaxml.learn._row_loss import with_same_pairs
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 __all__ = ["LocalMetric", "SCMLFit", "fit", "fit_local", "fit_triplets"]
 
@@ -73,6 +73,7 @@ def fit(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     init: Metric | None = None,
     callback: Callable[[SCMLFit], bool | None] | None = None,
     progress: bool | None = None,
@@ -103,7 +104,11 @@ def fit(
         Shi, Bellet and Sha, Sparse Compositional Metric Learning, AAAI 2014.
     """
     given = dict(locals())
-    return _global(_compose(_examples.check(x, y, **{name: given[name] for name in _SPACE}), given), init, callback)
+    return _global(
+        _compose(_examples.check(x, y, unlabeled=unlabeled, **{name: given[name] for name in _SPACE}), given),
+        init,
+        callback,
+    )
 
 
 def fit_triplets(
@@ -171,6 +176,7 @@ def fit_local(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     callback: Callable[[Fit], bool | None] | None = None,
     progress: bool | None = None,
 ) -> Fit:
@@ -195,7 +201,7 @@ def fit_local(
         Shi, Bellet and Sha, Sparse Compositional Metric Learning, AAAI 2014.
     """
     given = dict(locals())
-    examples = _examples.check(x, y, **{name: given.get(name) for name in _SPACE})
+    examples = _examples.check(x, y, unlabeled=unlabeled, **{name: given.get(name) for name in _SPACE})
     composition = _compose(examples, given)
     # On the space's own coordinates, which are checked and scaled already.
     rank, weights = min(_LOCATION_RANK, len(composition.x)), examples.weights

@@ -41,16 +41,25 @@ def glyphs(
     size: int = 28,
     font: str | os.PathLike[str] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`per_class` uint8 images of each character, and each image's position in `characters`.
+    """Rendered characters, each centred on its ink.
 
-    Each is centred on its ink, turned by a uniform angle if `rotate`, and resized over a factor of 2
-    if `scale`. `font` is a TrueType file; by default it is Pillow's own. Leave out one of any two
-    characters that a turn makes alike, such as 6 and 9.
+    Args:
+        characters: Leave out one of any two that a turn makes alike, such as 6 and 9.
+        per_class: The images of each.
+        key: Draws the angles and sizes.
+        rotate: Turn each by a uniform angle.
+        scale: Resize each, over a factor of 2.
+        size: The side of an image.
+        font: A TrueType file. By default Pillow's own font.
 
-    >>> import jax
-    >>> x, y = glyphs("AB", 3, key=jax.random.key(0))
-    >>> x.shape, y.tolist()
-    ((6, 28, 28), [0, 0, 0, 1, 1, 1])
+    Returns:
+        The uint8 images, and each one's position in `characters`.
+
+    Example:
+        >>> import jax
+        >>> x, y = glyphs("AB", 3, key=jax.random.key(0))
+        >>> x.shape, y.tolist()
+        ((6, 28, 28), [0, 0, 0, 1, 1, 1])
     """
     with needs_extra("datasets"):
         from PIL import Image

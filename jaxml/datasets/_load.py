@@ -9,17 +9,21 @@ import numpy as np
 
 from jaxml._runtime.extras import needs_extra
 from jaxml._runtime.files import replacing
+from jaxml._runtime.progress import warn
 from jaxml.datasets._originals import ORIGINALS, Arrays
 
 _UNREADABLE = (ValueError, OSError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 
 
-def _read(path: Path) -> Arrays:
+def _read(path: Path, name: str) -> Arrays:
     try:
         with path.open("rb") as file, np.load(file) as archive:
-            return dict(archive)
+            arrays = dict(archive)
     except (*_UNREADABLE, TypeError) as error:
         raise ValueError(f"{path} is not a readable .npz archive: {error}") from error
+    if name in ORIGINALS and (fault := ORIGINALS[name].fault(arrays)):
+        warn(f"{path} is not the published {name}: {fault}.")
+    return arrays
 
 
 def _download(name: str, cache: str | os.PathLike[str] | None, mirror: str | None) -> Path:
@@ -35,19 +39,23 @@ def _download(name: str, cache: str | os.PathLike[str] | None, mirror: str | Non
         file_name = address.rsplit("/", 1)[1]
         address = address if mirror is None else f"{mirror.rstrip('/')}/{file_name}"
         try:
-            files.append(Path(pooch.retrieve(address, known_hash=None, fname=file_name, path=folder)))
+            files.append(Path(pooch.retrieve(address, known_hash=ORIGINALS[name].sha256, fname=file_name, path=folder)))
         except OSError as error:
             raise OSError(
                 f"Could not download {address}: {error}. Put {name}.npz in a folder and set JAXML_DATA to it."
             ) from error
+        except ValueError as error:
+            raise ValueError(f"The download of {name} does not have its published checksum: {error}") from error
     try:
         arrays = ORIGINALS[name].read(*files)
+        if fault := ORIGINALS[name].fault(arrays):
+            raise ValueError(fault)
     except _UNREADABLE as error:
         for file in files:  # Or the cache would serve the bad copy forever.
             file.unlink()
         raise ValueError(f"The download of {name} is not in the expected format: {error}") from error
     with replacing(converted) as output:
-        np.savez_compressed(output, allow_pickle=False, **arrays)
+        np.savez_compressed(output, **arrays)  # type: ignore[arg-type]
     return converted
 
 
@@ -58,13 +66,24 @@ def load(
     cache: str | os.PathLike[str] | None = None,
     mirror: str | None = None,
 ) -> Arrays:
-    """Raw arrays by name: `x_train`, `y_train`, `x_test`, `y_test` if there is an official split, else `x`, `y`.
+    """A data set from a folder or, failing that, from its original address.
 
-    It reads `name.npz` from `folder`, or from the folder in the environment variable `JAXML_DATA`.
-    Failing that, it downloads the original into `cache`, by default the user's cache folder. `mirror`
-    is the address of a folder that holds the original files.
+    A download is checked against its checksum, where one is known, and against the set's shapes and labels.
+    A file in a folder that differs from the published set draws a warning.
 
-    It can download amazon, caltech, dslr, webcam, isolet, letter, splice, svmguide1, att_faces and coil100.
+    Args:
+        name: Any `name.npz` in the folder. It can download amazon, caltech, dslr, webcam, isolet, letter, splice,
+            svmguide1, att_faces and coil100.
+        folder: By default the one in the environment variable `JAXML_DATA`.
+        cache: Where downloads are kept: by default the user's cache folder.
+        mirror: The address of a folder that holds the original files.
+
+    Returns:
+        Raw arrays: `x_train`, `y_train`, `x_test`, `y_test` if there is an official split, else `x`, `y`.
+
+    Example:
+        >>> load("splice")["x_train"].shape  # doctest: +SKIP
+        (1000, 60)
     """
     folder = folder or os.environ.get("JAXML_DATA")
     if folder:
@@ -72,9 +91,9 @@ def load(
         if not folder.is_dir():
             raise FileNotFoundError(f"The data folder {folder} does not exist.")
         if (path := folder / f"{name}.npz").exists():
-            return _read(path)
+            return _read(path, name)
     if name not in ORIGINALS:
         raise ValueError(
             f"There is no {name}.npz in a data folder, and only these can be downloaded: {', '.join(ORIGINALS)}."
         )
-    return _read(_download(name, cache, mirror))
+    return _read(_download(name, cache, mirror), name)

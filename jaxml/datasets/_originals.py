@@ -19,6 +19,26 @@ class Original(NamedTuple):
     addresses: tuple[str, ...]
     read: Callable[..., Arrays]
     """Takes one downloaded file for each address."""
+    shape: tuple[int, ...]
+    """Of one example."""
+    rows: tuple[int, ...]
+    """In all, or in the training and test parts."""
+    classes: range
+    sha256: str | None = None
+    """Of its one file, where a value has been published."""
+
+    def fault(self, arrays: Arrays) -> str | None:
+        """How `arrays` differ from the published set, if they do."""
+        for part, rows in zip([""] if len(self.rows) == 1 else ["_train", "_test"], self.rows, strict=True):
+            for name, shape in ((f"x{part}", (rows, *self.shape)), (f"y{part}", (rows,))):
+                if name not in arrays or arrays[name].shape != shape:
+                    return (
+                        f"{name} should have shape {shape}, and has {arrays[name].shape if name in arrays else 'none'}"
+                    )
+        found = np.unique(np.concatenate([values for name, values in arrays.items() if name.startswith("y")]))
+        if found.tolist() != list(self.classes):
+            return f"it should have the {len(self.classes)} labels from {self.classes[0]} to {self.classes[-1]}"
+        return None
 
 
 def _members(archive: Path, pattern: str) -> Iterator[tuple[list[int], io.BytesIO]]:
@@ -88,17 +108,38 @@ _SURF = ("http://boqinggong.info/assets/GFK.zip",)
 _LIBSVM = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary"
 _UCI = "https://archive.ics.uci.edu/static/public"
 
+_OFFICE = {"amazon": ("amazon", 958), "caltech": ("Caltech10", 1123), "dslr": ("dslr", 157), "webcam": ("webcam", 295)}
+
 ORIGINALS = {
-    "amazon": Original(_SURF, functools.partial(_surf, "amazon")),
-    "caltech": Original(_SURF, functools.partial(_surf, "Caltech10")),
-    "dslr": Original(_SURF, functools.partial(_surf, "dslr")),
-    "webcam": Original(_SURF, functools.partial(_surf, "webcam")),
-    "splice": Original((f"{_LIBSVM}/splice", f"{_LIBSVM}/splice.t"), _libsvm),
-    "svmguide1": Original((f"{_LIBSVM}/svmguide1", f"{_LIBSVM}/svmguide1.t"), _libsvm),
-    "letter": Original((f"{_UCI}/59/letter+recognition.zip",), _letter),
-    "isolet": Original((f"{_UCI}/54/isolet.zip",), _isolet),
-    "att_faces": Original(("https://www.cl.cam.ac.uk/research/dtg/attarchive/pub/data/att_faces.zip",), _faces),
+    **{
+        name: Original(_SURF, functools.partial(_surf, domain), (800,), (rows,), range(1, 11))
+        for name, (domain, rows) in _OFFICE.items()
+    },
+    "splice": Original((f"{_LIBSVM}/splice", f"{_LIBSVM}/splice.t"), _libsvm, (60,), (1000, 2175), range(-1, 2, 2)),
+    "svmguide1": Original((f"{_LIBSVM}/svmguide1", f"{_LIBSVM}/svmguide1.t"), _libsvm, (4,), (3089, 4000), range(2)),
+    "letter": Original((f"{_UCI}/59/letter+recognition.zip",), _letter, (16,), (20_000,), range(1, 27)),
+    "isolet": Original(
+        (f"{_UCI}/54/isolet.zip",),
+        _isolet,
+        (617,),
+        (6238, 1559),
+        range(1, 27),
+        "fe2e0d45f1057d112e051d309070992fc178e7f6922cc7b4e8b2bd310303a053",
+    ),
+    "att_faces": Original(
+        ("https://www.cl.cam.ac.uk/research/dtg/attarchive/pub/data/att_faces.zip",),
+        _faces,
+        (112, 92),
+        (400,),
+        range(1, 41),
+        "509d763bd2276aa054d260d7f1000e8be212738134f2f83d8ff13bc2adf1c8ec",
+    ),
     "coil100": Original(
-        ("https://www.cs.columbia.edu/CAVE/databases/SLAM_coil-20_coil-100/coil-100/coil-100.zip",), _coil
+        ("https://www.cs.columbia.edu/CAVE/databases/SLAM_coil-20_coil-100/coil-100/coil-100.zip",),
+        _coil,
+        (32, 32),
+        (7200,),
+        range(1, 101),
+        "fcb4b8b01c0778f416d8d7a09f45082c4f7075cc74743dcddd5c44307bd4afe7",
     ),
 }

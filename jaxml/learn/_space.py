@@ -26,7 +26,7 @@ from jaxml._space import samples
 from jaxml._space.coordinates import Coordinates
 from jaxml._space.examples import Examples
 from jaxml._space.frame import Frame
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 
 def _coordinates_of(coordinates: Coordinates, rows: Array) -> Array:
@@ -193,6 +193,7 @@ def space(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     num_classes: int | None = None,
     progress: bool | None = None,
 ) -> Space:
@@ -210,6 +211,8 @@ def space(
         standardize: Whether to apply (x - mean) / 3σ. "auto" does, unless the kernel normalises or is your own.
         features: A function applied to batches first, such as an encoder or another `Metric`.
         sample_weight: One weight a row. Only ratios matter.
+        unlabeled: The value in `y` that marks a row with no label, such as -1, or NaN for any missing value.
+            Such rows are left out.
         num_classes: For traced labels, which must then be integers from 0.
         progress: None shows a bar on long jobs that someone watches, True always, False never.
 
@@ -225,7 +228,8 @@ def space(
     """
     examples = _examples.check(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
-        sample_weight=sample_weight, num_classes=num_classes, progress=progress, labelled=y is not None,
+        sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
+        labelled=y is not None,
     )  # fmt: skip
     if targets is not None:
         targets = arrays.cast(examples.aligned(arrays.columns(targets, "targets"), "targets"), examples.x.dtype)

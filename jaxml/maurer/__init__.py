@@ -5,12 +5,15 @@ from jaxml.maurer._convex import certify, solve_convex
 from jaxml.maurer._descent import fit, fit_pairs
 from jaxml.maurer._objective import init, objective, step
 from jaxml.maurer._problem import MaurerFit
+from jaxml.maurer._search import SearchedFit, Trial, search
 from jaxml.maurer._state import StreamState
 from jaxml.maurer._stream import fit_stream
 
 __all__ = [
     "MaurerFit",
+    "SearchedFit",
     "StreamState",
+    "Trial",
     "certify",
     "fit",
     "fit_pairs",
@@ -18,6 +21,7 @@ __all__ = [
     "init",
     "objective",
     "risk_bound",
+    "search",
     "solve_convex",
     "step",
 ]

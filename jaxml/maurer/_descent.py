@@ -19,7 +19,7 @@ from jaxml.maurer import _problem, _state
 from jaxml.maurer._objective import Terms, check_terms
 from jaxml.maurer._pair_objective import PairObjective
 from jaxml.maurer._problem import MaurerFit
-from jaxml.typing import Anchors, Features, Kernel, Labels, Loss, Margin, Numbers, Regularizer, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Loss, Margin, Numbers, Regularizer, Rows
 
 # A stream that goes on from a finished fit must not shake it loose.
 RESUMING_RATE = 0.05
@@ -65,6 +65,7 @@ def fit(
     rescale: bool = True,
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     num_classes: int | None = None,
     init: Metric | None = None,
     callback: Callable[[MaurerFit], bool | None] | None = None,
@@ -103,7 +104,7 @@ def fit(
     """
     examples, pairs = _problem.from_labels(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features, progress=progress,
-        sample_weight=sample_weight, num_classes=num_classes,
+        sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes,
     )  # fmt: skip
     terms, valid = check_terms(lam, _problem.count(pairs), margin, loss, regularizer, examples.x.dtype)
     return descend(

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxml import _widths
-from jaxml._inputs import settings
+from jaxml._inputs import labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, chain
 from jaxml._model.result import shared_fields
@@ -39,6 +39,8 @@ def check(
     """The examples, the checked `targets` and the form, with any refusal for size made before the work starts."""
     settings.choice(solver, "solver", SOLVERS)
     settings.choice(intercept, "intercept", (False, True))
+    if isinstance(targets, str) and labels.are_flags(y):
+        y, targets = None, _targets.of_flags(y, x, targets)
     examples = _examples.check(x, y, labelled=y is not None or not _targets.are_given(targets), **shared)
     if examples.given_kernel is None:
         _solve.require_linear_room(*examples.x.shape, examples.x.dtype)  # type: ignore[call-arg]

@@ -25,7 +25,7 @@ from jaxml._space.examples import Examples
 from jaxml.rvml import _closed_form, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule, Targets
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 PAPER_LAMS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
@@ -152,6 +152,7 @@ def cross_validate(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     progress: bool | None = None,
 ) -> CrossValidatedFit:
     """Choose λ by stratified 1-NN accuracy, ties to the smallest, then fit all the rows.
@@ -175,6 +176,7 @@ def cross_validate(
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
+    y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
     settings.not_traced("cross_validate", x, y, key, lams)
     key = settings.random_key(key)
     examples, targets, solve = _closed_form.check(

@@ -12,7 +12,7 @@ from jaxml._runtime.progress import bar
 from jaxml.rvml import _closed_form, _descent, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 
 def fit(
@@ -34,6 +34,7 @@ def fit(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     num_classes: int | None = None,
     init: Metric | None = None,
     callback: Callable[[RVMLFit], bool | None] | None = None,
@@ -70,7 +71,7 @@ def fit(
     """
     examples, targets, form = _closed_form.check(
         x, y, targets, solver, intercept, rank, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
-        features=features, sample_weight=sample_weight, num_classes=num_classes, progress=progress,
+        features=features, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
     )  # fmt: skip
     lam, valid = (None, True) if lam is None else settings.number(lam, "lam", examples.x.dtype, zero_ok=True)
     descent = {"batch_size": batch_size, "init": init, "callback": callback}

@@ -22,7 +22,7 @@ from jaxml._space.examples import SAMPLE_ROWS, Examples
 from jaxml.rvml import _closed_form, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule
-from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 
 class Trial(NamedTuple):
@@ -86,6 +86,7 @@ def search(
     standardize: bool | str = "auto",
     features: Features | None = None,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     progress: bool | None = None,
 ) -> SearchedFit:
     """Choose kernel, width and λ by their leave-one-out scores, then fit all the rows.
@@ -112,6 +113,7 @@ def search(
         >>> search(x, abs(x[:, 0]) < 0.5, key=jax.random.key(0)).trials[0].accuracy > 0.9
         True
     """
+    y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
     settings.not_traced("search", x, y, key)
     key, y, max_rows = settings.random_key(key), labels.values(y), settings.count(max_rows, "max_rows", 2)
     fixed_points = _targets.are_given(targets) or targets == "classes"

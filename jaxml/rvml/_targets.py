@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxml import virtual_points
-from jaxml._inputs import arrays, settings
+from jaxml._inputs import arrays, labels, settings
 from jaxml._model.metric import embed, released
 from jaxml._runtime.numerics import dot, segment_sum
 from jaxml._runtime.padding import padded_size
@@ -73,6 +73,15 @@ def are_given(targets: Any) -> bool:
     if isinstance(targets, str):
         settings.choice(targets, "targets", ("classes", "transport"))
     return not (isinstance(targets, str) or callable(targets))
+
+
+def of_flags(y: Any, x: Any, rule: str) -> np.ndarray:
+    """For several labels a row: the sum of their unit vectors, at unit length."""
+    if rule != "classes":
+        raise ValueError(f'With several labels a row, targets must be "classes"; got {rule!r}.')
+    flags = labels.flags(y)
+    arrays.same_length(range(np.shape(x)[0]), "x", flags, "y")
+    return flags / np.sqrt(np.maximum(flags.sum(axis=1, keepdims=True), 1))
 
 
 def check_given(targets: Any, examples: Examples, intercept: bool) -> Any:

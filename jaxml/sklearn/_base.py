@@ -1,80 +1,180 @@
 """What the estimators share."""
 
+import dataclasses
 import functools
+import math
+import pickle
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
+import cloudpickle
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+import optax
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from jaxml import evaluate, kernels
-from jaxml._inputs import arrays, labels, settings
-from jaxml._model.metric import linear_part
+from jaxml._inputs import arrays, settings
+from jaxml._model.kernel import PRECOMPUTED
+from jaxml._model.metric import Metric, linear_part
 from jaxml._runtime.versions import float64_allowed
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
-_ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": True}
-
-
-def sides(pairs: Any) -> tuple[Any, Any]:
-    pairs = np.asarray(arrays.numbers(pairs, "pairs"))
-    if pairs.ndim < 3 or pairs.shape[1] != 2:
-        raise ValueError(f"pairs must have shape (n, 2, features), got {pairs.shape}.")
-    return pairs[:, 0], pairs[:, 1]
+T = TypeVar("T")
 
 
+@dataclass_transform(kw_only_default=True)
+def parameters(cls: type[T]) -> type[T]:
+    """The class's fields, and those of its bases, become keyword arguments that are stored unchanged."""
+    return dataclasses.dataclass(kw_only=True, eq=False, repr=False, match_args=False)(cls)
+
+
+class _ByValue:
+    """Optax's optimisers are closures, which plain pickle cannot name."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickled = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self._pickled,)
+
+
+@parameters
 class MetricEstimator(BaseEstimator):
     """After `fit`, `result_` is the function's result and `metric_` its metric."""
 
+    random_state: int | np.random.RandomState | None = None
+    progress: bool | None = None
+
     _function: ClassVar[Callable[..., Any]]
 
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments unchanged, as `clone` requires."""
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state if state.get("optimizer") is None else state | {"optimizer": _ByValue(state["optimizer"])}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release lacks the arguments added since."""
-        super().__setstate__(type(self)().get_params(deep=False) | state)
-
-    def _learn(self, *data: Any, **extra: Any) -> Self:
-        options = {
-            name: value for name, value in self.get_params(deep=False).items() if value is not None or name == "kernel"
-        } | extra
-        seed = check_random_state(options.pop("random_state", None)).randint(2**31 - 1)
+    def _options(self) -> dict[str, Any]:
+        given = self.get_params(deep=False)
+        options = {name: value for name, value in given.items() if value is not None or name == "kernel"}
+        options.pop("preprocessor", None)
+        options["key"] = jax.random.key(check_random_state(options.pop("random_state", None)).randint(2**31 - 1))
         if isinstance(options.get("kernel"), str):
-            settings.choice(options["kernel"], "kernel", kernels.__all__)
-            options["kernel"] = getattr(kernels, options["kernel"])
-        # A grid over kernels and widths also pairs widths with the linear model, which has none.
-        if (gamma := options.pop("gamma", None)) is not None and options.get("kernel") not in (None, kernels.linear):
+            settings.choice(options["kernel"], "kernel", [*kernels.__all__, PRECOMPUTED])
+            options["kernel"] = getattr(kernels, options["kernel"], PRECOMPUTED)
+        # A grid over kernels and widths also pairs widths with the kernels that have none.
+        gamma, kernel = options.pop("gamma", None), options.get("kernel")
+        if gamma is not None and kernel not in (None, kernels.linear, PRECOMPUTED):
             options["kernel"] = functools.partial(options["kernel"], gamma=gamma)
-        with float64_allowed():
-            # NumPy arrays stay float64 outside this context and through pickle.
-            self.result_ = jax.device_get(type(self)._function(*data, key=jax.random.key(seed), **options))
+        return options
+
+    def _keep(self, result: Any) -> Self:
+        # NumPy arrays stay float64 outside the context, and through pickle.
+        self.result_ = jax.device_get(result)
         self.metric_ = self.result_.metric
         return self
 
-    def pair_distance(self, pairs: Any) -> np.ndarray:
-        """The learned distance within each of `pairs`, of shape (n, 2, features)."""
+    def _learn(self, *data: Any, **extra: Any) -> Self:
+        with float64_allowed():
+            return self._keep(type(self)._function(*data, **self._options() | extra))
+
+    def _looked_up(self, numbers: Any, ndim: int) -> Any:
+        """With a `preprocessor`, an array of `ndim` axes holds row numbers."""
+        preprocessor = getattr(self, "preprocessor", None)
+        if preprocessor is None or np.ndim(numbers) != ndim:
+            return numbers
+        flat = np.asarray(numbers).ravel()
+        if callable(preprocessor):
+            rows = arrays.to_numpy(preprocessor(flat), "preprocessor's result")
+        elif flat.dtype.kind not in "iu" or not np.all((flat >= 0) & (flat < np.shape(preprocessor)[0])):
+            raise ValueError(
+                f"With preprocessor=, row numbers must be integers from 0 to {np.shape(preprocessor)[0] - 1}."
+            )
+        else:
+            rows = arrays.to_numpy(preprocessor, "preprocessor")[flat]
+        return rows.reshape(*np.shape(numbers), *rows.shape[1:])
+
+    def _members(self, tuples: Any, size: int) -> list[np.ndarray]:
+        name = {2: "pairs", 3: "triplets", 4: "quadruplets"}[size]
+        tuples = np.asarray(arrays.numbers(self._looked_up(tuples, 2), name))
+        if tuples.ndim < 3 or tuples.shape[1] != size:
+            raise ValueError(
+                f"{name} must have shape (n, {size}, features), or (n, {size}) with preprocessor=; got {tuples.shape}."
+            )
+        return list(tuples.swapaxes(0, 1))
+
+    def _distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         check_is_fitted(self, "metric_")
         with float64_allowed():
-            return np.array(self.metric_.distance(*sides(pairs)))
+            return np.array(self.metric_.distance(a, b))
 
-    def pair_score(self, pairs: Any) -> np.ndarray:
+    def pair_distance(self, pairs: Rows) -> np.ndarray:
+        """The learned distance within each of `pairs`, of shape (n, 2, features)."""
+        return self._distances(*self._members(pairs, 2))
+
+    def pair_score(self, pairs: Rows) -> np.ndarray:
         """Minus the distance: larger is more alike."""
         return -self.pair_distance(pairs)
 
-    def get_metric(self) -> Callable[[Any, Any], float]:
-        """The distance as a function of two rows. Transforming the data first is far faster."""
+    def get_metric(self) -> Callable[..., float]:
+        """The distance as a function `(u, v, squared=False)` of two rows. Transforming the data first is far faster."""
         check_is_fitted(self, "metric_")
-        return functools.partial(_distance, self.metric_)
+        linear, factor, _ = linear_part(self.metric_) if isinstance(self.metric_, Metric) else (False, None, None)
+        return (
+            functools.partial(_linear_distance, np.array(factor, float))
+            if linear
+            else functools.partial(_distance, self.metric_)
+        )
 
 
-def _distance(metric: Any, a: Any, b: Any) -> float:
+def _linear_distance(factor: np.ndarray, u: Any, v: Any, squared: bool = False) -> float:
+    u, v = np.asarray(u, float).ravel(), np.asarray(v, float).ravel()
+    if not len(u) == len(v) == len(factor):
+        raise ValueError(f"The rows have {len(u)} and {len(v)} features, but the metric takes {len(factor)}.")
+    difference = np.dot(u - v, factor)
+    if not math.isfinite(square := float(np.dot(difference, difference))):
+        raise ValueError("The rows have NaN or infinity.")
+    return square if squared else math.sqrt(square)
+
+
+def _distance(metric: Any, a: Any, b: Any, squared: bool = False) -> float:
     with float64_allowed():
-        return float(metric.distance(a, b))
+        return np.asarray(metric.distance(a, b)).item() ** (1 + squared)
+
+
+@parameters
+class InputParameters:
+    standardize: bool | str = "auto"
+    features: Features | None = None
+
+
+@parameters
+class KernelParameters(InputParameters):
+    kernel: Kernel | None = None
+    gamma: float | Numbers | None = None
+    anchors: Anchors | None = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
+        tags.input_tags.pairwise = self.kernel == PRECOMPUTED
+        return tags
+
+
+@parameters
+class StopParameters:
+    max_steps: int | None = None
+    tol: float | None = None
+
+
+@parameters
+class DescentParameters(StopParameters):
+    optimizer: optax.GradientTransformation | None = None
+    batch_size: int | None = None
+
+
+@parameters
+class LabelParameters:
+    unlabeled: Label | None = None
 
 
 class EmbeddingMethods:
@@ -112,68 +212,27 @@ class EmbeddingMethods:
 
     def calibrate_threshold(
         self,
-        pairs: Any,
-        y: Any,
+        pairs: Rows,
+        y: Labels,
         strategy: str = "accuracy",
         *,
         beta: float = 1.0,
         false_accept_rate: float | None = None,
+        min_rate: float | None = None,
     ) -> Self:
-        """Set the threshold from held-out pairs. See `evaluate.calibrate_threshold`."""
-        options: dict[str, Any] = {"strategy": strategy, "beta": beta, "false_accept_rate": false_accept_rate}
-        return self.set_threshold(evaluate.calibrate_threshold(distances=self.pair_distance(pairs), same=y, **options))
+        """Set the threshold from held-out pairs, as `evaluate.calibrate_threshold` finds it.
 
-
-class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MetricEstimator):
-    def _checked(self, X: Any, y: Any) -> tuple[np.ndarray, Any]:
-        if y is None and not self.__sklearn_tags__().target_tags.required:
-            return arrays.to_numpy(validate_data(self, X, **_ARRAY), "X"), None
-        X, y = validate_data(self, X, y, **_ARRAY)
-        return arrays.to_numpy(X, "X"), y
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn the metric from rows and their labels."""
-        return self._learn(*self._checked(X, y))
-
-    def _transform(self, X: Any) -> Any:
-        return self.metric_(X)
-
-    def transform(self, X: Any) -> np.ndarray:
-        """Embed the rows."""
-        check_is_fitted(self, "metric_")
-        X = validate_data(self, X, reset=False, **_ARRAY)
-        with float64_allowed():
-            return np.array(self._transform(X), X.dtype)
-
-    @property
-    def _n_features_out(self) -> int:
-        return self.metric_.weights.shape[1]
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required, tags.input_tags.sparse = True, True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-
-class Embedder(EmbeddingMethods, SupervisedTransformer):
-    """A transformer whose output's Euclidean distance is the learned one."""
-
-
-class WeightedEmbedder(Embedder):
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Learn the metric from rows and their labels.
-
-        scikit-learn takes a weight of 2 and a repeated row to be the same thing. So repeats are merged
-        into weights, which also keeps a copy from being its own neighbour or pair.
+        "max_tpr" keeps the true-negative rate at `min_rate` or above, and "max_tnr" the true-positive rate.
         """
-        X, y = self._checked(X, y)
-        encoded = labels.encode(y, X, x_name="X")
-        with float64_allowed():
-            weights = arrays.frequencies(sample_weight, X, "X")
-        if np.ndim(getattr(self, "targets", "")):  # Such rows come with points of their own.
-            return self._learn(X, y, sample_weight=weights)
-        first, place = arrays.distinct_rows(np.column_stack([arrays.flat(X), encoded.codes.astype(X.dtype)]))
-        weights = np.bincount(place, weights)
-        first, weights = (each[weights > 0] if weights.any() else each for each in (first, weights))
-        return self._learn(X[first], y[first], sample_weight=None if np.all(weights == 1) else weights)
+        options: dict[str, Any] = {"strategy": strategy, "beta": beta, "false_accept_rate": false_accept_rate}
+        if (strategy in ("max_tpr", "max_tnr")) != (min_rate is not None):
+            raise ValueError('min_rate= goes with strategy "max_tpr" or "max_tnr", and they need it.')
+        if min_rate is not None:
+            # Rounded, so that 1 - 0.9 still admits a rate of exactly 0.1.
+            limit = (
+                {"false_accept_rate": round(1 - min_rate, 12)}
+                if strategy == "max_tpr"
+                else {"true_accept_rate": min_rate}
+            )
+            options = {"false_accept_rate": false_accept_rate} | limit
+        return self.set_threshold(evaluate.calibrate_threshold(distances=self.pair_distance(pairs), same=y, **options))

@@ -1,40 +1,81 @@
 """RVML as a transformer."""
 
-from typing import Any
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import validate_data
 
 from jaxml import rvml
-from jaxml.sklearn._base import WeightedEmbedder
+from jaxml._inputs import labels
+from jaxml._runtime.versions import float64_allowed
+from jaxml.rvml._targets import TargetRule
+from jaxml.sklearn._base import DescentParameters, KernelParameters, LabelParameters, parameters
+from jaxml.sklearn._transformers import ARRAY, WeightedEmbedder
+from jaxml.typing import Labels, Numbers, Rows
 
 
-class RVML(WeightedEmbedder):
+def _has_statistics(estimator: "RVML") -> bool:
+    plain = estimator.kernel is None and estimator.features is None and estimator.optimizer is None
+    if not (plain and isinstance(estimator.targets, str) and estimator.targets == "classes") or estimator.lam is None:
+        raise AttributeError("partial_fit needs lam=, and the linear closed form with class points.")
+    return True
+
+
+@parameters
+class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedder):
     """`rvml.fit` as a transformer.
 
-    >>> from sklearn.datasets import load_wine
-    >>> X, y = load_wine(return_X_y=True)
-    >>> RVML().fit(X, y).transform(X).shape
-    (178, 3)
+    Example:
+        >>> from sklearn.datasets import load_wine
+        >>> X, y = load_wine(return_X_y=True)
+        >>> RVML().fit(X, y).transform(X).shape
+        (178, 3)
     """
+
+    targets: TargetRule = "classes"
+    lam: float | None = None
+    solver: str = "auto"
+    intercept: bool = False
+    rank: int | None = None
 
     _function = staticmethod(rvml.fit)
 
-    def __init__(
-        self,
-        *,
-        kernel: Any = None,
-        gamma: float | None = None,
-        anchors: Any = None,
-        targets: Any = "classes",
-        lam: float | None = None,
-        solver: str = "auto",
-        intercept: bool = False,
-        rank: int | None = None,
-        optimizer: Any = None,
-        batch_size: int | None = None,
-        max_steps: int | None = None,
-        tol: float | None = None,
-        standardize: bool | str = "auto",
-        features: Any = None,
-        random_state: Any = None,
-        progress: bool | None = None,
-    ) -> None:
-        self._keep(locals())
+    def fit(self, X: Rows, y: Labels | None = None, sample_weight: Numbers | None = None) -> Self:
+        """Learn the metric from rows and their labels. Repeated rows are merged into weights."""
+        vars(self).pop("statistics_", None)
+        super().fit(X, y, sample_weight)
+        if (
+            hasattr(self, "partial_fit")
+            and not labels.are_flags(y)
+            and self.n_features_in_ <= max(len(np.asarray(y)), 1024)
+        ):
+            self._add(X, y, sample_weight, reset=False)
+        return self
+
+    def _add(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> None:
+        X, y = validate_data(self, X, y, reset=reset, **ARRAY)
+        y, sample_weight = labels.labelled_only(y, sample_weight, self.unlabeled)
+        with float64_allowed():
+            batch = rvml.Statistics.of(X, y=y, sample_weight=sample_weight)
+            self.statistics_: Any = jax.device_get(
+                self.statistics_.merge(batch) if hasattr(self, "statistics_") else batch
+            )
+
+    @available_if(_has_statistics)
+    def partial_fit(self, X: Rows, y: Labels, sample_weight: Numbers | None = None) -> Self:
+        """Add a batch, which may bring new classes, to all seen so far. There is a metric once there are 2 classes."""
+        if hasattr(self, "metric_") and not hasattr(self, "statistics_"):
+            raise ValueError("This fit kept no statistics to add to. Call partial_fit from the first batch on.")
+        self._add(X, y, sample_weight, reset=not hasattr(self, "statistics_"))
+        if len(self.statistics_.classes) < 2:
+            return self
+        with float64_allowed():
+            options = {"standardize": bool(self.standardize), "solver": self.solver, "rank": self.rank}
+            return self._keep(self.statistics_.fit(self.lam, **options))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

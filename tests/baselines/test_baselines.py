@@ -1,5 +1,6 @@
 """The baselines' objectives against plain dense references."""
 
+import cvxpy as cp
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.neighbors import NeighborhoodComponentsAnalysis
 from sklearn.tree import DecisionTreeRegressor
 
 from jaxml import evaluate, kernels
+from jaxml._inputs import settings
 from jaxml._solvers.classmates import _by_all_pairs, _by_table, _by_trees
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
 from jaxml.baselines._bases import local_discriminants
@@ -65,13 +67,17 @@ def test_neighbors_by_class_equal_a_sorted_table(search, same):
     assert np.all(((SMALL_CLASSES[index] == SMALL_CLASSES[rows]) == same) & (index != rows), where=exist)
 
 
-def test_lmnn_reports_its_objective_and_ends_near_the_optimum():
-    fit = lmnn.fit(X, SMALL_CLASSES, key=KEY)
+@pytest.mark.parametrize("push", [0.5, 0.1])
+def test_lmnn_reports_its_objective_and_ends_near_the_optimum(push):
+    fit = lmnn.fit(X, SMALL_CLASSES, key=KEY, push=push)
     assert_close(
         fit.objective,
-        jax.jit(dense_lmnn)(fit.metric(X), SMALL_CLASSES, nearest_by_class(standardized(X), SMALL_CLASSES, 3)),
+        jax.jit(dense_lmnn)(fit.metric(X), SMALL_CLASSES, nearest_by_class(standardized(X), SMALL_CLASSES, 3), push),
     )
-    assert fit.objective < 1.02 * lmnn.fit(X, SMALL_CLASSES, key=KEY, optimizer=optax.lbfgs(), tol=1e-5).objective
+    assert (
+        fit.objective
+        < 1.02 * lmnn.fit(X, SMALL_CLASSES, key=KEY, push=push, optimizer=optax.lbfgs(), tol=1e-5).objective
+    )
 
 
 def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
@@ -137,7 +143,6 @@ def test_scml_reports_the_triplet_hinge_plus_its_penalty(function):
     )
     risk = np.maximum(0, 1 + friends[:, :, None] - impostors[:, None]).mean()
     if function is scml.fit:
-        assert function(X, Y, key=KEY, num_bases=12, lam=0.1).bases.shape[1] < 6
         penalty = np.sum(metric.weights**2)
     else:
         assert_close(metric.distance(X[0], X), metric.pairwise(X)[0], 1e-2)
@@ -147,3 +152,31 @@ def test_scml_reports_the_triplet_hinge_plus_its_penalty(function):
         )
         penalty = np.linalg.norm(np.vstack([metric.slopes, metric.intercepts]), axis=0).sum()
     assert_close(fit.objective, risk + 0.01 * penalty, 1e-3)
+
+
+@pytest.mark.parametrize("lam", [1e-2, 1e-4])
+def test_scml_equals_the_linear_programme_and_is_as_sparse(lam):
+    scaled = standardized(X.astype(float))
+    fit = scml.fit(X, Y, key=KEY, num_bases=100, lam=lam)
+    projections = scaled @ local_discriminants(scaled, Y, 100, settings.host_generator(KEY))
+    near, far = (
+        (projections[:, None] - projections[nearest_by_class(scaled, Y, *kind)]) ** 2
+        for kind in ((3, True), (10, False))
+    )
+    weights, slopes = cp.Variable(100, nonneg=True), (near[:, :, None] - far[:, None]).reshape(-1, 100)
+    best = cp.Problem(cp.Minimize(cp.mean(cp.pos(1 + slopes @ weights)) + lam * cp.sum(weights))).solve(cp.HIGHS)
+    assert fit.converged and best * 0.999 <= fit.objective <= best * 1.01 + 1e-5
+    assert fit.bases.shape[1] <= np.sum(weights.value > 1e-9) + 3
+    assert fit.metric(X).shape[1] <= 6
+    assert scml.fit_local(X, Y, key=KEY, num_bases=100, lam=lam).metric.slopes.shape[1] <= fit.bases.shape[1]
+
+
+def test_scml_from_triplets_reports_their_hinge_and_satisfies_new_ones():
+    def triplets(x):
+        return x, np.roll(x, 3, axis=0), np.roll(x, 1, axis=0)
+
+    fit, (a, b, c) = scml.fit_triplets(*triplets(X), key=KEY, lam=0.01), triplets(X)
+    hinge = np.maximum(0, 1 + fit.metric.distance(a, b) ** 2 - fit.metric.distance(a, c) ** 2).mean()
+    assert_close(fit.objective, hinge + 0.01 * fit.basis_weights.sum(), 1e-3)
+    a, b, c = triplets(blobs(d=6, seed=1)[0])
+    assert np.mean(fit.metric.distance(a, b) < fit.metric.distance(a, c)) > 0.9

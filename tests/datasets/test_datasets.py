@@ -1,6 +1,7 @@
 """Glyphs, and downloads from a loopback server that holds small files in the original formats."""
 
 import functools
+import hashlib
 import http.server
 import io
 import threading
@@ -14,6 +15,7 @@ import scipy.ndimage
 from PIL import Image
 
 from jaxml import datasets
+from jaxml.datasets._originals import ORIGINALS
 from tests.helpers import KEY
 
 COUNTS = np.arange(12.0).reshape(3, 4)
@@ -78,6 +80,14 @@ def served(tmp_path, monkeypatch):
     for name in ("splice", "svmguide1"):
         for suffix, text in LIBSVM.items():
             (folder / f"{name}{suffix}").write_text(text)
+    for name, arrays in EXPECTED.items():  # The small files stand in for the published ones.
+        original, xs = ORIGINALS[name], [np.array(arrays[key]) for key in arrays if key[0] == "x"]
+        digest = (
+            original.sha256 and hashlib.sha256((folder / original.addresses[0].split("/")[-1]).read_bytes()).hexdigest()
+        )
+        small = {"shape": xs[0].shape[1:], "rows": tuple(map(len, xs)), "sha256": digest}
+        labels = sorted({label for key in arrays if key[0] == "y" for label in arrays[key]})
+        monkeypatch.setitem(ORIGINALS, name, original._replace(classes=labels, **small))
     with http.server.HTTPServer(
         ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
     ) as server:
@@ -103,8 +113,14 @@ def test_a_bad_download_is_reported_and_not_kept(served):
     folder, load = served
     good = (folder / "isolet.zip").read_bytes()
     (folder / "isolet.zip").write_bytes(good[:50])
-    with pytest.raises(ValueError, match="not in the expected format"):
+    with pytest.raises(ValueError, match="published checksum"):
         load("isolet")
+    (folder / "splice").write_text("+1 1:2.5 3:1\n")
+    with pytest.raises(ValueError, match=r"x_train should have shape \(2, 3\), and has \(1, 3\)"):
+        load("splice")
+    (folder / "splice").write_text("+1 1:2.5 3:1\n2 2:4\n")
+    with pytest.raises(ValueError, match="2 labels from -1 to 1"):
+        load("splice")
     (folder / "isolet.zip").unlink()
     with pytest.raises(OSError, match=r"Could not download.*JAXML_DATA"):
         load("isolet")
@@ -116,9 +132,10 @@ def test_a_folder_comes_first(served, tmp_path, monkeypatch):
     load = served[1]
     np.savez(tmp_path / "letter.npz", x=COUNTS)
     (tmp_path / "dslr.npz").write_text("not an archive")
-    np.testing.assert_equal(load("letter", tmp_path), {"x": COUNTS})
-    monkeypatch.setenv("JAXML_DATA", str(tmp_path))
-    np.testing.assert_equal(load("letter"), {"x": COUNTS})
+    for folder in (tmp_path, None):
+        with pytest.warns(RuntimeWarning, match="not the published letter: x should have shape"):
+            np.testing.assert_equal(load("letter", folder), {"x": COUNTS})
+        monkeypatch.setenv("JAXML_DATA", str(tmp_path))
     with pytest.raises(ValueError, match="not a readable"):
         load("dslr")
     with pytest.raises(ValueError, match="only these can be downloaded: amazon"):

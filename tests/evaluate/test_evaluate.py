@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist, pdist
@@ -33,6 +34,45 @@ def test_search_is_exact_and_ties_go_to_the_earlier_row(n, d, k, seed):
     found, index = evaluate.knn_search(gallery, queries, k)
     np.testing.assert_array_equal(index, np.argsort(cdist(queries, gallery), kind="stable")[:, :k])
     assert_close(found + 1, np.sort(cdist(queries, gallery))[:, :k] + 1, 1e-6)
+
+
+@pytest.mark.parametrize("spoil", [None, "tight clusters", "wild row", "far queries"])
+def test_a_shortlist_in_half_precision_is_still_exact(spoil, accelerator_path):
+    random = np.random.default_rng(0)
+    gallery, queries = (random.standard_normal((n, 24), np.float32) for n in (3000, 100))
+    if spoil == "tight clusters":
+        gallery[::2, 0] += 300
+        queries[::2, 0] += 300
+    gallery[5] *= 1e9 if spoil == "wild row" else 1
+    queries *= 30 if spoil == "far queries" else 1
+    np.testing.assert_array_equal(
+        evaluate.knn_search(gallery, queries, 3)[1], np.argsort(cdist(queries, gallery))[:, :3]
+    )
+
+
+SCORES = [evaluate.knn_accuracy, evaluate.pair_auc, evaluate.equal_error_rate, evaluate.retrieval_scores]
+
+
+@pytest.mark.parametrize("n", [60, 2100])
+@pytest.mark.parametrize("scale", [1e25, 1e-25])
+def test_a_common_scale_changes_no_score(n, scale):
+    z, y = blobs(n)
+    scaled = z * np.float32(scale)
+    for score in [*SCORES, lambda z, y: evaluate.one_shot_error(z, y, key=KEY)]:
+        assert_close(np.array(score(scaled, y)), np.array(score(z, y)), 1e-4)
+    assert_close(evaluate.knn_search(scaled)[0] / scale, evaluate.knn_search(z)[0])
+    assert_close(evaluate.calibrate_threshold(scaled, y) / scale, evaluate.calibrate_threshold(z, y), 0.1)
+    assert_close(evaluate.pair_risk(scaled, y, threshold=9 * scale), evaluate.pair_risk(z, y, threshold=9))
+
+
+@pytest.mark.parametrize("wild", [1e7, 1e30])
+def test_a_wild_value_changes_only_its_own_pairs(wild):
+    z, y = blobs(2100)
+    before, z[7, 0] = [np.array(score(z, y)) for score in SCORES], wild
+    for score, expected in zip(SCORES, before, strict=True):
+        assert_close(np.array(score(z, y)), expected, 3e-3)
+    values, same = all_pairs(z, y)
+    assert_close(evaluate.pair_risk(z, y, threshold=9), (np.mean(values[same] >= 9) + np.mean(values[~same] <= 9)) / 2)
 
 
 def test_search_resolves_tight_clusters_far_apart_and_far_from_the_origin():
@@ -81,6 +121,7 @@ def test_binned_roc_area_is_within_1e_6(tied):
 @given(seed=seeds)
 def test_calibration_equals_trying_every_threshold(seed):
     values, same = all_pairs(*on_a_grid(20, 3, seed))
+    values = values - 5 * (seed % 2)  # Such as minus a similarity.
     candidates = np.append(np.unique(values), np.inf)
     for options, score in [
         ({}, lambda accepted: np.mean(accepted == same)),
@@ -88,10 +129,17 @@ def test_calibration_equals_trying_every_threshold(seed):
             {"strategy": "f_beta", "beta": 2.0},
             lambda accepted: 5 * np.sum(accepted & same) / (4 * same.sum() + accepted.sum()),
         ),
+        ({"true_accept_rate": 0.9}, lambda accepted: -accepted.sum() if accepted[same].mean() >= 0.9 else -999),
         ({"false_accept_rate": 0.2}, lambda accepted: accepted.sum() if accepted[~same].mean() <= 0.2 else -1),
     ]:
         threshold = evaluate.calibrate_threshold(distances=values, same=same, **options)
         assert score(values < threshold) == pytest.approx(max(score(values < each) for each in candidates))
+
+
+def test_a_threshold_above_all_negative_scores_accepts_them_all():
+    values, same = np.array([-0.9, -0.8, -0.5, -0.4]), np.array([False, True, True, True])
+    threshold = evaluate.calibrate_threshold(distances=values, same=same)
+    assert evaluate.pair_risk(distances=values, same=same, threshold=threshold) == 0.25
 
 
 def test_equal_error_rate_and_pair_risk():
@@ -132,6 +180,54 @@ def test_retrieval_equals_a_loop_and_counts_missing_classes(within):
     scores = evaluate.retrieval_scores(z, y, *(() if within else (queries, wanted)), k=5)
     assert_close(scores[:5], np.mean(rows, axis=0), 1e-12)
     assert scores.skipped == (1 if within else 2)
+
+
+@pytest.mark.parametrize("path", ["cpu", "accelerator", "dissimilarity"])
+@pytest.mark.parametrize("several", [False, True])
+def test_long_rankings_with_ties_own_rows_and_several_labels_equal_a_loop(path, several, request):
+    if path == "accelerator":
+        request.getfixturevalue("accelerator_path")
+    z, y = on_a_grid(600, 6, 0)
+    flags = (y[:, None] == np.arange(3)) | several * (z[:, 1:4] == 0) * (z[:, 4:5] == 0)
+    own, rows = np.where(np.arange(40) % 2, np.arange(40), -1), []
+    for query in range(40):
+        order = np.argsort(cdist(z[[query]], z)[0], kind="stable")
+        matches = (flags[order[order != own[query]]] & flags[query]).any(axis=1)
+        precisions, r = matches * matches.cumsum() / np.arange(1, len(matches) + 1), matches.sum()
+        rows.append([precisions[:r].sum() / r, precisions.sum() / r])
+    labels, options = flags if several else y, {"dissimilarity": distances.euclidean} if path == "dissimilarity" else {}
+    scores = evaluate.retrieval_scores(
+        z, labels, z[:40], labels[:40], in_gallery=own, full_map=True, by_class=True, **options
+    )
+    assert_close([scores.map_at_r, scores.mean_average_precision], np.mean(rows, axis=0), 1e-5)
+    assert_close(scores.by_class[1].map_at_r, np.mean(np.array(rows)[flags[:40, 1], 0]), 1e-5)
+
+
+def test_ranking_scores_equal_scikit_learns():
+    queries, documents = blobs(40)[0], blobs(300, seed=1)[0]
+    table = cdist(queries, documents)
+    ranks = 1 + np.sum(table < table.diagonal()[:, None], axis=1)
+    assert_close(evaluate.ranking_scores(queries, documents, 50)[:2], [np.mean(1 / ranks), np.mean(ranks <= 50)], 1e-9)
+    grades = np.random.default_rng(0).choice(3, (40, 300), p=[0.9, 0.05, 0.05]) * (np.arange(40) > 0)[:, None]
+    for relevant in (grades, scipy.sparse.csr_array(grades)):
+        found = evaluate.ranking_scores(queries, documents, relevant=relevant)
+        assert found.ndcg_at_k == pytest.approx(metrics.ndcg_score(grades[1:], -table[1:], k=10))
+        assert found.skipped == 1
+
+
+def test_few_shot_accuracy_covers_the_mean_over_all_episodes():
+    z, y = blobs(13)[0], np.append(np.arange(12) % 3, 9)
+    scores = []
+    for classes in itertools.combinations(range(3), 2):
+        for shots in itertools.product(*(itertools.combinations(np.flatnonzero(y == code), 2) for code in classes)):
+            rest = np.setdiff1d(np.flatnonzero(np.isin(y, classes)), shots)
+            scores.append(
+                np.mean(np.take(classes, cdist(z[rest], z[np.array(shots)].mean(axis=1)).argmin(axis=1)) == y[rest])
+            )
+    found = evaluate.few_shot_accuracy(z, y, key=KEY, ways=2, shots=2)
+    assert abs(found.accuracy - np.mean(scores)) < 1.5 * found.interval
+    assert found.interval == pytest.approx(1.96 * np.std(scores) / 1000**0.5, rel=0.1)
+    assert found.skipped == 1
 
 
 def test_a_single_embedding_is_one_query():

@@ -8,6 +8,7 @@ import optax
 import pytest
 from sklearn.metrics.pairwise import rbf_kernel
 
+from benchmarks import convergence
 from jaxml import kernels, losses, maurer, regularizers
 from tests.helpers import KEY, blobs, random_pairs
 
@@ -91,3 +92,10 @@ def test_no_certificate_for_another_loss():
     fit = maurer.fit_pairs(*problem(0), key=KEY, loss=losses.smooth_hinge)
     with pytest.raises(ValueError, match=r"needs losses\.hinge"):
         maurer.certify(fit, *problem(0))
+
+
+@pytest.mark.parametrize("seed", [4, 5, 7, 9, 25, 29])
+def test_converged_means_near_the_optimum_on_untidy_problems(seed):
+    record = convergence.measure(seed)
+    assert record["status"] == "converged"
+    assert record["excess"] <= convergence.ALLOWED

@@ -8,7 +8,7 @@ import optax
 import pytest
 from sklearn.datasets import load_wine
 
-from jaxml import evaluate, kernels, losses, maurer, regularizers
+from jaxml import Status, evaluate, kernels, losses, maurer, regularizers
 from jaxml._solvers.pairs import LabelledPairs
 from tests.helpers import KEY, assert_close, assert_same_distances, blobs, random_pairs
 
@@ -143,6 +143,53 @@ def test_stream_learns_and_resumes_exactly(listed):
     resumed = maurer.fit_stream(batches[40:], state=pickle.loads(pickle.dumps(first.state)))
     np.testing.assert_array_equal(resumed.metric(X), whole.metric(X))
     assert evaluate.pair_auc(whole.metric(X), Y) > 0.95
+
+
+def test_a_long_stream_converges_and_a_short_one_does_not():
+    assert [bool(maurer.fit_stream([(X, Y)] * count, key=KEY).converged) for count in (30, 150)] == [False, True]
+
+
+@pytest.mark.parametrize("kernel", [None, kernels.rbf])
+def test_a_stream_goes_on_from_a_finished_fit(kernel):
+    fit = maurer.fit(X, Y, key=KEY, kernel=kernel, rank=4)
+    resumed = maurer.fit_stream([(X, Y)], state=pickle.loads(pickle.dumps(fit.state)), num_examples=60, kernel=kernel)
+    assert resumed.steps == fit.steps + 1
+    assert_close(resumed.objective, fit.objective, 1e-2)
+    for changed in (
+        {"kernel": kernels.laplacian},
+        {"rank": 2},
+        {"anchors": 7},
+        {"standardize": False},
+        {"features": abs},
+    ):
+        with pytest.raises(ValueError, match=f"state already fixes {next(iter(changed))}="):
+            maurer.fit_stream([(X, Y)], state=fit.state, **changed)
+
+
+def test_weights_in_a_stream_are_not_taken_for_pairs():
+    with pytest.raises(ValueError, match="read as xa, xb, same"):
+        maurer.fit_stream([(X, Y, np.ones(60))], key=KEY)
+
+
+def test_the_objective_of_a_large_set_is_estimated_from_batches(monkeypatch):
+    monkeypatch.setattr("jaxml.maurer._pair_objective._ALL_PAIRS_ROWS", 100)
+    x, y = blobs(700)
+    fit = maurer.fit(x, y, key=KEY, lam=0)
+    assert_close(fit.objective, losses.all_pairs_loss(fit.metric(x), y), 0.03)
+
+
+def test_three_positives_in_3000_rows_reach_the_optimum():
+    y = np.arange(3000) < 3
+    x = np.random.default_rng(0).standard_normal((3000, 5), np.float32) + np.float32(3 * y[:, None] * [1, 1, 0, 0, 0])
+    fit, options = maurer.fit(x, y, key=KEY), {"optimizer": optax.lbfgs(), "max_steps": 20, "tol": 0}
+    assert fit.converged
+    assert fit.objective < 1.02 * maurer.fit(x, y, key=KEY, init=fit.metric, **options).objective
+
+
+def test_a_lam_below_what_the_kernel_resolves_is_not_called_converged():
+    x = X + 100 * np.random.default_rng(0).standard_normal((60, 1), np.float32)
+    with pytest.warns(RuntimeWarning, match="raise lam, or use float64"):
+        assert maurer.fit(x, Y, key=KEY, kernel=kernels.rbf, lam=1e-6).status == Status.SINGULAR
 
 
 def test_bad_pairs_are_named():

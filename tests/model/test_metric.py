@@ -77,3 +77,27 @@ def test_blocks_on_the_host_and_on_the_device_agree(monkeypatch):
     )
     for rows in (x, jnp.asarray(x)):
         assert_close(rvml.fit(rows, y, lam=1.0).metric(rows), expected)
+
+
+def test_normalized_and_blended_metrics_equal_their_formulas():
+    cosines = cdist(KERNEL()(X), KERNEL()(X), "cosine")
+    assert_close(KERNEL().normalized().pairwise(X) ** 2, 2 * cosines)
+    blend = LINEAR().blend(KERNEL().normalized(), 0.25)
+    assert_close(blend.pairwise(X) ** 2, 0.75 * LINEAR().pairwise(X) ** 2 + 0.5 * cosines)
+    assert_close(jax.jit(lambda metric: metric(X))(blend), blend(X))
+    assert_close(blend.threshold**2, 0.75 * LINEAR().threshold ** 2 + 0.25)
+    with pytest.raises(ValueError, match="different inputs"):
+        LINEAR().blend(Metric.linear(np.eye(2)), 0.5)
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        LINEAR().blend(LINEAR(), 2)
+
+
+def test_affine_gives_the_embedding_of_any_linear_metric_even_far_from_the_origin():
+    x = X.astype(float) + 1e7
+    first, second = rvml.fit(x, Y, lam=0.01).metric, rvml.fit(x[:30], Y[:30], lam=1.0).metric
+    for metric in (first, first.blend(second, 0.3), Metric(first, np.ones((3, 1)))):
+        matrix, offset = metric.affine()
+        assert_close(x @ matrix + offset, metric(x))
+    for metric in (KERNEL(), first.normalized(), LINEAR().blend(KERNEL(), 0.5)):
+        with pytest.raises(ValueError, match="needs a linear metric"):
+            metric.affine()

@@ -32,8 +32,16 @@ def test_files_of_every_released_version_still_open(name):
     """These files are permanent. Never write them again: add new ones for a new version."""
     own = {"kernel": cauchy, "features": jnp.tanh} if "external" in name else {}
     metric = jaxml.load(FIXTURES / f"{name}.safetensors", **own)
+    metric = metric.fit(0.1).metric if "statistics" in name else metric
     assert_close(metric.distance(*np.array(EXPECTED[name]["pairs"])), EXPECTED[name]["distances"], 1e-4)
     assert float(getattr(metric, "threshold", 0)) == pytest.approx(EXPECTED[name]["threshold"])
+
+
+def test_a_metric_is_written_in_the_oldest_version_that_holds_it(tmp_path):
+    for metric, version in ((linear := jaxml.Metric.linear(X.T), "1"), (linear.normalized(), "2")):
+        jaxml.save(tmp_path / "metric", metric)
+        with safetensors.safe_open(tmp_path / "metric", "numpy") as file:
+            assert file.metadata()["version"] == version
 
 
 def test_own_kernel_and_encoder_are_asked_for_and_checked(tmp_path):

@@ -33,7 +33,7 @@ def public_names():
     for module in modules():
         if "._" not in module.__name__:
             for name in module.__all__:
-                if not inspect.ismodule(value := getattr(module, name)):
+                if not inspect.ismodule(value := getattr(module, name)) and module.__name__ != "jaxml.typing":
                     yield f"{module.__name__}.{name}", value
 
 
@@ -56,7 +56,7 @@ def members(name, cls):
 def surface():
     found = {}
     for name, value in public_names():
-        found[name] = parameters(value)
+        found[name] = [] if inspect.isclass(value) and issubclass(value, Exception) else parameters(value)
         if inspect.isclass(value):
             found.update(members(name, value))
     for module in modules():

@@ -11,6 +11,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 
+import jaxml
 from jaxml import kernels, rvml
 from tests.helpers import KEY, assert_close, assert_same_distances, blobs, paper_gamma, standardized
 
@@ -74,6 +75,8 @@ def test_auto_anchors_adapt_to_lam_and_fall_back_to_exact():
         (optax.adam(1e-2), {}),
         (optax.lbfgs(), {"kernel": kernels.rbf}),
         (optax.sgd(0.3, 0.9), {"kernel": kernels.rbf, "anchors": X[:20]}),
+        (optax.lbfgs(), {"sample_weight": WEIGHTS**2}),
+        (optax.lbfgs(), {"kernel": kernels.rbf, "intercept": True}),
     ],
 )
 def test_descent_reaches_the_closed_form(optimizer, options):
@@ -160,6 +163,86 @@ def test_statistics_merge_in_any_order_in_float32_far_from_the_origin():
         updated,
     ):
         assert_same_distances(total.fit(1e-3).metric(x[:60]), expected, 1e-4)
+
+
+@pytest.mark.parametrize("anchors", [None, X])
+def test_an_intercept_equals_ridge_on_the_kernels_features_and_its_lack_is_noticed(anchors):
+    targets, options = np.sin(X[:, :2]) + 300, {"kernel": kernels.rbf, "lam": 1e-3, "anchors": anchors}
+    features = Nystroem(gamma=paper_gamma(S), n_components=60).fit_transform(S)
+    ridge, fit = Ridge(0.06).fit(features, targets), rvml.fit(X, targets=targets, intercept=True, **options)
+    assert_same_distances(fit.metric(X), z := ridge.predict(features), 1e-6)
+    assert_close(fit.objective, np.sum((z - targets) ** 2) / 60 + 1e-3 * np.sum(ridge.coef_**2), 1e-6)
+    with pytest.warns(RuntimeWarning, match="intercept=True"):
+        rvml.fit(X, targets=targets, **options)
+
+
+@pytest.mark.parametrize(("d", "classes"), [(5, 10), (5, 100), (300, 10)])
+@pytest.mark.parametrize("kernel", [None, kernels.linear])
+def test_a_rank_gives_the_reduced_rank_regression(d, classes, kernel):
+    x, y = blobs(200, d, classes, dtype=np.float64)
+    scaled, v = standardized(x), np.eye(classes)[y] - 1 / classes
+    stacked = np.vstack([scaled, np.sqrt(2) * np.eye(d)])
+    full = Ridge(2.0).fit(scaled, v).coef_.T
+    best = full @ np.linalg.svd(stacked @ full)[2][:2].T
+    fit = rvml.fit(x, y, lam=0.01, rank=2, kernel=kernel)
+    assert_same_distances(fit.metric(x), scaled @ best, 1e-7)
+    assert_close(fit.objective, (np.sum(v**2) - np.sum((stacked @ best) ** 2)) / 200, 1e-7)
+
+
+@pytest.mark.parametrize("options", [{}, {"intercept": True, "sample_weight": 1 + np.arange(1500) % 3}])
+def test_conjugate_gradients_reach_the_direct_solve_and_its_gradient(options):
+    x, y = blobs(1500, 6, dtype=np.float64)
+
+    def fit(solver, lam=1e-3):
+        return rvml.fit(x, y, kernel=kernels.rbf, anchors=200, key=KEY, lam=lam, solver=solver, **options)
+
+    assert fit("cg").converged
+    assert_close(fit("cg").objective, fit("lu").objective, 1e-3)
+    assert_close(fit("cg").metric(x), fit("lu").metric(x), 0.01)
+    if not options:
+        slopes = [jax.grad(lambda lam, s=solver: fit(s, lam).metric(x[:9]).var())(1e-3) for solver in ("cg", "lu")]
+        assert_close(*slopes, 0.02)
+
+
+def test_conjugate_gradients_that_run_out_say_so(monkeypatch):
+    monkeypatch.setattr("jaxml.rvml._conjugate._MOST_PASSES", 2)
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not rvml.fit(X, Y, kernel=kernels.rbf, anchors=21, key=KEY, lam=1e-6, solver="cg").converged
+
+
+def test_auto_anchors_on_an_accelerator_are_the_hosts(request):
+    x, y = blobs(1500, 6, dtype=np.float64)
+    fit = functools.partial(rvml.fit, x, y, kernel=kernels.rbf, key=KEY, lam=1e-6, anchors="auto")
+    expected = fit().metric
+    request.getfixturevalue("accelerator_path")
+    found = fit().metric
+    assert len(found.weights) == len(expected.weights) > 128
+    assert_close(found(x), expected(x), 1e-2)
+
+
+def test_statistics_take_new_classes_and_save(tmp_path):
+    names, early = np.array(["m", "z", "a"])[Y], Y < 2
+    jaxml.save(tmp_path / "file", rvml.Statistics.of(X[early], y=names[early]))
+    grown = jaxml.load(tmp_path / "file").update(X[~early], y=names[~early])
+    assert grown.classes == ("a", "m", "z")
+    assert_close(grown.fit(0.01).metric(X), rvml.fit(X, names, lam=0.01).metric(X), 1e-9)
+    widened = rvml.Statistics.of(X[early], V[early, :2]).update(X[~early], V[~early])
+    assert_close(widened.fit(0.01).metric(X), rvml.fit(X, Y, lam=0.01).metric(X), 1e-9)
+    with pytest.raises(ValueError, match="Cannot merge"):
+        rvml.Statistics.of(X, X[:, :2]).update(X, X[:, :3])
+
+
+def test_several_labels_a_row_regress_on_their_normalised_sum():
+    flags = (V > 0) | (X[:, :3] > 2)
+    expected = Ridge(0.6, fit_intercept=False).fit(S, flags / np.linalg.norm(flags, axis=1, keepdims=True)).predict(S)
+    assert_close(rvml.fit(X, flags, lam=0.01).metric(X), expected, 1e-9)
+
+
+def test_pairs_in_a_stream_are_noticed():
+    with pytest.raises(ValueError, match="look like xa, xb, same"):
+        rvml.fit_stream([(X, X[::-1], 2 * (Y == 0) - 1)], lam=1)
+    with pytest.warns(RuntimeWarning, match="look like xa, xb, same"):
+        rvml.fit_stream([(X, X[::-1], Y == 0)], lam=1)
 
 
 def test_stream_faults_name_the_batch():

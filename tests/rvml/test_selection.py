@@ -85,3 +85,42 @@ def test_default_lam_follows_the_noise_in_regression_targets(d):
         < 1e-2
         < fit(targets=random.standard_normal((60, 2))).lam
     )
+
+
+def test_default_lam_is_the_most_accurate_one_even_where_another_has_less_error():
+    x, y = blobs(60, 40, dtype=np.float64)
+    trials = rvml.search(x, y, key=KEY, kernels=[None], criterion="accuracy").trials
+    powers = [trial for trial in trials if np.isclose(np.log10(trial.lam), round(np.log10(trial.lam)))]
+    assert powers[0] != min(powers, key=lambda trial: trial.error)
+    assert rvml.fit(x, y).lam == pytest.approx(powers[0].lam)
+
+
+def test_search_tries_each_default_kernel():
+    x, y = blobs(30, dtype=np.float64)
+    for rows, extra in ((x, set()), (np.abs(x), {"hellinger_rbf"})):
+        assert {trial.kernel for trial in rvml.search(rows, y, key=KEY).trials} == {
+            "linear",
+            "rbf",
+            "laplacian",
+        } | extra
+
+
+def test_scores_with_many_classes_equal_those_of_dense_points():
+    x, y = blobs(200, 5, 100, dtype=np.float64)
+    by_codes, dense = (
+        (
+            rvml.search(x, y, key=KEY, kernels=[None], targets=targets),
+            rvml.cross_validate(x, y, key=KEY, folds=2, targets=targets),
+        )
+        for targets in ("classes", np.eye(100)[y])
+    )
+    assert_close(by_codes[1].scores, dense[1].scores, 1e-9)
+    assert_close(*([trial[2:] for trial in fit.trials[:5]] for fit in (by_codes[0], dense[0])), 1e-9)
+    best, scaled, v = by_codes[0].trials[0], standardized(x), np.eye(100)[y] - 0.01
+    rows = np.column_stack([scaled, np.full(200, np.sqrt(np.sum(scaled**2) / 200))])
+    hat = rows @ np.linalg.solve(rows.T @ rows + 200 * best.lam * np.eye(6), rows.T)
+    held_out = v - (v - hat @ v) / (1 - hat.diagonal()[:, None])
+    assert best.error == pytest.approx(np.sum((held_out - v) ** 2) / 200)
+    assert best.accuracy == pytest.approx(
+        np.mean(y[np.argmin(cdist(held_out, hat @ v) + 1e9 * np.eye(200), axis=1)] == y)
+    )

@@ -1,0 +1,101 @@
+"""Every candidate that labels allow, from one training set, sharing what can be shared."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxml import kernels, losses, maurer, rvml
+from jaxml._inputs import settings
+from jaxml._model.features import Standardize, chain
+from jaxml._model.metric import Metric
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.numerics import nonzero, principal_axes, segment_sum
+from jaxml._runtime.tracing import to_device
+from jaxml._space import samples
+from jaxml._space.scaling import already_warned
+from jaxml.adapt._linear_maps import LinearMaps
+from jaxml.evaluate._held_out import by_class
+
+KERNEL_ROWS = 4096
+MOMENT_ROWS = 32_768
+_BATCH, _RUN = 512, 8
+_MOST_RANK = 256
+
+
+class KernelLearner(NamedTuple):
+    width: float
+    """The RBF's γ times the mean squared distance."""
+    ridge: float | None
+    """RVML's λn, or None for Maurer."""
+
+    def name(self, rank: int | None) -> str:
+        if self.ridge is None:
+            return "maurer"
+        return f"rvml(width={self.width:g}, ridge={self.ridge:g}{f', rank={rank}' if rank else ''})"
+
+
+KERNEL_LEARNERS = (*(KernelLearner(width, ridge) for width in (1, 3) for ridge in (0.1, 1)), KernelLearner(2, None))
+
+
+def _loss(embed: Any, rows: Array, codes: Array) -> Array:
+    return losses.supervised_contrastive_loss(embed(rows), codes)
+
+
+class Candidates:
+    def __init__(self, x: np.ndarray, codes: np.ndarray, key: Array, linear: bool) -> None:
+        self._x, self._codes, self._key = x, np.unique(codes, return_inverse=True)[1].astype(np.int32), key
+        self._sample = samples.with_pairs(sample_index(len(x), MOMENT_ROWS), self._codes, None)
+        self._maps, self.classes = LinearMaps(x[self._sample], linear), int(self._codes.max()) + 1
+        self.contrastive, self._learned = functools.cache(self._contrastive), functools.cache(self._learn)
+
+    @functools.cached_property
+    def whitening(self) -> Callable[[float], Metric]:
+        rows, codes = self._maps.centred(self._x[self._sample]), self._codes[self._sample]
+        sizes = np.bincount(codes, minlength=self.classes).astype(rows.dtype)
+        return self._maps.whitening(rows - (segment_sum(rows, codes, self.classes) / nonzero(sizes)[:, None])[codes])
+
+    def _contrastive(self, decay: float) -> Metric:
+        random, runs = settings.host_generator(self._key), []
+
+        def draw() -> Any:
+            """Runs of classmates, so that a batch has matches however many classes there are."""
+            if sum(map(len, runs[-_BATCH:])) < min(_BATCH, len(self._x)):
+                fresh = [
+                    rows[i : i + _RUN] for rows in by_class(self._codes, random) for i in range(0, len(rows), _RUN)
+                ]
+                runs[:] = [fresh[index] for index in random.permutation(len(fresh))]
+            batch: list[int] = []
+            while runs and len(batch) < _BATCH:
+                batch.extend(runs.pop())
+            return self._maps.directions(self._x[batch[:_BATCH]]), self._codes[batch[:_BATCH]]
+
+        return self._maps.contrastive(_loss, draw, decay)
+
+    def _learn(self, learner: KernelLearner) -> tuple[Any, np.ndarray]:
+        """A feature map that ends in the learner's centred embedding, and the principal axes of that."""
+        front = self._maps.metric(np.eye(self._maps.width))
+        u, n = np.asarray(front(self._x)), len(self._x)
+        kernel = functools.partial(kernels.rbf, gamma=learner.width / (2 * u[self._sample].var(axis=0).sum() or 1))
+        shared: dict[str, Any] = {"kernel": kernel, "anchors": KERNEL_ROWS if n > 2 * KERNEL_ROWS else None}
+        shared |= {"key": self._key, "standardize": False, "progress": False}
+        with already_warned():
+            if learner.ridge is None:
+                metric = maurer.fit(u, self._codes, **shared).metric
+            else:
+                rank = _MOST_RANK if self.classes > 2 * _MOST_RANK else None
+                metric = rvml.fit(u, self._codes, lam=learner.ridge / n, rank=rank, **shared).metric
+        z = np.asarray(metric(u[sample_index(n, KERNEL_ROWS)]))
+        centring = Standardize(z.mean(axis=0), np.ones_like(z[0]))  # type: ignore[arg-type]
+        return chain(front, metric, centring), np.asarray(principal_axes(z - z.mean(axis=0), z.shape[1])[1])
+
+    def with_kernel(self, learner: KernelLearner, rank: int | None) -> Metric:
+        """Centre, unit length, the learner, centre, its leading axes, unit length."""
+        features, axes = self._learned(learner)
+        return to_device(Metric(features, axes[:, :rank], 1.0, self._x.shape[1:])).normalized()  # type: ignore[arg-type]
+
+    def embedded(self, learner: KernelLearner, rows: np.ndarray) -> np.ndarray:
+        """Before `with_kernel` cuts the rank and scales to unit length, so that one pass serves every rank."""
+        return np.asarray(Metric(*self._learned(learner))(rows))  # type: ignore[arg-type]

@@ -1,0 +1,150 @@
+"""Adapting to labels: chosen on held-out classes and rows."""
+
+import functools
+import warnings
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxml._inputs import arrays, labels, settings
+from jaxml._model.metric import Metric
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.numerics import unit_rows
+from jaxml._runtime.placement import whole
+from jaxml._runtime.progress import bar
+from jaxml._space import samples
+from jaxml.adapt import _choice, _linear_maps
+from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, Candidates, KernelLearner
+from jaxml.adapt._choice import INPUT, AdaptedFit, Contest
+from jaxml.evaluate._held_out import LEAST_CLASSES, Scores, class_folds, closeness
+from jaxml.typing import Labels, Rows
+
+_RANKS = (16, 32, 64)
+_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
+_THRESHOLD_ROWS = 1024
+
+_LINEAR = {_linear_maps.whitening_name(weight): ("whitening", weight) for weight in _linear_maps.WHITENINGS} | {
+    _linear_maps.contrastive_name(decay): ("contrastive", decay) for decay in _linear_maps.DECAYS
+}
+
+
+def _linear(candidates: Candidates, name: str) -> Metric:
+    kind, setting = _LINEAR[name]
+    return getattr(candidates, kind)(setting)
+
+
+def _average_precisions(close: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Each row's AP@R among the others, or 0 if it has no classmate."""
+    relevant = np.bincount(codes)[codes] - 1
+    far, depth = np.where(np.eye(len(codes), dtype=bool), np.inf, -close), max(relevant.max(), 1)
+    near = np.argpartition(far, depth - 1, axis=1)[:, :depth]
+    near = np.take_along_axis(near, np.argsort(np.take_along_axis(far, near, axis=1), axis=1), axis=1)
+    hits = (codes[near] == codes[:, None]) & (np.arange(depth) < relevant[:, None])
+    return (hits * hits.cumsum(axis=1)) @ (1 / np.arange(1, depth + 1)) / np.maximum(relevant, 1)
+
+
+class _Search:
+    def __init__(self, x: np.ndarray, codes: np.ndarray, key: Array, linear: bool, folds: Any, weights: Any) -> None:
+        self._x, self._codes, self._kinds, self.contest = x, codes, list(weights), Contest(weights)
+        self._everything = functools.cache(lambda: Candidates(x, codes, key, linear))
+        self._folds = [Candidates(x[rows], codes[rows], key, linear) for rows, _ in folds]
+        self._held = [
+            (each, kind, held[kind]) for each, (_, held) in zip(self._folds, folds, strict=True) for kind in weights
+        ]
+
+    def _enter(self, name: str, tables: list[np.ndarray], make: Any) -> None:
+        scores: dict[str, list[Scores]] = {kind: [] for kind in self._kinds}
+        for table, (_, kind, rows) in zip(tables, self._held, strict=True):
+            # Future queries of known classes come from these very classes, so only their rows are a sample.
+            clusters = self._codes[rows] if kind == "new" else rows
+            scores[kind].append(Scores(_average_precisions(table, self._codes[rows]), clusters))
+        self.contest.enter(name, {kind: Scores.joined(parts) for kind, parts in scores.items()}, make)
+
+    def _linear_tables(self, name: str) -> list[np.ndarray]:
+        return [closeness(z := _linear(fold, name)(self._x[rows]), z) for fold, _, rows in self._held]
+
+    def try_input(self) -> None:
+        tables = [closeness(z := self._x[rows].astype(float), z) for *_, rows in self._held]
+        self._enter(INPUT, tables, lambda: _choice.identity(self._x.shape[1], arrays.float_type(self._x)))
+
+    def try_linear(self, name: str) -> None:
+        self._enter(name, self._linear_tables(name), lambda: _linear(self._everything(), name))
+
+    def try_blends(self, learner: KernelLearner) -> None:
+        """The kernel's half serves known classes, so its partner is the linear map that is best on new ones."""
+        partner = max(
+            _LINEAR, key=lambda name: self.contest.gain(name, only="new" if "new" in self._kinds else "known")
+        )
+        firsts, embedded = (
+            self._linear_tables(partner),
+            [fold.embedded(learner, self._x[rows]) for fold, _, rows in self._held],
+        )
+        ranks = [rank for rank in _RANKS if learner.ridge and rank < min(fold.classes for fold in self._folds) - 1]
+
+        def make(rank: int | None, share: float) -> Metric:
+            second = self._everything().with_kernel(learner, rank)
+            return second if share == 1 else _linear(self._everything(), partner).blend(second, share)
+
+        for rank in (*ranks, None):
+            seconds = [closeness(unit := unit_rows(z[:, :rank]), unit) for z in embedded]
+            for share in _SHARES:
+                name = learner.name(rank) if share == 1 else f"{1 - share:g} {partner} + {share:g} {learner.name(rank)}"
+                tables = [(1 - share) * first + share * second for first, second in zip(firsts, seconds, strict=True)]
+                self._enter(name, tables, functools.partial(make, rank, share))
+
+
+def fit(
+    x: Rows, y: Labels, *, key: Array, new_classes: float = 0.5, linear: bool = False, progress: bool | None = None
+) -> AdaptedFit:
+    """Choose a metric by MAP@R on held-out classes and rows, then fit it on everything.
+
+    The candidates are the input, whitening, a contrastive map shrunk toward the identity, kernel RVML,
+    Maurer's method, and blends of a linear one with a kernel one. If none is clearly better than the
+    input, that is kept, with a warning.
+
+    Args:
+        x: Embeddings or pixels, whose columns share a unit.
+        y: One label a row.
+        key: Draws the folds and the batches.
+        new_classes: The share of future queries that will come from classes not in `y`. Above 0 it needs 6 classes.
+        linear: Keep to a matrix and an offset, for `metric.affine`.
+        progress: None shows a bar on long jobs that someone watches, True always, False never.
+
+    Returns:
+        An `AdaptedFit`, with the held-out score `before` and `after`, the `choice` and all `trials`.
+
+    Example:
+        >>> import jax
+        >>> random, y = np.random.default_rng(0), np.arange(240) % 12
+        >>> x = random.normal(size=(12, 8))[y] + random.normal(size=(240, 8)) * np.repeat([0.1, 1.5], 4)
+        >>> found = fit(x, y, key=jax.random.key(0), linear=True)
+        >>> found.after > found.before
+        True
+    """
+    settings.not_traced("adapt.fit", x, y, key)
+    key, raw = settings.random_key(key), np.asarray(whole(arrays.rows(x)))
+    if (share := float(settings.number(new_classes, "new_classes", zero_ok=True)[0])) > 1:
+        raise ValueError(f"new_classes is a share, from 0 to 1; got {new_classes}.")
+    rows, codes = arrays.flat(raw), np.asarray(labels.encode(labels.values(y), raw).codes)
+    labels.require_two_classes(codes)
+    labels.require_same_pairs(codes)
+    weights = {kind: weight for kind, weight in (("new", share), ("known", 1 - share)) if weight}
+    folds = list(class_folds(codes, set(weights), KERNEL_ROWS, settings.host_generator(key)))
+    weights = {kind: weight for kind, weight in weights.items() if all(kind in held for _, held in folds)}
+    sample, why_kept = samples.with_pairs(sample_index(len(rows), _THRESHOLD_ROWS), codes, None), ""
+    if share and (usable := np.sum(np.bincount(codes) > 1)) < LEAST_CLASSES:
+        why_kept = f"{usable} classes are too few to test on new ones. If none will come, pass new_classes=0"
+    elif not weights:
+        why_kept = "the classes have too few rows to hold some out"
+    if why_kept:
+        folds, weights = [(sample, {"known": sample})], {"known": 1.0}
+    search = _Search(rows, codes, key, linear, folds, weights)
+    search.try_input()
+    stages = [functools.partial(search.try_linear, name) for name in _LINEAR]
+    stages += [functools.partial(search.try_blends, learner) for learner in KERNEL_LEARNERS if not linear]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # A candidate that fails shows it in its score.
+        for stage in bar("adapt", progress, [] if why_kept else stages, unit=" candidates"):
+            stage()
+    return search.contest.result(raw[sample], codes[sample], why_kept)

@@ -1,0 +1,98 @@
+"""Metric learning from relative comparisons, by least squares."""
+
+from typing import Unpack
+
+import numpy as np
+from jax import Array
+
+from jaxml._inputs import settings
+from jaxml._model.result import Fit
+from jaxml.baselines._spanned import (
+    DescentOptions,
+    Spanned,
+    TupleDescentOptions,
+    inverse_root,
+    log_det_divergence,
+)
+from jaxml.typing import Labels, Rows
+
+__all__ = ["fit", "fit_quadruplets"]
+
+
+def _solve(data: Spanned, members: tuple[np.ndarray, ...], weights: np.ndarray, lam: float) -> Fit:
+    near, far, lam = (
+        data.differences(*members[:2]),
+        data.differences(*members[2:]),
+        float(settings.number(lam, "lam")[0]),
+    )
+
+    def objective(operator: np.ndarray) -> tuple[float, np.ndarray]:
+        z_near, z_far = near @ operator, far @ operator
+        short, long = (np.sqrt(np.sum(z**2, axis=1)) + 1e-100 for z in (z_near, z_far))
+        excess, (value, gradient) = np.maximum(short - long, 0), log_det_divergence(operator)
+        pulls = 2 * weights * excess
+        return weights @ excess**2 + lam * value, (near.T * pulls / short) @ z_near - (
+            far.T * pulls / long
+        ) @ z_far + lam * gradient
+
+    identity = np.eye(near.shape[1])
+    return data.minimize("LSML", objective, inverse_root(lam * identity + (near.T * weights) @ near, 0), identity, lam)
+
+
+def fit(
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float = 0.01,
+    **options: Unpack[DescentOptions],
+) -> Fit:  # fmt: skip
+    """Minimise the mean of [d(a, b) - d(c, d)]₊² + lam D(M, I), where (a, b) is a same pair and (c, d) a different one.
+
+    D is the LogDet divergence, and the prior I is the scaled input's own metric.
+
+    Args:
+        num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
+        lam: The weight of the prior.
+        **options: Those of `learn.space`, and `init`, `max_steps`, `tol` and `callback`.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> import jax
+        >>> x = [[0.0, 0.0], [0.1, 5.0], [0.0, 2.0], [1.0, 0.1], [1.1, 4.9], [1.1, 3.0]]
+        >>> distances = fit(x, [0, 0, 0, 1, 1, 1], key=jax.random.key(0)).metric.distance(x[0], x)
+        >>> bool(distances[2] < distances[3])
+        True
+
+    References:
+        Liu, Guo, Zhang, Jojic and Wang, Metric Learning from Relative Comparisons by Minimizing Squared Residual,
+        ICDM 2012.
+    """
+    data = Spanned.from_labels(x, y, key, options, DescentOptions)
+    pairs = data.draw_pairs(num_constraints, key)
+    weights = pairs.weights[pairs.same] * pairs.weights[~pairs.same]
+    members = tuple(side[kind] for kind in (pairs.same, ~pairs.same) for side in pairs.members)
+    return _solve(data, members, weights / weights.sum(), lam)
+
+
+def fit_quadruplets(
+    a: Rows, b: Rows, c: Rows, d: Rows, *, key: Array | None = None, lam: float = 0.01,
+    **options: Unpack[TupleDescentOptions],
+) -> Fit:  # fmt: skip
+    """Like `fit`, from listed comparisons. For triplets, pass the anchor as both `a` and `c`.
+
+    Args:
+        a: Row i of this should be nearer
+        b: to row i of this,
+        c: than row i of this is
+        d: to row i of this.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> a, b, d = [[0.0, 0.0]], [[0.1, 5.0]], [[1.0, 0.1]]
+        >>> metric = fit_quadruplets(a, b, a, d, standardize=False).metric
+        >>> bool(metric.distance(a, b)[0] < 1.1 * metric.distance(a, d)[0])
+        True
+    """
+    data, found = Spanned.from_tuples({"a": a, "b": b, "c": c, "d": d}, None, key, options, TupleDescentOptions)
+    return _solve(data, found.members, found.weights, lam)

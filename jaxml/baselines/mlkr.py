@@ -1,0 +1,71 @@
+"""Metric learning for kernel regression."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxml import learn
+from jaxml._inputs import arrays
+from jaxml._model.metric import Metric
+from jaxml._runtime.numerics import dot
+from jaxml.baselines.nca import _odds
+from jaxml.typing import Anchors, Features, Kernel, Numbers, Rows
+
+__all__ = ["fit"]
+
+
+def _squared_error(z: Array, targets: Array, weights: Array, rows: Array) -> Array:
+    table, targets = _odds(z, weights, rows), targets - targets[0]  # A large offset would swamp the errors.
+    return jnp.sum((dot(table, targets) / table.sum(axis=1, keepdims=True) - targets[rows]) ** 2, axis=1)
+
+
+def fit(
+    x: Rows,
+    y: Numbers | Rows,
+    *,
+    key: Array,
+    kernel: Kernel | None = None,
+    anchors: Anchors | None = None,
+    rank: int | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    max_steps: int = 5000,
+    tol: float = 0.02,
+    standardize: bool | str = "auto",
+    features: Features | None = None,
+    sample_weight: Numbers | None = None,
+    init: Metric | None = None,
+    callback: Callable[[learn.DescentFit], bool | None] | None = None,
+    progress: bool | None = None,
+) -> learn.DescentFit:
+    """Minimise the mean squared error when each row's target is predicted by the others', weighted by exp(-d²).
+
+    The arguments are those of `nca.fit`.
+
+    Args:
+        y: One real target a row, or several. For classes, pass `virtual_points.classes(y)`.
+
+    Returns:
+        A `DescentFit`.
+
+    Example:
+        >>> import jax
+        >>> x = jnp.array([[0.0, 0.0], [0.1, 5.0], [1.0, 0.1], [1.1, 4.9]])
+        >>> bool(fit(x, [0.3, 0.3, 2.7, 2.7], key=jax.random.key(0)).objective < 0.01)
+        True
+
+    References:
+        Weinberger and Tesauro, Metric Learning for Kernel Regression, AISTATS 2007.
+    """
+    targets = arrays.columns(y, "y")
+    arrays.same_length(x := arrays.rows(x), "x", targets, "y")
+    space = learn.space(
+        x, targets=targets, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
+        features=features, sample_weight=sample_weight, progress=progress,
+    )  # fmt: skip
+    return learn.minimize(
+        learn.RowLoss(_squared_error), space, key=key, rank=rank, init=init, optimizer=optimizer,
+        batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
+    )  # fmt: skip

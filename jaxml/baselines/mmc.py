@@ -1,0 +1,95 @@
+"""Metric learning for clustering with side information."""
+
+from typing import Unpack
+
+import numpy as np
+from jax import Array
+
+from jaxml._inputs import settings
+from jaxml._model.result import Fit
+from jaxml._space.tuples import Tuples
+from jaxml.baselines._spanned import (
+    DescentOptions,
+    Spanned,
+    TupleDescentOptions,
+    inverse_root,
+)
+from jaxml.typing import Labels, Rows
+
+__all__ = ["fit", "fit_pairs"]
+
+
+def _solve(data: Spanned, pairs: Tuples, lam: float) -> Fit:
+    deltas, lam = data.differences(*pairs.members), float(settings.number(lam, "lam", zero_ok=True)[0])
+    (near, pulls), (far, pushes) = (
+        (deltas[kind], pairs.weights[kind] / pairs.weights[kind].sum()) for kind in (pairs.same, ~pairs.same)
+    )
+    scatter = (near.T * pulls) @ near
+    scatter += 1e-9 * (scatter.trace() or 1) / len(scatter) * np.eye(len(scatter))
+    whitener = inverse_root(scatter, 0)
+
+    def spread(operator: np.ndarray) -> tuple[float, np.ndarray]:
+        lengths = np.sqrt(np.sum((z := far @ operator) ** 2, axis=1)) + 1e-100
+        return pushes @ lengths, (far.T * pushes / lengths) @ z
+
+    def objective(operator: np.ndarray) -> tuple[float, np.ndarray]:
+        # Both terms grow as M does, so the constraint can be divided out.
+        (mean, outward), inward, matrix = spread(operator), scatter @ operator, operator.T @ operator
+        weight = lam * np.linalg.norm(scatter) / np.linalg.norm(matrix)
+        value = (np.sum(operator * inward) + weight * np.sum(matrix**2)) / mean**2
+        return value, 2 * (inward + weight * operator @ matrix) / mean**2 - 2 * value * outward / mean
+
+    first = whitener / spread(whitener)[0]
+    return data.minimize("MMC", objective, whitener, first, lam, lambda operator: operator / spread(operator)[0])
+
+
+def fit(
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float = 0.0,
+    **options: Unpack[DescentOptions],
+) -> Fit:  # fmt: skip
+    """Minimise the mean d² of same pairs, given that the mean d of different pairs is at least 1.
+
+    Args:
+        num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
+        lam: Adds lam ‖S‖ ‖M‖, in Frobenius norms, with S the scatter of the same pairs. The paper's optimum,
+            at 0, keeps few directions.
+        **options: Those of `learn.space`, and `init`, `max_steps`, `tol` and `callback`.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> import jax
+        >>> x = [[0.0, 0.0], [0.1, 5.0], [0.0, 2.0], [1.0, 0.1], [1.1, 4.9], [1.1, 3.0]]
+        >>> distances = fit(x, [0, 0, 0, 1, 1, 1], key=jax.random.key(0)).metric.distance(x[0], x)
+        >>> bool(distances[2] < distances[3])
+        True
+
+    References:
+        Xing, Ng, Jordan and Russell, Distance Metric Learning, with Application to Clustering with
+        Side-Information, NIPS 2002.
+    """
+    data = Spanned.from_labels(x, y, key, options, DescentOptions)
+    return _solve(data, data.draw_pairs(num_constraints, key), lam)
+
+
+def fit_pairs(
+    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, lam: float = 0.0,
+    **options: Unpack[TupleDescentOptions],
+) -> Fit:  # fmt: skip
+    """Like `fit`, from listed pairs.
+
+    Args:
+        xa: Each pair's first row.
+        xb: Its second.
+        same: Booleans, 1 / 0 or +1 / -1.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> xa, xb = [[0.0, 0.0], [0.0, 0.0]], [[0.1, 5.0], [1.0, 0.1]]
+        >>> fit_pairs(xa, xb, [1, -1]).metric.distance(xa, xb).argmin().item()
+        0
+    """
+    return _solve(*Spanned.from_tuples({"xa": xa, "xb": xb}, same, key, options, TupleDescentOptions), lam)

@@ -1,0 +1,117 @@
+"""Sparse-determinant metric learning."""
+
+from typing import Any, Unpack
+
+import numpy as np
+from jax import Array
+
+from jaxml._inputs import settings
+from jaxml._model.result import Fit
+from jaxml._runtime.limits import require_memory
+from jaxml._space.tuples import Tuples
+from jaxml.baselines._spanned import (
+    DescentOptions,
+    Spanned,
+    TupleDescentOptions,
+)
+from jaxml.typing import Labels, Rows
+
+__all__ = ["fit", "fit_pairs"]
+
+# By default the pairs may take away this share of the prior, in the direction where they take most.
+_SHARE = 0.5
+
+
+def _solve(data: Spanned, pairs: Tuples, balance: float | None, lam: float) -> Fit:
+    # The penalty is on the entries of M, so this works on the space's own axes.
+    lam, deltas = float(settings.number(lam, "lam", zero_ok=True)[0]), data.differences(*pairs.members) @ data.axes.T
+    require_memory(
+        96 * deltas.shape[1] ** 2, f"SDML in {deltas.shape[1]} dimensions", "Reduce the columns with features=."
+    )
+    signed = (deltas.T * np.where(pairs.same, 1, -1) * pairs.weights) @ deltas
+    least, most = np.linalg.eigvalsh(signed)[[0, -1]]
+    if balance is None:
+        balance = _SHARE / (-least if least < 0 else most or 1)
+    elif float(settings.number(balance, "balance")[0]) * least <= -1:
+        raise ValueError(
+            f"balance is {balance}, which leaves the objective unbounded. It must be below {-1 / least:.4g}."
+        )
+    identity = np.eye(len(signed))
+    linear, penalties, first = identity + balance * signed, lam * (1 - identity), data.first()
+
+    def steps(report: Any) -> tuple[np.ndarray, bool]:
+        """The alternating direction method: one copy of M stays definite, and the other sparse."""
+        sparse, dual = identity if first is None else data.axes @ first @ first.T @ data.axes.T, 0 * identity
+        for _ in range(data.max_steps):
+            values, vectors = np.linalg.eigh(sparse - dual - linear)
+            definite = vectors * (values + np.sqrt(values**2 + 4)) / 2 @ vectors.T
+            before, sparse = sparse, np.sign(definite + dual) * np.maximum(np.abs(definite + dual) - penalties, 0)
+            dual += definite - sparse
+            if report(definite) or np.sum(
+                (definite - sparse) ** 2 + (sparse - before) ** 2
+            ) <= 1e-3 * data.tol * np.sum(sparse**2):
+                return sparse, True
+        return definite, False
+
+    def finish(matrix: np.ndarray) -> tuple[np.ndarray, float]:
+        factor = np.linalg.cholesky(matrix)
+        return data.axes.T @ factor, np.sum(linear * matrix + penalties * np.abs(matrix)) - 2 * np.log(
+            factor.diagonal()
+        ).sum()
+
+    return data.watched("SDML", steps, finish, lam)
+
+
+def fit(
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, balance: float | None = None,
+    lam: float = 0.01,
+    **options: Unpack[DescentOptions],
+) -> Fit:  # fmt: skip
+    """Minimise trace((I + balance · L) M) - log det M + lam Σ |Mᵢⱼ| off the diagonal: a graphical lasso.
+
+    L is the mean of ±δδᵀ over the differences δ of same and different pairs.
+
+    Args:
+        num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
+        balance: The weight of the pairs. By default half of what would leave the objective unbounded.
+        lam: More leaves more zeros in M.
+        **options: Those of `learn.space`, and `init`, `max_steps`, `tol` and `callback`.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> import jax
+        >>> x = [[0.0, 0.0], [0.1, 5.0], [0.0, 2.0], [1.0, 0.1], [1.1, 4.9], [1.1, 3.0]]
+        >>> distances = fit(x, [0, 0, 0, 1, 1, 1], key=jax.random.key(0)).metric.distance(x[0], x)
+        >>> bool(distances[2] < distances[3])
+        True
+
+    References:
+        Qi, Tang, Zha, Chua and Zhang, An Efficient Sparse Metric Learning in High-dimensional Space, ICML 2009.
+    """
+    data = Spanned.from_labels(x, y, key, options, DescentOptions)
+    return _solve(data, data.draw_pairs(num_constraints, key), balance, lam)
+
+
+def fit_pairs(
+    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, balance: float | None = None,
+    lam: float = 0.01,
+    **options: Unpack[TupleDescentOptions],
+) -> Fit:  # fmt: skip
+    """Like `fit`, from listed pairs.
+
+    Args:
+        xa: Each pair's first row.
+        xb: Its second.
+        same: Booleans, 1 / 0 or +1 / -1.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> xa, xb = [[0.0, 0.0], [0.0, 0.0]], [[0.1, 5.0], [1.0, 0.1]]
+        >>> fit_pairs(xa, xb, [1, -1]).metric.distance(xa, xb).argmin().item()
+        0
+    """
+    return _solve(*Spanned.from_tuples({"xa": xa, "xb": xb}, same, key, options, TupleDescentOptions), balance, lam)

@@ -1,0 +1,218 @@
+"""Choosing kernel, margin and λ on held-out classes or pairs."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxml import kernels as built_in
+from jaxml import losses, regularizers
+from jaxml._inputs import arrays, labels, settings
+from jaxml._model import kernel as _kernel
+from jaxml._runtime.placement import whole
+from jaxml._runtime.progress import bar
+from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._runtime.tracing import to_device
+from jaxml.evaluate._held_out import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness
+from jaxml.maurer import _descent, _problem
+from jaxml.maurer._objective import check_terms
+from jaxml.maurer._problem import MaurerFit
+from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
+
+# Factors on the `gamma` that a kernel takes from the data. The paper's kernel is far narrower than RVML's.
+_WIDTHS = (2.0, 8.0)
+
+
+class Trial(NamedTuple):
+    """One candidate of `search`."""
+
+    kernel: str
+    gamma: float | None
+    margin: float
+    lam: float
+    auc: float
+    """The held-out ROC area: from labels, the mean of each held-out row's own."""
+
+    def __repr__(self) -> str:
+        return describe("Trial", **self._asdict())
+
+
+@pytree
+class SearchedFit(MaurerFit):
+    """A `MaurerFit` with the candidates behind its kernel, margin and λ."""
+
+    kernel: Any = None
+    """The chosen kernel with its width, for `kernel=`. None if linear won."""
+    trials: tuple[Trial, ...] = static(default=())
+    """All that was tried, the winner first."""
+
+    _shown = ("kernel", "steps")  # type: ignore[assignment]
+
+
+def _shares_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    """For each value, the share of `rivals` below it. A tie counts half."""
+    rivals = np.sort(rivals)
+    return sum(np.searchsorted(rivals, values, side) for side in ("left", "right")) / (2 * len(rivals))  # type: ignore[call-overload]
+
+
+def _hold_out_classes(x: np.ndarray, y: Any, max_rows: int, key: Array) -> tuple[Any, Callable[[Any], Scores]]:
+    """The data to train on, and how to score a metric on the rest. With few classes, rows are held out instead."""
+    codes = np.asarray(labels.encode(y, x).codes)
+    kind = "new" if np.sum(np.bincount(codes) > 1) >= LEAST_CLASSES else "known"
+    trained, held = next(class_folds(codes, {kind}, max_rows, settings.host_generator(key)))
+    if kind not in held:
+        raise ValueError(f"y has too little to hold out: it needs {LEAST_CLASSES} classes of 2 rows, or 2 of 4 rows.")
+    rows = held[kind]
+    same = codes[rows, None] == codes[rows]
+    alike = same & ~np.eye(len(rows), dtype=bool)
+
+    def score(metric: Any) -> Scores:
+        close = closeness(z := metric(x[rows]), z)
+        areas = [
+            _shares_beaten(row[mates], row[~own]).mean() for row, mates, own in zip(close, alike, same, strict=True)
+        ]
+        return Scores(np.array(areas), codes[rows] if kind == "new" else rows)
+
+    return (x[trained], codes[trained]), score
+
+
+def _hold_out_pairs(
+    xa: np.ndarray, xb: Any, same: Any, max_rows: int, key: Array
+) -> tuple[Any, Callable[[Any], Scores]]:
+    xb, same = np.asarray(whole(arrays.rows(xb, "xb"))), labels.same_flags(same, xa, "xa")
+    order = np.lexsort((settings.host_generator(key).random(len(same)), same))
+    if min(same.sum(), (~same).sum()) < FOLDS:
+        raise ValueError(f"same has too little to hold out: it needs {FOLDS} pairs of each kind.")
+    held, trained = order[::FOLDS], np.delete(order, slice(None, None, FOLDS))
+    held, trained = (
+        rows[np.linspace(0, len(rows) - 1, min(len(rows), max_rows)).astype(int)] for rows in (held, trained)
+    )
+
+    def score(metric: Any) -> Scores:
+        far, kind = np.asarray(metric.distance(xa[held], xb[held])), same[held]
+        # Each pair's part in the area, weighted so that the two kinds count alike.
+        parts = np.where(
+            kind, _shares_beaten(-far, -far[~kind]) / kind.mean(), _shares_beaten(far, far[kind]) / (~kind).mean()
+        )
+        return Scores(parts / 2, held)
+
+    return (xa[trained], xb[trained], same[trained]), score
+
+
+def _checked(data: Any, **shared: Any) -> Any:
+    return (_problem.from_labels if len(data) == 2 else _problem.from_pairs)(*data, **shared)
+
+
+def _at_widths(examples: Any) -> list[Any]:
+    if not _kernel.lacks_width(examples.given_kernel):
+        return [examples.kernel]
+    return [_kernel.at_width(examples.kernel, examples.kernel.parameters["gamma"] * width) for width in _WIDTHS]
+
+
+def search(
+    x: Rows,
+    y: Labels | Rows,
+    same: Labels | None = None,
+    *,
+    key: Array,
+    kernels: Sequence[Kernel | None] = (built_in.normalized_rbf, None, built_in.rbf),
+    margins: Numbers = (1.0, 0.3),
+    lams: Numbers = (0.005, 0.05, 0.0005),
+    rank: int | None = None,
+    max_rows: int = 2048,
+    anchors: Anchors | None = None,
+    standardize: bool | str = "auto",
+    features: Features | None = None,
+    progress: bool | None = None,
+) -> SearchedFit:
+    """Choose kernel, margin and λ by the ROC area on a held-out third of the classes, then fit on everything.
+
+    The kernel is chosen first. Margins and λ then share its coordinates, and start from its fit. The first
+    entry of each list stands unless another is better beyond chance. With under 6 classes, rows are held out.
+
+    Args:
+        x: The rows or, with `same`, each pair's first row.
+        y: Their labels or, with `same`, each pair's second row. A third of the pairs is then held out.
+        same: For pairs: booleans, 1 / 0 or +1 / -1.
+        kernels: The candidates, with None for linear. One that takes its width from the data is tried at two.
+        margins: The candidates.
+        lams: The candidates.
+        max_rows: Candidates are trained on at most so many rows or pairs.
+        anchors: For the final fit, which is exact without them. The other arguments are those of `fit`.
+
+    Returns:
+        A `SearchedFit`, which adds `kernel` and `trials`.
+
+    Example:
+        >>> import jax
+        >>> x = np.linspace(-1, 1, 40).reshape(40, 1)
+        >>> search(x, abs(x[:, 0]) < 0.5, key=jax.random.key(0)).trials[0].kernel
+        'rbf'
+    """
+    settings.not_traced("search", x, y, same, key)
+    key, max_rows = settings.random_key(key), settings.count(max_rows, "max_rows", 4)
+    if callable(kernels) or not len(kernels) or any(isinstance(kernel, str) for kernel in kernels):
+        raise ValueError("kernels must be a list of at least one kernel function, or None for linear.")
+    margins, lams = (
+        [float(settings.number(v, name)[0]) for v in arrays.numbers(values, name)]
+        for name, values in (("margins", margins), ("lams", lams))
+    )
+    data, shared = (
+        (x, y) if same is None else (x, y, same),
+        {"key": key, "standardize": standardize, "features": features},
+    )
+    if any(kernel is not None for kernel in kernels):  # Bad data, or a final fit that is too large, should not wait.
+        _checked(data, kernel=next(filter(None, kernels)), anchors=anchors, **shared)
+    rows = np.asarray(whole(arrays.rows(x)))
+    trained, score = (
+        _hold_out_classes(rows, y, max_rows, key) if same is None else _hold_out_pairs(rows, y, same, max_rows, key)
+    )
+
+    def fitter(data: Any, lam: float, **options: Any) -> Callable[..., MaurerFit]:
+        """Fits at any margin and λ, in one space."""
+        examples, pairs = _checked(data, **shared, **options)
+        terms = functools.partial(
+            check_terms, loss=losses.hinge, regularizer=regularizers.gram_norm, dtype=examples.x.dtype
+        )
+        space = _descent.space_for(examples, terms(lam, len(pairs), 1.0)[0], rescale=True)
+        options = {"key": key, "rank": rank, "progress": options["progress"]}
+        return lambda margin, lam, init=None: _descent.descend(
+            space, pairs, *terms(lam, len(pairs), margin), init=init, **options
+        )
+
+    tried: list[tuple[Trial, Scores, Any]] = []
+
+    def enter(kernel: Any, margin: float, lam: float, fit: MaurerFit) -> None:
+        gamma, scores = getattr(kernel, "parameters", {}).get("gamma"), score(fit.metric)
+        gamma = None if gamma is None or np.ndim(gamma) else float(gamma)
+        tried.append(
+            (
+                Trial("linear" if kernel is None else kernel.name, gamma, margin, lam, float(scores.values.mean())),
+                scores,
+                kernel,
+            )
+        )
+
+    def leader(first: int, rivals: range) -> int:
+        better = [index for index in rivals if tried[index][1].sure_gain(tried[first][1]) > 0]
+        return max(better, key=lambda index: tried[index][0].auc, default=first)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # A candidate that fails shows it in its score.
+        fitted = []
+        families = [_checked(trained, kernel=family, **shared)[0] for family in kernels]
+        for kernel in bar("kernels", progress, [each for examples in families for each in _at_widths(examples)]):
+            refit = fitter(trained, lams[0], kernel=kernel, progress=False)
+            fitted.append((refit, refit(margins[0], lams[0])))
+            enter(kernel, margins[0], lams[0], fitted[-1][1])
+        best = leader(0, range(len(tried)))
+        (refit, start), kernel = fitted[best], tried[best][2]
+        for margin, lam in bar("margins", progress, [(margin, lam) for margin in margins for lam in lams][1:]):
+            enter(kernel, margin, lam, refit(margin, lam, start.state.training.weights))
+    winner = tried.pop(leader(best, range(len(fitted), len(tried))))[0]
+    final = fitter(data, winner.lam, kernel=kernel, anchors=None if kernel is None else anchors, progress=progress)
+    others = sorted((trial for trial, *_ in tried), key=lambda trial: -trial.auc)
+    return SearchedFit(**vars(final(winner.margin, winner.lam)), kernel=to_device(kernel), trials=(winner, *others))

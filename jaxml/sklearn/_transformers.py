@@ -1,0 +1,73 @@
+"""Estimators that learn from rows and labels, and embed rows."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxml._inputs import arrays, labels
+from jaxml._runtime.versions import float64_allowed
+from jaxml.sklearn._base import EmbeddingMethods, MetricEstimator
+from jaxml.typing import Labels, Numbers, Rows
+
+ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": True}
+
+
+class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MetricEstimator):
+    def _checked(self, X: Any, y: Any) -> tuple[np.ndarray, Any]:
+        if y is None and not self.__sklearn_tags__().target_tags.required:
+            return arrays.to_numpy(validate_data(self, X, **ARRAY), "X"), None
+        X, y = validate_data(self, X, y, multi_output=self.__sklearn_tags__().target_tags.multi_output, **ARRAY)
+        return arrays.to_numpy(X, "X"), y
+
+    def fit(self, X: Rows, y: Labels | None = None) -> Self:
+        """Learn the metric from rows and their labels."""
+        return self._learn(*self._checked(X, y))
+
+    def _transform(self, X: Any) -> Any:
+        return self.metric_(X)
+
+    def transform(self, X: Rows) -> np.ndarray:
+        """Embed the rows."""
+        check_is_fitted(self, "metric_")
+        X = validate_data(self, X, reset=False, **ARRAY)
+        with float64_allowed():
+            return np.array(self._transform(X), X.dtype)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.metric_.weights.shape[1]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required, tags.input_tags.sparse = True, True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class Embedder(EmbeddingMethods, SupervisedTransformer):
+    """A transformer whose output's Euclidean distance is the learned one."""
+
+
+class WeightedEmbedder(Embedder):
+    def fit(self, X: Rows, y: Labels | None = None, sample_weight: Numbers | None = None) -> Self:
+        """Learn the metric from rows and their labels.
+
+        scikit-learn takes a weight of 2 and a repeated row to be the same thing. So repeats are merged
+        into weights, which also keeps a copy from being its own neighbour or pair.
+        """
+        X, y = self._checked(X, y)
+        with float64_allowed():
+            y, weights = labels.labelled_only(
+                y, arrays.frequencies(sample_weight, X, "X"), getattr(self, "unlabeled", None)
+            )
+        # Rows with points of their own, several labels or a column each cannot be merged.
+        if np.ndim(getattr(self, "targets", "")) or labels.are_flags(y) or self.__sklearn_tags__().input_tags.pairwise:
+            return self._learn(X, y, sample_weight=weights)
+        codes = np.asarray(labels.encode(y, X, x_name="X").codes)
+        first, place = arrays.distinct_rows(np.column_stack([arrays.flat(X), codes.astype(X.dtype)]))
+        weights = np.bincount(place, weights)
+        first, weights = (each[weights > 0] if weights.any() else each for each in (first, weights))
+        with arrays.naming_rows(lambda row: f"row {first[row]}"):
+            return self._learn(X[first], np.asarray(y)[first], sample_weight=None if np.all(weights == 1) else weights)

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+from sklearn.datasets import make_circles
+
+from jaxml import evaluate, kernels, maurer
+from tests.helpers import KEY, assert_close, blobs, random_pairs
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_circles_need_a_kernel_and_the_result_is_the_plain_fit_at_the_winning_settings(listed):
+    x, y = make_circles(60, noise=0.05, factor=0.4, random_state=0)
+    data = random_pairs(x, y, 240) if listed else (x, y)
+    fit = maurer.search(*data, key=KEY, kernels=[None, kernels.rbf], margins=[1.0], lams=[0.005, 0.05], rank=2)
+    assert (fit.trials[0].kernel, len(fit.trials)) == ("rbf", 4)
+    assert fit.trials[0].auc > 0.95 > min(trial.auc for trial in fit.trials)
+    plain = (maurer.fit_pairs if listed else maurer.fit)(*data, key=KEY, kernel=fit.kernel, lam=fit.lam, rank=2)
+    assert_close(fit.metric(x), plain.metric(x), 1e-3)
+    assert evaluate.pair_auc(fit.metric(x), y) > 0.99
+
+
+def test_a_later_candidate_wins_only_if_it_is_clearly_better():
+    x, y = blobs(120, classes=12)
+    x[:, :2] += 3 * np.column_stack([np.cos(np.pi * y / 6), np.sin(np.pi * y / 6)]) * 3
+    options = {"key": KEY, "kernels": [None], "margins": [1.0]}
+    assert maurer.search(x, y, lams=[0.005, 0.0051], **options).lam == np.float32(0.005)
+    assert maurer.search(x, y, lams=[1e4, 0.005], **options).lam == np.float32(0.005)

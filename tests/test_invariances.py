@@ -1,0 +1,74 @@
+"""What must not change a learned distance: units, offsets, the order of rows, names of classes, rows of weight 0."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import blobs
+from tests.learners import FROM_LABELS, LEARNERS, taking
+
+X, Y = blobs(d=6)
+seeds = st.integers(0, 2**20)
+quick = settings(max_examples=3)
+# These draw rows by position, so another order is another draw.
+BY_POSITION = ("rvml_anchors", "rvml_cross_validate", "maurer_stream", "scml", "scml_local")
+
+
+def distances(name, x, y, at=None, **options):
+    return np.asarray(LEARNERS[name](x, y, **options).metric.pairwise(x if at is None else at))
+
+
+@functools.cache
+def expected(name):
+    return distances(name, X, Y)
+
+
+def assert_unchanged(name, found, noisy=False):
+    """A descent on a hinge magnifies rounding, and a closed form does not."""
+    tolerance = 0.25 if noisy else 2e-3 if name.startswith(("rvml", "kpca")) else 0.1
+    assert np.abs(found - expected(name)).mean() < tolerance * expected(name).mean()
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+@quick
+@given(seed=seeds)
+def test_units_and_offsets_of_columns(name, seed):
+    random = np.random.default_rng(seed)
+    assert_unchanged(name, distances(name, (X + random.uniform(-1e3, 1e3, 6)) * 10 ** random.uniform(-9, 9, 6), Y))
+
+
+@pytest.mark.parametrize("name", FROM_LABELS)
+@quick
+@given(order=st.permutations(range(60)))
+def test_order_of_rows(name, order):
+    assert_unchanged(name, distances(name, X[list(order)], Y[list(order)], X), noisy=name in BY_POSITION)
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+@quick
+@given(names=st.lists(st.text("abc", min_size=1), min_size=3, max_size=3, unique=True))
+def test_names_of_classes(name, names):
+    assert_unchanged(name, distances(name, X, np.array(names)[Y]), noisy=name == "rvml_cross_validate")
+
+
+@pytest.mark.parametrize("name", [name for name in taking("sample_weight") if name in FROM_LABELS])
+@quick
+@given(seed=seeds)
+def test_rows_of_weight_0(name, seed):
+    random = np.random.default_rng(seed)
+    places = random.integers(60, size=4)
+    x, y = np.insert(X, places, 1e6 * random.standard_normal((4, 6)), axis=0), np.insert(Y, places, [0, 1, 2, 2])
+    assert_unchanged(name, distances(name, x, y, X, sample_weight=np.insert(np.full(60, 7.0), places, 0)))
+
+
+@pytest.mark.parametrize("name", ["rvml_kernel", "kpca", "nca", "lmnn", "scml", "gblmnn", "maurer"])
+def test_weights_shift_the_fit_toward_their_rows(name):
+    """Half the rows have their labels in another column. The heavier half decides which column counts."""
+    x, first = np.c_[X[:, :2], X[:, :2], X[:, 4:]], np.arange(60) < 30
+    x[first, 2:4], x[~first, :2] = X[first, 2:4] / 2, X[~first, 2:4] / 2
+    heavy, light = (distances(name, x, Y, sample_weight=np.where(kind, 30, 1)) for kind in (first, ~first))
+    alone = distances(name, x[first], Y[first], x)
+    assert np.corrcoef(heavy.ravel(), alone.ravel())[0, 1] > np.corrcoef(light.ravel(), alone.ravel())[0, 1]
