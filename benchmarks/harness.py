@@ -56,7 +56,7 @@ class Results:
             self.content["results"][name] = function(*arguments)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft = self.path.with_suffix(".part")
-            draft.write_text(json.dumps(self.content, indent=1))
+            draft.write_text(json.dumps(self.content).replace("}, ", "},\n ") + "\n")
             draft.replace(self.path)
         return self.get(name)
 
@@ -77,6 +77,11 @@ def standardized(train: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     """(x - mean) / 3σ in float32, with the training rows' statistics."""
     mean, deviation = train.mean(axis=0, dtype=float), train.std(axis=0, dtype=float)
     return [((x - mean) / (3 * np.where(deviation > 0, deviation, 1))).astype(np.float32) for x in (train, *others)]
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, and the range if there is one."""
+    return f"{np.median(values):.3g}" + f" ({min(values):.3g} to {max(values):.3g})" * (len(values) > 1)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

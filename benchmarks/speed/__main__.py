@@ -1,5 +1,6 @@
 """Time jaxml beside its peers, at one float type and with each side's quality. Keep the machine idle."""
 
+import functools
 import json
 import os
 import subprocess
@@ -17,8 +18,8 @@ from benchmarks import harness
 from benchmarks.speed.rows import ROWS
 
 
-def in_new_process(module, job, path, threads=0, python=sys.executable, timeout=None):
-    command = [python, "-m", "benchmarks.speed.worker", module, job, str(path), str(threads)]
+def in_new_process(module, job, path, threads=0, python=sys.executable, timeout=None, release=""):
+    command = [python, "-m", "benchmarks.speed.worker", module, job, str(path), str(threads), str(release)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=Path(__file__).parents[2])
     if done.returncode:
         raise SystemExit(f"{module}.{job} failed:\n{done.stderr}")
@@ -51,11 +52,38 @@ def describe(row, ours, peer, rate):
     return [*own, theirs, verdict, goal, quality, f"{ours['peak_gb']:.2f} / {peer['peak_gb']:.2f}", share]
 
 
+def beside_release(options):
+    results, rows = harness.Results("speed_beside_release", options), []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.rows or [name for name in ROWS if name != "faiss"]:
+            row, path = ROWS[name], Path(folder) / "data.npz"
+            np.savez(path, **row.data())
+            now, then = (
+                results.measure(
+                    f"{name}/{side}", functools.partial(in_new_process, release=release), "ours", row.ours, path
+                )
+                for side, release in (("now", ""), ("release", options.release))
+            )
+            ratio, quality = (
+                np.median(then["later"]) / np.median(now["later"]),
+                f"{now['quality']:.4g} / {then['quality']:.4g}",
+            )
+            times = [
+                f"{now['first']:.3g} / {then['first']:.3g}",
+                *(harness.spread(side["later"]) for side in (now, then)),
+            ]
+            rows.append([row.title, *times, f"{ratio:.2f}×", f"{row.quality} {quality}"])
+    print(harness.table(["Job", "First call (s)", "Warm (s)", "The release, warm (s)", "Ratio", "Quality"], rows))
+
+
 def main():
     arguments = harness.parser(__doc__)
     arguments.add_argument("--rows", nargs="+", choices=ROWS)
     arguments.add_argument("--metric-learn-python", help="a Python with metric-learn 0.7.0 and scikit-learn 1.7.2")
+    arguments.add_argument("--release", type=Path, help="a checkout of an earlier jaxml, to time in place of the peers")
     options = arguments.parse_args()
+    if options.release:
+        return beside_release(options)
     results, compared, alone = harness.Results("speed", options), [], []
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder) / "data.npz")
@@ -78,6 +106,7 @@ def main():
     times, use = ["Job", "First call (s)", "Warm (s)"], "Share of product rate"
     header = [*times, "Peer (threads): s", "Ratio", "Goal", "Quality, jaxml / peer", "Peak GB, jaxml / peer", use]
     print(harness.table(header, compared), harness.table([*times, "Quality", "Peak GB", use], alone), sep="\n\n")
+    return None
 
 
 if __name__ == "__main__":

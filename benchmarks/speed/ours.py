@@ -55,6 +55,18 @@ def cross_validate(x, y, x_test, y_test, gamma):
     return run, lambda fit: 100 * fit.scores.mean(axis=1).max()
 
 
+def exact_defaults(x, y, x_test, y_test, **_):
+    return ready(rvml.fit, x, y, kernel=kernels.rbf, lam=1e-5), accuracy(x, y, x_test, y_test)
+
+
+def retrieval(x, y):
+    return lambda: evaluate.retrieval_scores(x, y), lambda scores: scores.map_at_r
+
+
+def many_anchors(x, y):
+    return ready(rvml.fit, x, y, key=KEY, kernel=kernels.rbf, anchors=6000, lam=1e-5), objective
+
+
 def linear(x, y):
     return ready(rvml.fit, x, y, lam=1e-3, standardize=False), accuracy(x[:5000], y[:5000], x[-5000:], y[-5000:])
 

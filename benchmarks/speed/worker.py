@@ -1,4 +1,6 @@
-"""Run one side of one row: `MODULE JOB DATA THREADS`. It imports no JAX, so peers' environments can run it.
+"""Run one side of one row: `MODULE JOB DATA THREADS [RELEASE]`.
+
+It imports no JAX, so peers' environments can run it.
 
 A job takes the data and returns `run`, which is timed, and `quality`, which scores its result.
 """
@@ -12,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-# After a first call longer than this, one more is enough, and for a peer none is needed.
+# After a first call longer than this, one more is enough. A peer needs none, nor does a far longer call.
 LONG_SECONDS = 8
 
 
@@ -25,7 +27,8 @@ def peak_gigabytes():
     return getattr(memory, "peak_wset", memory.rss) / 1e9
 
 
-def main(module, job, path, threads):
+def main(module, job, path, threads, release=None):
+    sys.path[:0] = [release] if release else []
     with np.load(path) as archive:
         run, quality = getattr(importlib.import_module(f"benchmarks.speed.{module}"), job)(**archive)
     if module == "peers":
@@ -40,13 +43,10 @@ def main(module, job, path, threads):
 
     result, first = timed()
     peak = peak_gigabytes()
-    repeats = 5 if first < 3 else 3 if first < LONG_SECONDS else int(module != "peers")
-    warm = min([first, *(timed()[1] for _ in range(repeats))])
-    print(
-        json.dumps(
-            {"first": first, "warm": warm, "peak_gb": peak, "quality": float(quality(result)), "threads": int(threads)}
-        )
-    )
+    repeats = 3 if first < LONG_SECONDS else int(module != "peers" and first < 5 * LONG_SECONDS)
+    later = [round(timed()[1], 4) for _ in range(repeats)] or [first]
+    record = {"first": first, "warm": min([first, *later]), "later": later, "peak_gb": peak}
+    print(json.dumps(record | {"quality": float(quality(result)), "threads": int(threads)}))
 
 
 if __name__ == "__main__":

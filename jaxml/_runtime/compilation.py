@@ -21,7 +21,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each program holds memory maps, of which Linux allows a process 65530.
-_MOST_PROGRAMS = 256
+_MOST_PROGRAMS = 512
 # On arrays within both limits, optimising a program takes longer than running it.
 _LIGHT_SIDE, _LIGHT_SIZE = 256, 2**15
 _COPIED_BYTES = 2**18

@@ -50,7 +50,7 @@ def rule(annealed: bool, max_steps: int, tol: float, chunk: int, exacting: bool 
         max_steps,
         chunk,
         annealed,
-        max((1 if exacting else 2.5) * tol, 0.01),
+        max(tol, 0.01) if exacting else _NOISE,
         exacting,
     )
 

@@ -1,5 +1,6 @@
 """Run the notebooks and the manual's examples. A plain `pytest` leaves this folder out, for time."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):
@@ -19,6 +20,9 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_of_a_page_run_in_order(page, tmp_path):
+    for module in re.findall(r"^import (torch|faiss)$", page.read_text(encoding="utf-8"), re.MULTILINE):
+        if "CI" not in os.environ:
+            pytest.importorskip(module)
     (tmp_path / "page.py").write_text("\n".join(examples(page)), encoding="utf-8")
     done = subprocess.run(
         [sys.executable, "-W", "error::RuntimeWarning", "page.py"], cwd=tmp_path, capture_output=True, text=True
@@ -35,5 +39,6 @@ def test_links_within_the_repository_resolve(page):
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
 def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=tmp_path, timeout=600)
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
