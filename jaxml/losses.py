@@ -198,7 +198,7 @@ def in_batch_softmax_loss(
         raise ValueError(f"queries has {len(queries)} rows but documents has only {len(documents)}.")
     logits = _logits(queries, documents, temperature)
     if allowed is not None:
-        logits = jnp.where(allowed | jnp.eye(*logits.shape, dtype=bool), logits, -jnp.inf)
+        logits = jnp.where(allowed | jnp.eye(len(queries), len(documents), dtype=bool), logits, -jnp.inf)
     return optax.losses.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
 
 

@@ -54,7 +54,7 @@ FROM_LABELS = {
     "lsml": _with(lsml.fit, lam=1e-4),
     "sdml": _with(sdml.fit),
     "mlkr": functools.update_wrapper(
-        lambda x, y, **options: mlkr.fit(x, virtual_points.classes(y), key=KEY, **options), mlkr.fit
+        lambda x, y, **options: mlkr.fit(x, virtual_points.classes(y) if len(y) else y, key=KEY, **options), mlkr.fit
     ),
 }
 FROM_PAIRS = {

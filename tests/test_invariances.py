@@ -14,7 +14,17 @@ X, Y = blobs(d=6)
 seeds = st.integers(0, 2**20)
 quick = settings(max_examples=3)
 # These draw rows by position, so another order is another draw.
-BY_POSITION = ("rvml_anchors", "rvml_cross_validate", "maurer_stream", "scml", "scml_local")
+BY_POSITION = (
+    "rvml_anchors",
+    "rvml_cross_validate",
+    "maurer_stream",
+    "scml",
+    "scml_local",
+    "itml",
+    "mmc",
+    "lsml",
+    "sdml",
+)
 
 
 def distances(name, x, y, at=None, **options):

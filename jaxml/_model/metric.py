@@ -188,7 +188,7 @@ class Metric(FeatureMap):
         squares = to_host((self.threshold, other.threshold))
         threshold = safe_sqrt((1 - share) * squares[0] ** 2 + share * squares[1] ** 2)
         shape = max(shapes, key=len, default=None)
-        return Metric(SideBySide((self, other)), *to_device((safe_sqrt(weights), threshold)), shape)
+        return Metric(SideBySide((self, other)), to_device(safe_sqrt(weights)), to_device(threshold), shape)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """A linear metric as plain arrays, for serving without JAX.
@@ -318,7 +318,7 @@ def embed(feature_map: Any, x: Any, progress: bool | None = False) -> Array:
     return map_rows(maps.apply, feature_map, arrays.in_row_order(arrays.cast(x, dtype)), width=width, **options)
 
 
-def linear_part(metric: Metric) -> tuple[bool, Array, Array]:
+def linear_part(metric: Metric) -> tuple[bool, Any, Any]:
     """Whether the metric is linear in its input, and the matrix and offset that follow its last nonlinear map."""
     factor, offset = metric.weights, np.zeros(metric.weights.shape[1], metric.weights.dtype)
     for stage in reversed(maps.stages(metric.features)):

@@ -143,7 +143,7 @@ def map_rows(
         for table, part in zip(joined, parts, strict=True):
             table[start : start + count] = np.asarray(part)[:count]
         start += count
-    return structure.unflatten(joined or [])
+    return structure.unflatten(joined or [])  # type: ignore[attr-defined]
 
 
 def sum_rows(

@@ -136,7 +136,14 @@ def _dispatch(function: Callable[..., Any], statics: dict[str, Any], arguments: 
     leaves, structure = jax.tree.flatten(arguments, is_leaf=_is_foreign)
     foreign = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Function)}
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
-    key = function, tuple(statics.items()), structure, shapes, jax.config.values["jax_enable_x64"], accelerator_path()
+    key: Any = (
+        function,
+        tuple(statics.items()),
+        structure,
+        shapes,
+        jax.config.values["jax_enable_x64"],
+        accelerator_path(),
+    )
     # JAX may read a NumPy array after returning. A small one is copied, and a large one waited for.
     must_wait = any(isinstance(leaf, np.ndarray) and leaf.nbytes > _COPIED_BYTES for leaf in leaves)
     leaves = [leaf.copy() if isinstance(leaf, np.ndarray) and not must_wait else leaf for leaf in leaves]

@@ -1,7 +1,7 @@
 """Array arithmetic that is safe on every backend. Most of it takes NumPy's arrays as well as JAX's."""
 
 import itertools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,13 @@ from jax.typing import ArrayLike
 
 from jaxml._runtime.tracing import broadcasting, namespace, to_device
 
+AnyArray: TypeAlias = Any
+"""NumPy's or JAX's. The result is of the kind that was given."""
+
 _PANEL = 256
 
 
-def dot(a: ArrayLike, b: ArrayLike) -> Array:
+def dot(a: AnyArray, b: AnyArray) -> AnyArray:
     """A product in full precision. The default is TF32 on GPUs and bfloat16 on TPUs."""
     return jnp.matmul(a, b, precision="highest") if namespace(a, b) is jnp else namespace(a).matmul(a, b)
 
@@ -32,41 +35,41 @@ def constant(tree: Any) -> Any:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree)
 
 
-def safe_sqrt(x: Array) -> Array:
+def safe_sqrt(x: AnyArray) -> AnyArray:
     """A square root whose value and gradient are 0 at and below 0. NaN stays NaN."""
     xp = namespace(x)
     return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))
 
 
-def nonzero(x: Array) -> Array:
+def nonzero(x: AnyArray) -> AnyArray:
     """`x` as a divisor: 1 where it is 0."""
     return namespace(x).where(x == 0, 1, x)
 
 
-def typical_row(x: Array) -> Array:
+def typical_row(x: AnyArray) -> AnyArray:
     """The median of three rows: among the data like a mean, and not moved by a wild value."""
     xp, (first, middle, last) = namespace(x), (x[len(x) * sixth // 6] for sixth in (1, 3, 5))
     return xp.maximum(xp.minimum(first, middle), xp.minimum(xp.maximum(first, middle), last))
 
 
-def unit_rows(x: Array) -> Array:
+def unit_rows(x: AnyArray) -> AnyArray:
     """Rows of Euclidean norm 1. A blank row stays blank."""
     x = x / nonzero(constant(abs(x).max(axis=1, keepdims=True)))  # Keeps the squares in range.
     return x / nonzero(safe_sqrt((x * x).sum(axis=1, keepdims=True)))
 
 
-def weighted_mean(values: Array, weights: Array | None) -> Array:
+def weighted_mean(values: AnyArray, weights: AnyArray | None) -> AnyArray:
     """Over the first axis."""
     return values.mean(axis=0) if weights is None else dot(weights, values) / weights.sum()
 
 
-def segment_sum(values: Array, segments: Array, count: int) -> Array:
+def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
     """The sum of the rows in each of `count` segments."""
     if namespace(values, segments) is jnp:
         return jax.ops.segment_sum(values, segments, count)
     sums = np.zeros((count, *values.shape[1:]), values.dtype)
     np.add.at(sums, segments, values)
-    return sums  # type: ignore[return-value]
+    return sums
 
 
 def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
@@ -78,7 +81,7 @@ def _panels(size: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(size * i // count for i in range(count + 1)))
 
 
-def outer_gram(a: Array) -> Array:
+def outer_gram(a: AnyArray) -> AnyArray:
     """`a @ a.T`. XLA has no symmetric product, so compute the lower panels and mirror them."""
     panels = _panels(len(a))
     if len(panels) == 1 or namespace(a) is np:
@@ -92,7 +95,7 @@ def lower_dot(lower: Array, b: Array) -> Array:
     return jnp.concatenate([dot(lower[i:j, :j], b[:j]) for i, j in _panels(len(lower))])
 
 
-def solve_lower_transposed(lower: Array, b: Array) -> Array:
+def solve_lower_transposed(lower: AnyArray, b: AnyArray) -> AnyArray:
     if namespace(lower, b) is jnp:
         return jax.scipy.linalg.solve_triangular(lower, b, lower=True, trans="T")
     from scipy.linalg import solve_triangular
@@ -153,12 +156,12 @@ def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
         )
 
 
-def eigh(matrix: Array) -> tuple[Array, Array]:
+def eigh(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Eigenvalues and vectors, largest first, with fixed signs. Equal eigenvalues leave the gradient finite."""
     return _ordered_eigh(matrix) if namespace(matrix) is np else _differentiable_eigh(matrix)
 
 
-def principal_axes(rows: Array, rank: int) -> tuple[Array, Array]:
+def principal_axes(rows: AnyArray, rank: int) -> tuple[AnyArray, AnyArray]:
     """The leading eigenvalues and vectors of `rows.T @ rows`, by the smaller Gram matrix. There may be fewer."""
     if rows.shape[1] <= len(rows):
         values, vectors = eigh(outer_gram(rows.T))

@@ -14,7 +14,7 @@ from jaxml import distances
 from jaxml._inputs import settings
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, nonzero, typical_row
+from jaxml._runtime.numerics import AnyArray, dot, nonzero, typical_row
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
 from jaxml._runtime.tracing import accelerator_path, namespace
 
@@ -142,8 +142,8 @@ def nearest(
     queries: Array,
     gallery: Array,
     k: int,
-    excluded: Array | None = None,
-    allowed: Array | None = None,
+    excluded: AnyArray = None,
+    allowed: AnyArray = None,
     classes: tuple[Array, Array, bool] | None = None,
 ) -> tuple[Array, Array]:
     """The squared distances and indices of each query's `k` nearest gallery rows, nearest first.

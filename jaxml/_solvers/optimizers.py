@@ -61,7 +61,7 @@ def _trial_state(optimizer: Any) -> Any:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(1e-2), got {optimizer!r}.")
     if "lookahead" in getattr(optimizer.init, "__qualname__", ""):
-        return optax.LookaheadState(None, None)  # type: ignore[arg-type]
+        return optax.LookaheadState(None, None)
     return jax.eval_shape(lambda weights: optimizer.init(weights), np.zeros((2, 2), np.float32))
 
 
@@ -77,7 +77,7 @@ def _with_slow_weights(lookahead: Any) -> optax.GradientTransformation:
         updates, inner = lookahead.update(grad, state[0], optax.LookaheadParams(weights, state[1]))
         return updates.fast, (inner, optax.apply_updates(state[1], updates.slow))
 
-    return optax.GradientTransformation(lambda w: (lookahead.init(optax.LookaheadParams(w, w)), w), update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(lambda w: (lookahead.init(optax.LookaheadParams(w, w)), w), update)
 
 
 def _is_plain_optax(value: Any, depth: int = 0) -> bool:
@@ -102,7 +102,7 @@ def keyed(optimizer: Any, weights: Any) -> Optimizer:
 
     def rehearse(weights: Any) -> Any:
         with own_trace():
-            return advance(lambda w: sum(jnp.sum(x**2) for x in jax.tree.leaves(w)), start(weights, found), found)
+            return advance(lambda w: optax.tree.vdot(w, w), start(weights, found), found)
 
     try:
         closed = jax.make_jaxpr(rehearse)(shapes)

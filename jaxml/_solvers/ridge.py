@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import add_diagonal, cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt
+from jaxml._runtime.numerics import AnyArray, add_diagonal, cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt
 from jaxml._runtime.tracing import accelerator_path, namespace
 
 
@@ -61,7 +61,7 @@ def _is_finite(gram: Array, right: Array) -> Array:
     return jnp.isfinite(jnp.trace(gram)) & jnp.isfinite(right).all()
 
 
-def narrowed(matrix: Array) -> Array:
+def narrowed(matrix: AnyArray) -> AnyArray:
     """A matrix with the same `matrix @ matrix.T`, and no more columns than rows."""
     return matrix if matrix.shape[1] <= len(matrix) else namespace(matrix).linalg.qr(matrix.T, mode="r").T
 

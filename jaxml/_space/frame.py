@@ -59,7 +59,7 @@ class Frame:
     def fit(
         self,
         features: Any,
-        weights: Array,
+        weights: Any,
         z: Any,
         objective: Any,
         status: Any = Status.CONVERGED,

@@ -11,7 +11,7 @@ from jax import Array
 from jaxml._model.features import Standardize
 from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
+from jaxml._runtime.numerics import constant, dot, safe_sqrt
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import namespace
 
@@ -57,9 +57,10 @@ def refine(rough: Standardize, mean: Any, variance: Any, noise: Any, standardize
     xp, deviation = namespace(mean, variance, rough.scale), safe_sqrt(variance)
     factor = xp.ones_like(mean)
     if standardize:
-        # Such a column keeps its units, unless its noise would then be felt.
-        unit = xp.where(deviation > 0, xp.maximum(1e4 * noise, 1), 1) * rough.scale
-        factor = 1 / (3 * xp.where(deviation > noise * rough.scale, nonzero(deviation), unit))
+        # An exactly constant column keeps its units. Noise is removed, since a tree would split on it at any scale.
+        factor = ((deviation == 0) | (deviation > noise * rough.scale)) / (
+            3 * xp.where(deviation > 0, deviation, rough.scale)
+        )
     return Standardize(rough.mean + mean / rough.scale, rough.scale * factor), factor
 
 

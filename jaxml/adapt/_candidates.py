@@ -58,7 +58,8 @@ class Candidates:
         return self._maps.whitening(rows - (segment_sum(rows, codes, self.classes) / nonzero(sizes)[:, None])[codes])
 
     def _contrastive(self, decay: float) -> Metric:
-        random, runs = settings.host_generator(self._key), []
+        random = settings.host_generator(self._key)
+        runs: list[np.ndarray] = []
 
         def draw() -> Any:
             """Runs of classmates, so that a batch has matches however many classes there are."""
@@ -88,7 +89,7 @@ class Candidates:
                 rank = _MOST_RANK if self.classes > 2 * _MOST_RANK else None
                 metric = rvml.fit(u, self._codes, lam=learner.ridge / n, rank=rank, **shared).metric
         z = np.asarray(metric(u[sample_index(n, KERNEL_ROWS)]))
-        centring = Standardize(z.mean(axis=0), np.ones_like(z[0]))  # type: ignore[arg-type]
+        centring = Standardize(z.mean(axis=0), np.ones_like(z[0]))
         return chain(front, metric, centring), np.asarray(principal_axes(z - z.mean(axis=0), z.shape[1])[1])
 
     def with_kernel(self, learner: KernelLearner, rank: int | None) -> Metric:

@@ -156,5 +156,5 @@ class Composition:
         problem = self._problem(
             bases, _LOCAL_RATE * np.sqrt(np.mean(roots**2)), np.pad(z * unit, ((0, 0), (0, 1)), constant_values=1)
         )
-        watch = callback and (lambda so_far: callback(result(so_far)))
+        watch = None if callback is None else lambda so_far: callback(result(so_far))
         return result(self._descend(problem, parameters, baseline=1.0, callback=watch))

@@ -86,7 +86,7 @@ class Spanned:
         require_memory(
             size, f"A full matrix on {len(space)} rows in {space.dimension} dimensions", "Pass fewer anchors=."
         )
-        x, weights = np.asarray(space.coordinates(), float), np.asarray(space.weights, float)
+        x, weights = np.array(space.coordinates(), float), np.asarray(space.weights, float)
         x -= weights @ x / weights.sum()
         values, axes = principal_axes(x, space.dimension)
         kept = max(np.sum(values > (64 * np.finfo(space._weights.dtype).eps) ** 2 * values[0] + 1e-13 * values[0]), 1)
@@ -115,7 +115,8 @@ class Spanned:
             f"{count} pairs",
             "Pass a smaller num_constraints.",
         )
-        random, classes = settings.host_generator(settings.random_key(key)), ClassIndex.of(self.codes)
+        _, first, place = np.unique(self.codes, return_index=True, return_inverse=True)  # Whatever their names.
+        random, classes = settings.host_generator(settings.random_key(key)), ClassIndex.of(first[place])
         place, n = np.argsort(classes.order), len(self.x)
         chances = self.weights * (classes.size > 1)
         a, b = (
@@ -143,10 +144,12 @@ class Spanned:
         `report(iterate)` is true when it should stop, and `finish` turns an iterate into an operator and its objective.
         """
         history: list[float] = []
-        callback, stopped = self.options.get("callback"), []
+        stopped: list[Fit] = []
+        callback = self.options.get("callback")
 
         def result(iterate: Any, status: Any) -> Fit:
-            return self.fit(*finish(iterate), status, lam=lam, history=history or [finish(iterate)[1]])
+            operator, objective = finish(iterate)
+            return self.fit(operator, objective, status, lam=lam, history=history or [objective])
 
         def report(iterate: Any) -> bool:
             history.append(finish(iterate)[1])

@@ -28,6 +28,9 @@ class Step(NamedTuple):
 
 
 class _Programme:
+    x: np.ndarray
+    bases: np.ndarray
+
     def __init__(self, x: np.ndarray, bases: np.ndarray, triplets: Triplets, lam: float) -> None:
         self.projections, self.triplets, self.lam = x @ bases, triplets, lam
         # Sums over pairs are taken in whichever has fewer columns: the rows, or their projections.

@@ -56,7 +56,7 @@ class TripletProblem(training.Problem):
     """With a column of ones, for the local model. None for the global one."""
     draws: int = static(default=0)
 
-    def loss(self, parameters: Any, bits: Any = ()) -> Any:  # type: ignore[override]
+    def loss(self, parameters: Any, bits: Any = ()) -> Any:
         places = training.pick(bits, self.count) if len(bits) else jnp.arange(len(self.triplets.rows))
         width = self.triplets.others.shape[1] * self.projections.shape[1]
         risk = sum_rows(_hinges, (self, parameters), places, width=width, least=256)

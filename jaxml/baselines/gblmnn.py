@@ -106,7 +106,9 @@ def fit(
             progress=progress,
             **shared,
         )
-    linear, trees, history = np.asarray(start.metric.weights), [], []
+    linear = np.asarray(start.metric.weights)
+    trees: list[Any] = []
+    history: list[Any] = []
     loss = row_loss(*target_neighbors(examples, k, len(weights)), np.asarray(push, scaled.dtype))
 
     def at(z: np.ndarray) -> Any:
@@ -114,8 +116,8 @@ def fit(
 
     def result(status: Any) -> Fit:
         forest = Forest(linear, *map(np.stack, zip(*trees, strict=True)))  # type: ignore[arg-type]
-        model = chain(examples.scaler, forest), np.eye(z.shape[1], dtype=z.dtype), z[examples.frame.index]
-        return examples.frame.fit(*model, value, status, history=np.array(history))
+        features, identity = chain(examples.scaler, forest), np.eye(z.shape[1], dtype=z.dtype)
+        return examples.frame.fit(features, identity, z[examples.frame.index], value, status, history=np.array(history))
 
     value, slope = at(z := scaled @ linear)
     for _ in bar("GB-LMNN", progress, range(num_trees), unit=" trees"):

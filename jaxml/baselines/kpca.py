@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxml import kernels
-from jaxml._inputs import settings
+from jaxml._inputs import arrays, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._model.result import Fit
@@ -54,13 +54,15 @@ def _of_gram(kernel: Any, scaler: Any, x: Array, weights: Array, rank: int) -> A
 def _exact(examples: Examples, rank: int) -> _Components:
     (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
     by_row, variances, rest = _of_gram(examples.kernel, examples.scaler, x, weights, rank)
-    (rows, means, vectors), ones = trim(by_row, n), np.ones(n, x.dtype)
+    rows, means, vectors = trim(by_row, n)
+    ones: Any = np.ones(n, x.dtype)
+    assert examples.kernel is not None
     return (
         chain(examples.scaler, KernelColumns(examples.kernel, rows, ones[0]), Standardize(means, ones)),
         vectors,
         variances,
         rest,
-    )  # type: ignore[arg-type]
+    )
 
 
 def _summed_columns(basis: Basis, counted: Array, x: Array, weights: Any) -> Array:
@@ -128,7 +130,9 @@ def fit(
         Schölkopf, Smola and Müller, Nonlinear Component Analysis as a Kernel Eigenvalue Problem, 1998.
     """
     linear = kernel in (None, kernels.linear) and anchors is None
-    by_columns = linear and len(shape := np.shape(x)) > 1 and shape[0] > max(_LINEAR_GRAM_ROWS, np.prod(shape[1:]))
+    by_columns = (
+        linear and len(shape := arrays.shape(x)) > 1 and shape[0] > max(_LINEAR_GRAM_ROWS, int(np.prod(shape[1:])))
+    )
     examples = _examples.check(
         x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key,
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,

@@ -59,8 +59,8 @@ def fit(
     References:
         Weinberger and Tesauro, Metric Learning for Kernel Regression, AISTATS 2007.
     """
-    targets = arrays.columns(y, "y")
-    arrays.same_length(x := arrays.rows(x), "x", targets, "y")
+    x, targets = arrays.rows(x), arrays.columns(y, "y")
+    arrays.same_length(x, "x", targets, "y")
     space = learn.space(
         x, targets=targets, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
         features=features, sample_weight=sample_weight, progress=progress,

@@ -46,7 +46,8 @@ def _compose(examples: Examples, given: dict[str, Any], listed: Triplets | None 
         listed = Triplets.of_classes(x, codes, weights, *counts)
         bases = _bases.local_discriminants(x[weights > 0], codes[weights > 0], num_bases, random)
     else:
-        bases = _bases.from_triplets(*(x[listed.rows] - x[other] for other in listed.others.T), num_bases, random)
+        near, far = (x[listed.rows] - x[other] for other in listed.others.T)
+        bases = _bases.from_triplets(near, far, num_bases, random)
     return Composition(space, x, bases.astype(x.dtype), listed, key, lam, *(given[name] for name in _SOLVER))
 
 
@@ -200,8 +201,8 @@ def fit_local(
     References:
         Shi, Bellet and Sha, Sparse Compositional Metric Learning, AAAI 2014.
     """
-    given = dict(locals())
-    examples = _examples.check(x, y, unlabeled=unlabeled, **{name: given.get(name) for name in _SPACE})
+    given: dict[str, Any] = dict(locals(), kernel=None, anchors=None)
+    examples = _examples.check(x, y, unlabeled=unlabeled, **{name: given[name] for name in _SPACE})
     composition = _compose(examples, given)
     # On the space's own coordinates, which are checked and scaled already.
     rank, weights = min(_LOCATION_RANK, len(composition.x)), examples.weights

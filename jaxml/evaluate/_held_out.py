@@ -1,7 +1,7 @@
 """Holding out classes and rows, and telling a real gain on them from luck."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Scores(NamedTuple):
         )
 
 
-def closeness(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def closeness(a: Any, b: Any) -> np.ndarray:
     """Minus half the squared distances, up to a constant a row. A blend's is the blend of its parts'."""
     a, b = np.asarray(a), np.asarray(b)
     a, b = a - b.mean(axis=0), b - b.mean(axis=0)

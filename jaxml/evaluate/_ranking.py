@@ -96,4 +96,4 @@ def ranking_scores(
     best = [np.sort(row)[::-1][:k] for row in np.split(grades.data, grades.indptr[1:-1])]
     ideal = np.array([best[row] @ discounts[: len(best[row])] for row in scored])
     means = (table[scored] / np.column_stack([np.ones(len(scored)), counts[scored], ideal])).mean(axis=0)
-    return Ranking(*means.tolist(), len(queries) - len(scored))
+    return Ranking._make([*means.tolist(), len(queries) - len(scored)])

@@ -50,7 +50,7 @@ def _summary(sums: np.ndarray, scored: int, queries: int, full: bool) -> Retriev
     return found
 
 
-def _by_query(index: Array, codes: Array, wanted: Array, own: Array, r: Array, k: int) -> Array:
+def _by_query(index: Any, codes: Any, wanted: Any, own: Any, r: Any, k: int) -> Array:
     """Each query's scores. `codes` are classes, or words of bits for rows with several."""
     xp, ranks = namespace(index), np.arange(1, index.shape[1] + 1, dtype=r.dtype)
     matches = codes[index] == wanted[:, None] if codes.ndim == 1 else (codes[index] & wanted[:, None]).any(axis=2)
@@ -156,7 +156,7 @@ def retrieval_scores(
             if isinstance(index, np.ndarray) or resident is None:
                 table[rows] = _by_query(
                     np.asarray(index), codes, wanted[rows], own[rows], relevant[rows].astype(float), k
-                )  # type: ignore[arg-type]
+                )
             else:
                 table[rows] = _on_device(index, resident, wanted[rows], own[rows], relevant[rows].astype(np.float32), k)
             shown.update(len(rows))
@@ -175,5 +175,5 @@ def _for_each_label(table: np.ndarray, y: Any, full: bool) -> dict[Any, Retrieva
         names = list(range(len(sums)))
     else:
         classes, codes = np.unique(labels.values(y), return_inverse=True)
-        names, sums = classes.tolist(), segment_sum(table, codes, len(classes))  # type: ignore[arg-type]
-    return {name: _summary(row[:-2], *row[-2:], full) for name, row in zip(names, sums, strict=True) if row[-2]}
+        names, sums = classes.tolist(), segment_sum(table, codes, len(classes))
+    return {name: _summary(row[:-2], row[-2], row[-1], full) for name, row in zip(names, sums, strict=True) if row[-2]}

@@ -244,6 +244,6 @@ def minimize(
             **shared_fields(fit), **dict(zip(("steps", "operator", "params"), to_device(extras), strict=True))
         )
 
-    watch = callback and (lambda so_far: callback(result(so_far, so_far.value)))
+    watch = None if callback is None else lambda so_far: callback(result(so_far, so_far.value))
     descent = job.descend(first if params is None else (first, params), optimizer, max_steps, tol, watch)
     return result(*job.reviewed(descent, first, optimizer, tol))

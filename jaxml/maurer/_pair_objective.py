@@ -31,7 +31,7 @@ _REACH = 10
 # Leading axes that need shrinking by no more than this are not worth the time that it takes.
 _MILD = 0.25
 # Beside a threshold of 1, embeddings within this extent are one point.
-COLLAPSE = {"threshold": 1.0, "least_extent": 0.03, "cure": "lower lam"}
+COLLAPSE: dict[str, Any] = {"threshold": 1.0, "least_extent": 0.03, "cure": "lower lam"}
 
 
 @pytree

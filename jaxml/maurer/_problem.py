@@ -45,7 +45,7 @@ def from_labels(x: Any, y: Any, **shared: Any) -> tuple[Examples, LabelledPairs]
 
 def from_pairs(xa: Any, xb: Any, same: Any, sample_weight: Any = None, **shared: Any) -> tuple[Examples, ListedPairs]:
     found = tuples.check({"xa": xa, "xb": xb}, same, sample_weight, **shared)
-    return found.examples, ListedPairs(*found.members, found.same, found.weights)
+    return found.examples, ListedPairs(found.members[0], found.members[1], found.same, found.weights)
 
 
 def check_batch(data: tuple[Any, ...], sample_weight: Any = None) -> tuple[Any, Pairs]:

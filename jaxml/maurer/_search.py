@@ -16,6 +16,7 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device
+from jaxml._solvers.status import Status
 from jaxml.evaluate._held_out import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import check_terms
@@ -49,13 +50,13 @@ class SearchedFit(MaurerFit):
     trials: tuple[Trial, ...] = static(default=())
     """All that was tried, the winner first."""
 
-    _shown = ("kernel", "steps")  # type: ignore[assignment]
+    _shown = ("kernel", "steps")
 
 
 def _shares_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
     """For each value, the share of `rivals` below it. A tie counts half."""
     rivals = np.sort(rivals)
-    return sum(np.searchsorted(rivals, values, side) for side in ("left", "right")) / (2 * len(rivals))  # type: ignore[call-overload]
+    return (np.searchsorted(rivals, values, "left") + np.searchsorted(rivals, values, "right")) / (2 * len(rivals))
 
 
 def _hold_out_classes(x: np.ndarray, y: Any, max_rows: int, key: Array) -> tuple[Any, Callable[[Any], Scores]]:
@@ -187,6 +188,8 @@ def search(
 
     def enter(kernel: Any, margin: float, lam: float, fit: MaurerFit) -> None:
         gamma, scores = getattr(kernel, "parameters", {}).get("gamma"), score(fit.metric)
+        if fit.status == Status.COLLAPSED:  # What is left of it may still rank well, but it decides nothing.
+            scores = scores._replace(values=np.full_like(scores.values, 0.5))
         gamma = None if gamma is None or np.ndim(gamma) else float(gamma)
         tried.append(
             (
@@ -211,7 +214,7 @@ def search(
         best = leader(0, range(len(tried)))
         (refit, start), kernel = fitted[best], tried[best][2]
         for margin, lam in bar("margins", progress, [(margin, lam) for margin in margins for lam in lams][1:]):
-            enter(kernel, margin, lam, refit(margin, lam, start.state.training.weights))
+            enter(kernel, margin, lam, refit(margin, lam, start.state.training.weights if start.converged else None))
     winner = tried.pop(leader(best, range(len(fitted), len(tried))))[0]
     final = fitter(data, winner.lam, kernel=kernel, anchors=None if kernel is None else anchors, progress=progress)
     others = sorted((trial for trial, *_ in tried), key=lambda trial: -trial.auc)

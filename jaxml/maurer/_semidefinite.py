@@ -167,7 +167,7 @@ def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
     rows, span = np.asarray(program.rows), None
     if rows.shape[1] > len(rows):
         span, upper = np.linalg.qr(rows.T)
-        program = dataclasses.replace(program, rows=upper.T)
+        program = dataclasses.replace(program, rows=upper.T)  # type: ignore[arg-type]
     variances, axes = np.linalg.eigh(_scatter(program))
     kept = variances >= min(1e-14 * variances[-1], variances[-1])
     return (axes if span is None else span @ axes)[:, kept], np.maximum(variances[kept], 1e-100)

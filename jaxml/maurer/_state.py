@@ -52,7 +52,7 @@ def in_space(space: Space, metric: Metric, operator: Any, steps: Any, terms: Ter
 def require_same_space(state: StreamState, kernel: Any, anchors: Any, rank: Any, **given: Any) -> None:
     """On resuming, arguments that shape the space may be repeated, but not changed."""
     basis, dtype = state.coordinates.basis, state.training.weights.dtype
-    own, bound = basis.columns and basis.columns.kernel, _kernel.bind(kernel, dtype)[0]
+    own, bound = None if basis.columns is None else basis.columns.kernel, _kernel.bind(kernel, dtype)[0]
     parameters = getattr(own, "parameters", {})
     count = anchors if isinstance(anchors, int | np.integer | str | None) else np.shape(anchors)[0]
     scaled = isinstance(basis.scaler, Standardize) and bool(np.any(np.asarray(basis.scaler.scale) != 1))

@@ -188,7 +188,7 @@ def fit_stream(
         raise ValueError("Each batch has 1 class or only same pairs, and at least 2 classes must meet.")
     stopping.require_stable(np.mean(recent), first, 10 * ceiling)
     level = len(history) > 1 and history[-2] - history[-1] <= _LEVEL * min(history[-1], abs(first - history[-1]))
-    z = to_host(dataclasses.replace(state.coordinates, rows=rows).embed(state.training.weights))
+    z = to_host(dataclasses.replace(state.coordinates, rows=rows).embed(state.training.weights))  # type: ignore[arg-type]
     # One class, as a last batch may have, is meant to be one point.
     collapsed = pairs.has_different and np.ptp(z, axis=0).max() <= COLLAPSE["least_extent"]
     if collapsed:

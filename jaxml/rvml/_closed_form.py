@@ -116,7 +116,8 @@ def _solved(examples: Examples, targets: Targets, lam: Any, form: Form) -> tuple
             if form.solver == "cg" or is_traced(reached) or reached:
                 return chain(basis.scaler, basis.columns), solution, reached
         form = for_kernel(form, examples.kernel, len(basis.columns.anchors))
-    return *_in_the_primal(examples, basis, targets, lam, form), True
+    features, solution = _in_the_primal(examples, basis, targets, lam, form)
+    return features, solution, True
 
 
 def closed_form(
@@ -129,10 +130,14 @@ def closed_form(
     if not is_traced(reached) and not reached:
         warn('The conjugate gradients did not converge: raise lam, or pass solver="cholesky".')
     status = unless((made & reached) | (status != 0), Status.OUT_OF_STEPS, status)
-    if form.rank is not None and form.rank > solution.weights.shape[1]:
-        warn(f"rank is {form.rank}, but the fit has only {solution.weights.shape[1]} dimensions.")
+    warn_of_rank(form, solution)
     fit = examples.fit(features, solution.weights, solution.objective, status, lam=lam, valid=valid, cure="lower lam")
     return finished(fit, examples, targets, form)
+
+
+def warn_of_rank(form: Form, solution: ridge.Solution) -> None:
+    if form.rank is not None and form.rank > solution.weights.shape[1]:
+        warn(f"rank is {form.rank}, but the fit has only {solution.weights.shape[1]} dimensions.")
 
 
 def finished(fit: Any, examples: Examples, targets: Targets, form: Form) -> RVMLFit:

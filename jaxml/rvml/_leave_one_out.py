@@ -52,7 +52,7 @@ def _path(
     thin: bool, intercept: bool, per_decade: int,
 ) -> Path:  # fmt: skip
     kernel, x, targets, weights = lax.stop_gradient((kernel, scaler(x), targets, weights))
-    root, n, outside = jnp.sqrt(weights)[:, None], weights.sum(), 0.0
+    root, n, outside = jnp.sqrt(weights)[:, None], weights.sum(), 0 * weights
     if kernel is None:
         # Each centred row is minus the sum of the others, and would leak. An intercept undoes that.
         x = jnp.column_stack([x, jnp.full(len(x), jnp.sqrt(nonzero(jnp.sum((root * x) ** 2) / n)))])

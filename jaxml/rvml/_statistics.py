@@ -103,7 +103,7 @@ class Statistics(saving.Saveable):
             if isinstance(a.classes[0], str) != isinstance(b.classes[0], str):
                 raise ValueError("The labels must all be text or all be numbers.")
             classes = tuple(sorted({*a.classes, *b.classes}))
-            a, b = (_spread(each, np.searchsorted(classes, each.classes), len(classes), classes) for each in (a, b))
+            a, b = (_spread(each, np.searchsorted(classes, each.classes), len(classes), classes) for each in (a, b))  # type: ignore[arg-type]
         elif a._v.shape != b._v.shape and a._are_one_hot() and b._are_one_hot():
             a, b = (_spread(each, np.arange(len(each._v)), max(len(a._v), len(b._v)), None) for each in (a, b))
         if a._xv.shape != b._xv.shape:

@@ -13,6 +13,7 @@ from jaxml._model.result import shared_fields
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_readable, to_host
 from jaxml._space import examples as _examples
+from jaxml._space import scaling
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
 from jaxml.rvml import _closed_form, _solve, _statistics, _targets
@@ -70,6 +71,7 @@ def _refuse_pairs(x: Any, y: Any, third: Any, labelled: bool) -> None:
 def _basis_from(first: Examples) -> Basis:
     if first.given_kernel is None:
         _solve.require_linear_room(first.x.shape[1], first.x.shape[1], first.x.dtype)
+        first.review(scaling.in_one_pass(first.rough_scaler, first.x, None, first.noise, first.standardize)[1])
         return Basis(first.rough_scaler)
     streams.require_enough_rows(first.anchors, len(first.x))
     assert first.basis is not None
@@ -114,7 +116,13 @@ def fit_stream(
     streams.require_anchors(kernel, anchors)
     rank = None if rank is None else settings.count(rank, "rank")
     columns = None if num_classes is None else _Columns(settings.count(num_classes, "num_classes", 2))
-    shared = {"kernel": kernel, "anchors": anchors, "key": key, "standardize": standardize, "features": features}
+    shared: dict[str, Any] = {
+        "kernel": kernel,
+        "anchors": anchors,
+        "key": key,
+        "standardize": standardize,
+        "features": features,
+    }
     total, forms = None, {2: "(x, y)", 3: "(x, y, sample_weight)"}
     for number, (x, y, *weights) in streams.batches_of(batches, forms, "RVML", progress):
         with streams.in_batch(number):
@@ -143,6 +151,7 @@ def fit_stream(
     feature_map, solution, operator = to_host(_statistics.solve_in(basis, total, ridge, form))
     threshold = 1.0 if columns is None else _statistics.class_threshold(total, operator)
     details = {"lam": ridge, "threshold": threshold, "valid": valid, "cure": "lower lam"}
+    _closed_form.warn_of_rank(form, solution)
     status, spread = _solve.status_of(solution), _statistics.spread(total, operator)
     fit = frame.fit(feature_map, solution.weights, spread, solution.objective, status, **details)
     known = tuple(columns.labels) if columns is not None and columns.of_label else None

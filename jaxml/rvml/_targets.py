@@ -53,7 +53,7 @@ class Targets:
             return segment_sum(rows, self.values, self.width).T
         return dot(rows.T, self.dense(rows.dtype))
 
-    def squared_norms(self, dtype: Any) -> Array:
+    def squared_norms(self, dtype: Any) -> Any:
         return (self.values**2).sum(axis=1) if self.num_classes is None else np.ones(len(self.values), dtype)
 
     def compact(self) -> "Targets":

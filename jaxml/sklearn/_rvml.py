@@ -44,7 +44,7 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
 
     def fit(self, X: Rows, y: Labels | None = None, sample_weight: Numbers | None = None) -> Self:
         """Learn the metric from rows and their labels. Repeated rows are merged into weights."""
-        vars(self).pop("statistics_", None)
+        self.__dict__.pop("statistics_", None)
         super().fit(X, y, sample_weight)
         if (
             hasattr(self, "partial_fit")

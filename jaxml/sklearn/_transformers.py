@@ -31,9 +31,9 @@ class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, M
     def transform(self, X: Rows) -> np.ndarray:
         """Embed the rows."""
         check_is_fitted(self, "metric_")
-        X = validate_data(self, X, reset=False, **ARRAY)
+        rows = validate_data(self, X, reset=False, **ARRAY)
         with float64_allowed():
-            return np.array(self._transform(X), X.dtype)
+            return np.array(self._transform(rows), rows.dtype)
 
     @property
     def _n_features_out(self) -> int:

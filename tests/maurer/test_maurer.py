@@ -178,6 +178,7 @@ def test_the_objective_of_a_large_set_is_estimated_from_batches(monkeypatch):
     assert_close(fit.objective, losses.all_pairs_loss(fit.metric(x), y), 0.03)
 
 
+@pytest.mark.slow
 def test_three_positives_in_3000_rows_reach_the_optimum():
     y = np.arange(3000) < 3
     x = np.random.default_rng(0).standard_normal((3000, 5), np.float32) + np.float32(3 * y[:, None] * [1, 1, 0, 0, 0])

@@ -27,10 +27,15 @@ def test_every_released_call_still_binds_in_the_same_way(path):
     for name, released in json.loads(path.read_text()).items():
         assert name in now
         released = [NEW_DEFAULTS.get((name, each), each) for each in released]
+        # A required argument may gain a default.
+        required = {each.split()[0] for each in released if each.endswith("REQUIRED")}
+        current = [
+            " ".join([*each.split()[:2], "REQUIRED"]) if each.split()[0] in required else each for each in now[name]
+        ]
         positional = [each for each in released if "KEYWORD_ONLY" not in each]
-        assert now[name][: len(positional)] == positional, name
-        assert set(released) <= set(now[name]), name
-        assert all(each.split(" ", 2)[2] != "REQUIRED" for each in set(now[name]) - set(released)), name
+        assert current[: len(positional)] == positional, name
+        assert set(released) <= set(current), name
+        assert all(each.endswith("REQUIRED") <= ("VAR_" in each) for each in set(current) - set(released)), name
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")

@@ -78,6 +78,7 @@ def test_sharded_rows_of_weight_0_have_no_say_in_any_estimate():
         assert_close(found.metric(X[:60]), expected.metric(X[:60]), 1e-3)
 
 
+@pytest.mark.slow
 def test_two_processes_agree(on_one_device):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
