@@ -105,7 +105,7 @@ def test_same_key_gives_same_metric_and_progress_changes_nothing(name, capsys, c
     expected = fitted(name).metric.pairwise(X)
     compilations.clear()
     np.testing.assert_array_equal(distances(name, X, progress=True), expected)
-    assert capsys.readouterr().err or name in ("kpca", "lfda", "rca")
+    assert capsys.readouterr().err or name not in taking("max_steps")  # A quick closed form may show no bar.
     np.testing.assert_array_equal(distances(name, X, progress=False), expected)
     assert not capsys.readouterr().err
     assert not compilations
@@ -259,3 +259,9 @@ def test_a_precomputed_kernel_equals_its_function_and_saves(name, tmp_path):
     assert_close(jaxml.load(tmp_path / "metric").pairwise(kernel(new, X)), expected, 5e-3)
     with pytest.raises(ValueError, match="square Gram matrix"):
         LEARNERS[name](X, Y, kernel="precomputed")
+
+
+@pytest.mark.parametrize("name", [name for name in taking("lam") if name != "maurer_stream"])
+def test_lam_reaches_the_result(name):
+    strong, weak = (distances(name, X, lam=lam) for lam in (0.03, 0.003))
+    assert np.abs(strong - weak).max() > 1e-3 * weak.max()

@@ -82,3 +82,11 @@ def test_weights_shift_the_fit_toward_their_rows(name):
     heavy, light = (distances(name, x, Y, sample_weight=np.where(kind, 30, 1)) for kind in (first, ~first))
     alone = distances(name, x[first], Y[first], x)
     assert np.corrcoef(heavy.ravel(), alone.ravel())[0, 1] > np.corrcoef(light.ravel(), alone.ravel())[0, 1]
+
+
+@pytest.mark.parametrize("name", [name for name in taking("sample_weight") if name in FROM_LABELS])
+def test_weights_reach_more_than_the_scaling(name):
+    even, uneven = (
+        distances(name, X, Y, X, sample_weight=1 + top * (X[:, 0] > 0), standardize=False) for top in (0.0, 9.0)
+    )
+    assert np.abs(even - uneven).max() > 1e-3 * even.max()

@@ -67,7 +67,7 @@ def public_functions():
             yield name, value
         elif inspect.isclass(value):
             own = {key: getattr(value, key) for key in dir(value) if key[0] != "_" or key in ("__call__", "__init__")}
-            ours = {key: each for key, each in own.items() if getattr(each, "__module__", "").startswith("jaxml")}
+            ours = {key: each for key, each in own.items() if str(getattr(each, "__module__", "")).startswith("jaxml")}
             yield from ((f"{name}.{key}", each) for key, each in ours.items() if inspect.isfunction(each))
 
 
@@ -82,7 +82,9 @@ def test_returned_types_are_public_and_few_parameters_are_untyped():
     for name, function in public_functions():
         for parameter, annotation in function.__annotations__.items():
             if parameter == "return":
-                ours = [kind for kind in types_in(annotation) if getattr(kind, "__module__", "").startswith("jaxml")]
+                ours = [
+                    kind for kind in types_in(annotation) if str(getattr(kind, "__module__", "")).startswith("jaxml")
+                ]
                 assert all(kind in public for kind in ours), name
             elif annotation is typing.Any and parameter[0] != "_":
                 untyped.add((name, parameter))

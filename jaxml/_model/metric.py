@@ -198,8 +198,9 @@ class Metric(FeatureMap):
             float64, so that a large offset in the inputs keeps its digits.
 
         Example:
-            >>> [each.tolist() for each in Metric.linear([[2.0]]).affine()]
-            [[[2.0]], [0.0]]
+            >>> matrix, offset = Metric.linear(2 * np.eye(1)).affine()
+            >>> matrix.item(), offset.item()
+            (2.0, 0.0)
         """
         linear, matrix, offset = linear_part(arrays.cast_floats(self, np.float64))
         if not linear:

@@ -38,6 +38,8 @@ class TupleOptions(TypedDict, total=False):
 
 
 class SpaceOptions(TupleOptions, total=False):
+    """For a closed form from labels. The `Tuple` types are for pairs, and the `Descent` types for iterations."""
+
     unlabeled: Label | None
 
 
@@ -60,7 +62,8 @@ class TupleDescentOptions(TupleOptions, _Descent, total=False):
 
 def _for_the_space(options: Any, known: Any) -> dict[str, Any]:
     if unknown := options.keys() - known.__optional_keys__:
-        raise TypeError(f"This learner got an unexpected keyword argument {min(unknown)!r}.")
+        shared = ", ".join(sorted(known.__optional_keys__))
+        raise TypeError(f"This learner got an unexpected keyword argument {min(unknown)!r}. Its options are {shared}.")
     return {name: value for name, value in options.items() if name not in _Descent.__optional_keys__}
 
 
@@ -95,6 +98,7 @@ class Spanned:
 
     @staticmethod
     def from_labels(x: Any, y: Any, key: Any, options: Any, known: Any) -> "Spanned":
+        """`known` is the type that annotates `**options`. Any other option is refused."""
         return Spanned.of(with_same_pairs(learn.space(x, y, key=key, **_for_the_space(options, known))), options)
 
     @staticmethod
@@ -132,7 +136,13 @@ class Spanned:
     def differences(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return self.x[left] - self.x[right]
 
+    def whitener(self, scatter: np.ndarray, shrinkage: float) -> np.ndarray:
+        """`inverse_root`, floored by the rows' own variance, since a scatter of copies is only rounding noise."""
+        floor = 1e-14 * np.mean(self.x**2)
+        return inverse_root(scatter + floor * np.eye(len(scatter)), shrinkage)
+
     def fit(self, operator: np.ndarray, objective: float, status: Any = Status.CONVERGED, **details: Any) -> Fit:
+        """The result whose embedding is `self.x @ operator`. `details` are `lam` and `history`."""
         dtype = self.space._weights.dtype
         model = self.space._model(self.space._padded((self.axes @ operator).astype(dtype)))
         details = {name: np.asarray(value, dtype) for name, value in details.items() if value is not None}
@@ -218,7 +228,8 @@ class Spanned:
 def inverse_root(scatter: np.ndarray, shrinkage: float) -> np.ndarray:
     """(scatter + shrinkage × its mean eigenvalue × I)^-½."""
     values, vectors = np.linalg.eigh(scatter)
-    return vectors / np.sqrt(np.maximum(values, 0) + max(shrinkage, 1e-12) * (values.mean() or 1)) @ vectors.T
+    values = np.maximum(values, 0)
+    return vectors / np.sqrt(values + max(shrinkage, 1e-12) * (values.mean() or 1)) @ vectors.T
 
 
 def log_det_divergence(operator: np.ndarray) -> tuple[float, np.ndarray]:

@@ -10,7 +10,6 @@ from jaxml._model.result import Fit
 from jaxml.baselines._spanned import (
     SpaceOptions,
     Spanned,
-    inverse_root,
 )
 from jaxml.learn._starts import check_rank, widened
 from jaxml.typing import Labels, Rows
@@ -28,7 +27,13 @@ def _local_scatter(x: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
     def squares(rows: np.ndarray) -> np.ndarray:
         return np.maximum(norms[rows, None] + norms - 2 * x[rows] @ x.T, 0)
 
-    reach = np.sqrt(np.concatenate([np.partition(squares(rows), k, axis=1)[:, k] for rows in blocks]))
+    def kth_square(rows: np.ndarray) -> np.ndarray:
+        # Copies of a row do not count, or k of them would cut it off from its class.
+        found = squares(rows)
+        found = np.where(found > 1e-12 * norms[rows, None], found, found.max(axis=1, keepdims=True))
+        return np.partition(found, k - 1, axis=1)[:, k - 1]
+
+    reach = np.sqrt(np.concatenate([kth_square(rows) for rows in blocks]))
     scatter = np.zeros((x.shape[1],) * 2)
     for rows in blocks:
         links = weights[rows, None] * weights * np.exp(-squares(rows) / np.maximum(reach[rows, None] * reach, 1e-150))
@@ -46,9 +51,9 @@ def fit(
 
     Args:
         rank: By default all directions.
-        k: σᵢ is the distance to row i's k-th nearest classmate.
+        k: σᵢ is the distance to row i's k-th nearest classmate, its own copies aside.
         lam: Added to the scatter within classes, as a share of its mean eigenvalue. Raise it for a kernel.
-        **options: Those of `learn.space`.
+        **options: Those of `learn.space` but `targets` and `num_classes`.
 
     Returns:
         A `Fit` whose `objective` is minus the sum of the eigenvalues kept.
@@ -66,11 +71,8 @@ def fit(
     """
     k, lam = settings.count(k, "k"), float(settings.number(lam, "lam", zero_ok=True)[0])
     data = Spanned.from_labels(x, y, key, options, SpaceOptions)
-    (u, weights), n, (rank, columns) = (
-        (data.x, data.weights),
-        data.weights.sum(),
-        check_rank(rank, data.x.shape[1], data.space),
-    )
+    u, weights, n = data.x, data.weights, data.weights.sum()
+    rank, columns = check_rank(rank, u.shape[1], data.space)
     within, between = np.zeros((u.shape[1],) * 2), (u.T * weights) @ u
     for rows in np.split(np.argsort(data.codes, kind="stable"), np.cumsum(np.bincount(data.codes))[:-1]):
         if len(rows) > 1 and (mass := weights[rows].sum()):
@@ -78,6 +80,6 @@ def fit(
             within += local / mass
             # Pairs across classes weigh 1/n. They are all the pairs, less those within a class.
             between += (1 / n - 1 / mass) * local - mass / n * (centred.T * weights[rows]) @ centred
-    whitener = inverse_root(within / n, lam)
+    whitener = data.whitener(within / n, lam)
     values, vectors = (each[..., ::-1][..., :rank] for each in np.linalg.eigh(whitener @ between @ whitener / n))
     return data.fit(widened(whitener @ vectors * np.sqrt(np.maximum(values, 0)), columns), -values.sum(), lam=lam)

@@ -18,7 +18,7 @@ from jaxml._solvers import optimizers
 from jaxml._space import examples as _examples
 from jaxml.baselines._large_margin import row_loss, target_neighbors
 from jaxml.learn import _space, _starts
-from jaxml.learn._row_loss import on_embeddings, with_same_pairs
+from jaxml.learn._row_loss import EachRow, on_embeddings, with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 __all__ = ["fit", "objective"]
@@ -36,7 +36,7 @@ def _at_working_scale(operator: Array, z: Array, nearest: Array, exist: Array) -
     return operator / nonzero(pull.clip(min=z.var(axis=0).sum() / _MOST_VARIANCE)) ** 0.5
 
 
-class _LargeMargin(learn.RowLoss):
+class _LargeMargin(EachRow):
     name, optimizer = "LMNN", optimizers.UNIT_ADAM
 
     def __init__(self, targets: Array, exist: Array, push: Any) -> None:

@@ -24,6 +24,8 @@ def _solve(data: Spanned, pairs: Tuples, lam: float) -> Fit:
     (near, pulls), (far, pushes) = (
         (deltas[kind], pairs.weights[kind] / pairs.weights[kind].sum()) for kind in (pairs.same, ~pairs.same)
     )
+    if not far.any():  # No metric parts them.
+        return data.fit(np.zeros((far.shape[1],) * 2), 0, lam=lam, history=[0])
     scatter = (near.T * pulls) @ near
     scatter += 1e-9 * (scatter.trace() or 1) / len(scatter) * np.eye(len(scatter))
     whitener = inverse_root(scatter, 0)
@@ -53,7 +55,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: Adds lam ‖S‖ ‖M‖, in Frobenius norms, with S the scatter of the same pairs. The paper's optimum,
             at 0, keeps few directions.
-        **options: Those of `learn.space`, and `init`, `max_steps`, `tol` and `callback`.
+        **options: Those of `learn.space` but `targets` and `num_classes`, and `init`, `max_steps`, `tol` and `callback`.
 
     Returns:
         A `Fit`.

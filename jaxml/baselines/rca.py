@@ -13,7 +13,6 @@ from jaxml.baselines._spanned import (
     SpaceOptions,
     Spanned,
     TupleOptions,
-    inverse_root,
 )
 from jaxml.learn._starts import check_rank, widened
 from jaxml.typing import Labels, Rows
@@ -33,7 +32,7 @@ def _whiten(data: Spanned, groups: Any, rank: int | None, lam: float) -> Fit:
     )
     residuals = data.x - means[groups]
     within = (residuals.T * weights) @ residuals / weights.sum()
-    operator = inverse_root(within, lam)
+    operator = data.whitener(within, lam)
     if rank < len(operator):
         z = data.x @ operator
         operator = operator @ np.linalg.eigh((z.T * data.weights) @ z)[1][:, ::-1][:, :rank]
@@ -50,7 +49,7 @@ def fit(
         y: Each row's class, or its group of rows known to be alike. For rows in no group, see `unlabeled`.
         rank: Keep the directions whose variance is largest beside that within groups. By default all.
         lam: Added to C, as a share of its mean eigenvalue. Raise it for a kernel, or few rows.
-        **options: Those of `learn.space`.
+        **options: Those of `learn.space` but `targets` and `num_classes`.
 
     Returns:
         A `Fit` whose `objective` is the variance left within groups.

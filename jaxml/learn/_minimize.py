@@ -27,7 +27,7 @@ from jaxml._solvers.training import Descent
 from jaxml.learn import _starts
 from jaxml.learn._batch_loss import BatchLoss
 from jaxml.learn._objective import Objective, SpaceProblem
-from jaxml.learn._row_loss import RowLoss
+from jaxml.learn._row_loss import EachRow, RowLoss
 from jaxml.learn._space import Space
 from jaxml.typing import Regularizer
 
@@ -151,6 +151,13 @@ class _Job:
         return descent._replace(status=status), value
 
 
+def _objective_of(loss: Any) -> Objective:
+    """The library's own learners pass an `Objective`, to choose their start and stopping rule too."""
+    if isinstance(loss, Objective):
+        return loss
+    return EachRow(loss.function) if isinstance(loss, RowLoss) else BatchLoss(loss)
+
+
 def minimize(
     loss: Callable[..., Array] | RowLoss,
     space: Space,
@@ -204,7 +211,7 @@ def minimize(
         raise TypeError(f"space must come from learn.space(x, y), got {type(space).__name__}.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the fit so far, got {callback!r}.")
-    objective, dtype = loss if isinstance(loss, Objective) else BatchLoss(loss), space._weights.dtype
+    objective, dtype = _objective_of(loss), space._weights.dtype
     lam, valid = (None, True) if lam is None else settings.number(lam, "lam", dtype, zero_ok=True)
     penalty = Function.of(regularizer, "regularizer")
     if lam is None and not penalty.is_exactly(regularizers.trace):

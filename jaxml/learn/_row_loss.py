@@ -1,5 +1,6 @@
 """A loss for each row against all the others, in memory linear in their number."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -66,7 +67,8 @@ class _RowCost(Cost):
         return total * self.count.astype(total.dtype) / len(rows) if len(bits) else total
 
 
-class RowLoss(Objective):
+@dataclasses.dataclass(frozen=True)
+class RowLoss:
     """For `minimize`: a loss in which each row is compared with all the others, as in NCA and LMNN.
 
     The objective is the weighted mean of the rows' losses. A step takes `batch_size` rows, so its
@@ -86,6 +88,12 @@ class RowLoss(Objective):
         >>> bool(fit.objective < 0.01)
         True
     """
+
+    function: Callable[..., Array]
+
+
+class EachRow(Objective):
+    """What `minimize` makes of a `RowLoss`."""
 
     optimizer = optimizers.UNIT_NOVOGRAD
 

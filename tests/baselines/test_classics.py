@@ -124,3 +124,21 @@ def test_with_a_kernel_they_part_rings(module):
         x, Y == 0, key=KEY, kernel=kernels.rbf, anchors=20, **({"lam": 1e-4} if module is lsml else {})
     ).metric
     assert evaluate.pair_auc(metric(x), Y == 0) > evaluate.pair_auc(x, Y == 0) + 0.2
+
+
+@pytest.mark.parametrize("module", [lfda, rca])
+def test_many_copies_of_each_row_leave_a_useful_metric(module):
+    x_test, y_test = blobs(seed=1, dtype=np.float64)
+    once, often = (module.fit(np.repeat(X, copies, axis=0), np.repeat(Y, copies)).metric for copies in (1, 10))
+    scores = [evaluate.knn_accuracy(metric(X), Y, metric(x_test / 5), y_test) for metric in (once, often)]
+    assert scores[1] > scores[0] - 0.1
+    # With nothing but copies, there is no scatter within classes to favour a direction.
+    distances = module.fit(np.tile(np.eye(3), (10, 1)), np.tile(np.arange(3), 10)).metric.pairwise(np.eye(3))
+    assert_close(distances / distances.max(), 1 - np.eye(3), 0.1)
+
+
+def test_lfda_finds_the_one_binary_column_that_matters():
+    random = np.random.default_rng(2)
+    x = random.integers(0, 2, (400, 3))
+    lengths = lfda.fit(x, (x[:, 0] + (random.random(400) < 0.2)) % 2).metric.distance(np.zeros(3), np.eye(3))
+    assert lengths[0] > 2 * lengths[1:].max()

@@ -95,7 +95,7 @@ def test_normalized_and_blended_metrics_equal_their_formulas():
 def test_affine_gives_the_embedding_of_any_linear_metric_even_far_from_the_origin():
     x = X.astype(float) + 1e7
     first, second = rvml.fit(x, Y, lam=0.01).metric, rvml.fit(x[:30], Y[:30], lam=1.0).metric
-    for metric in (first, first.blend(second, 0.3), Metric(first, np.ones((3, 1)))):
+    for metric in (first, first.blend(second, 0.3), Metric(first, np.array([[1.0], [-2.0], [0.5]]))):
         matrix, offset = metric.affine()
         assert_close(x @ matrix + offset, metric(x))
     for metric in (KERNEL(), first.normalized(), LINEAR().blend(KERNEL(), 0.5)):

@@ -198,7 +198,9 @@ def test_conjugate_gradients_reach_the_direct_solve_and_its_gradient(options):
 
     assert fit("cg").converged
     assert_close(fit("cg").objective, fit("lu").objective, 1e-3)
-    assert_close(fit("cg").metric(x), fit("lu").metric(x), 0.01)
+    # The tolerance is on the objective, which bounds the mean squared error of the embeddings, up to a shift.
+    error = np.var(fit("cg").metric(x) - fit("lu").metric(x), axis=0).sum()
+    assert error < 1e-3 * fit("lu").objective
     if not options:
         slopes = [jax.grad(lambda lam, s=solver: fit(s, lam).metric(x[:9]).var())(1e-3) for solver in ("cg", "lu")]
         assert_close(*slopes, 0.02)

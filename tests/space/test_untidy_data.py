@@ -131,7 +131,9 @@ def test_a_metric_that_lam_has_crushed_says_so(name):
     assert fit.status == Status.COLLAPSED and not fit.converged
 
 
-@pytest.mark.parametrize("name", ["rvml", "rvml_kernel", "rvml_stream", "nca", "lmnn", "kpca"])
+@pytest.mark.parametrize(
+    "name", ["rvml", "rvml_kernel", "rvml_stream", "nca", "lmnn", "kpca", "lfda", "rca", "itml", "mmc", "lsml", "sdml"]
+)
 def test_so_does_one_of_identical_rows(name):
     with pytest.warns(RuntimeWarning, match="one point"):
         assert LEARNERS[name](0 * X + 1, Y).status == Status.COLLAPSED
