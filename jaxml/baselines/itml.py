@@ -58,7 +58,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         slack: The price of missing the bounds: the paper's γ.
         bounds: On d², for (same, different) pairs. By default the 5th and 95th percentiles among the pairs.
-        **options: Those of `learn.space` but `targets` and `num_classes`, and `init`, `max_steps`, `tol` and `callback`.
+        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
 
     Returns:
         A `Fit`.

@@ -50,7 +50,7 @@ def fit(
     Args:
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: The weight of the prior.
-        **options: Those of `learn.space` but `targets` and `num_classes`, and `init`, `max_steps`, `tol` and `callback`.
+        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
 
     Returns:
         A `Fit`.

@@ -55,7 +55,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: Adds lam ‖S‖ ‖M‖, in Frobenius norms, with S the scatter of the same pairs. The paper's optimum,
             at 0, keeps few directions.
-        **options: Those of `learn.space` but `targets` and `num_classes`, and `init`, `max_steps`, `tol` and `callback`.
+        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
 
     Returns:
         A `Fit`.

@@ -75,7 +75,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         balance: The weight of the pairs. By default half of what would leave the objective unbounded.
         lam: More leaves more zeros in M.
-        **options: Those of `learn.space` but `targets` and `num_classes`, and `init`, `max_steps`, `tol` and `callback`.
+        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
 
     Returns:
         A `Fit`.
