@@ -69,12 +69,26 @@ def measure(task, regularizer):
     }
 
 
+def search_and_fit(task):
+    """`maurer.search` at its defaults, beside `maurer.fit` at the paper's settings."""
+    x, y, x_test, y_test = TASKS[task]()
+    found = maurer.search(x, y, key=jax.random.key(0))
+    return [scores(found.metric(x_test), y_test), measure(task, "gram_norm")["learned"]]
+
+
 def main():
     arguments = harness.parser(__doc__)
     arguments.add_argument("--tasks", nargs="+", choices=TASKS)
+    arguments.add_argument("--search", action="store_true", help="compare maurer.search with maurer.fit instead")
     options = arguments.parse_args()
     results, rows = harness.Results("maurer", options), []
     tasks = options.tasks or (["att_faces"] if options.quick else list(TASKS))
+    if options.search:
+        for task in tasks:
+            both = results.measure(f"{task}/search", search_and_fit, task)
+            rows.append([task, *("{:.4f} / {:.4f}".format(*each) for each in both)])
+        print(harness.table(["Task", "`maurer.search`", "`maurer.fit`"], rows))
+        return
     for task, regularizer in tqdm([(task, name) for task in tasks for name in REGULARIZERS], leave=False, disable=None):
         try:
             record = results.measure(f"{task}/{regularizer}", measure, task, regularizer)
