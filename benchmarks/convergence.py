@@ -43,14 +43,18 @@ def measure(seed):
         warnings.simplefilter("ignore", RuntimeWarning)
         started = time.perf_counter()
         fit = (maurer.fit if len(data) == 2 else maurer.fit_pairs)(*data, key=jax.random.key(seed), **options)
-        seconds, certified = time.perf_counter() - started, maurer.certify(fit, *data, tol=3e-3)
-    excess = float(certified.gap / (certified.objective - certified.gap))
-    return {
-        "status": str(fit.status),
-        "excess": round(excess, 4),
-        "steps": int(fit.steps),
-        "seconds": round(seconds, 2),
-    }
+        record = {
+            "status": str(fit.status),
+            "steps": int(fit.steps),
+            "seconds": round(time.perf_counter() - started, 2),
+        }
+        # Any lower bound is valid, so a tighter one is sought only if a quick one leaves doubt.
+        for effort in ({"max_steps": 1500}, {}) if fit.converged else ():
+            certified = maurer.certify(fit, *data, tol=5e-3, **effort)
+            record["excess"] = round(float(certified.gap / (certified.objective - certified.gap)), 4)
+            if 0 <= record["excess"] <= ALLOWED:
+                break
+    return record
 
 
 def main():

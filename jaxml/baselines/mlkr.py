@@ -65,6 +65,8 @@ def fit(
         x, targets=targets, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
         features=features, sample_weight=sample_weight, progress=progress,
     )  # fmt: skip
+    if len(space) < 2:
+        raise ValueError("MLKR predicts each row from the others, so one sample is not enough.")
     return learn.minimize(
         learn.RowLoss(_squared_error), space, key=key, rank=rank, init=init, optimizer=optimizer,
         batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,

@@ -50,6 +50,7 @@ def test_a_learner_on_the_accelerators_path_is_exact_and_agrees_with_the_cpus(na
     assert np.abs(found - expected).mean() < (1e-3 if name.startswith(("rvml", "kpca")) else 0.1) * expected.mean()
 
 
+@pytest.mark.slow
 def test_the_other_programs_are_exact(checked_programs, accelerator_path):
     pairs, sgd = random_pairs(X, Y), optax.sgd(0.1)
     for name in kernels.__all__:

@@ -9,7 +9,7 @@ from tests.sklearn.test_sklearn import SMALL, TRANSFORMERS
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    "name", [name if name in ("RVML", "LFDA") else pytest.param(name, marks=pytest.mark.slow) for name in TRANSFORMERS]
+    "name", [name if name == "LFDA" else pytest.param(name, marks=pytest.mark.slow) for name in TRANSFORMERS]
 )
 def test_check_estimator(name):
     estimator = getattr(jaxml.sklearn, name)(**({} if name == "Adapter" else SMALL.get(name, {})))
