@@ -130,7 +130,8 @@ def fit(
     neighbors = target_neighbors(
         examples, k, len(space._weights), space if is_named(examples.kernel, PRECOMPUTED) else None
     )
+    loss: Any = _LargeMargin(*neighbors, np.asarray(push, examples.x.dtype))
     return learn.minimize(
-        _LargeMargin(*neighbors, np.asarray(push, examples.x.dtype)), space, key=key, rank=rank, init=init,
+        loss, space, key=key, rank=rank, init=init,
         optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
     )  # fmt: skip
