@@ -22,15 +22,11 @@ __all__ = ["fit", "fit_pairs"]
 
 def _whiten(data: Spanned, groups: Any, rank: int | None, lam: float) -> Fit:
     """A row that is alone in its group says nothing of the spread within groups."""
-    lam, (rank, columns) = (
-        float(settings.number(lam, "lam", zero_ok=True)[0]),
-        check_rank(rank, data.x.shape[1], data.space),
-    )
+    lam = float(settings.number(lam, "lam", zero_ok=True)[0])
+    rank, columns = check_rank(rank, data.x.shape[1], data.space)
     weights, count = data.weights * (np.bincount(groups)[groups] > 1), groups.max() + 1
-    means = (
-        segment_sum(weights[:, None] * data.x, groups, count) / nonzero(segment_sum(weights, groups, count))[:, None]
-    )
-    residuals = data.x - means[groups]
+    sums, masses = segment_sum(weights[:, None] * data.x, groups, count), segment_sum(weights, groups, count)
+    residuals = data.x - (sums / nonzero(masses)[:, None])[groups]
     within = (residuals.T * weights) @ residuals / weights.sum()
     operator = data.whitener(within, lam)
     if rank < len(operator):
