@@ -8,8 +8,9 @@ from jax import Array
 
 from jaxml import evaluate
 from jaxml._inputs import arrays, labels, settings
-from jaxml._model.metric import ESSENTIAL_SHARE, Metric
+from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
+from jaxml._model.spectrum import ESSENTIAL_SHARE
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.extras import needs_extra
 from jaxml.rvml import CrossValidatedFit, SearchedFit

@@ -120,3 +120,13 @@ def stages(feature_map: Any) -> tuple[Any, ...]:
 
 def chain(*maps: Any) -> Chain:
     return Chain(tuple(stage for each in maps if each is not None for stage in stages(each)))
+
+
+def around_kernel(feature_map: Any) -> tuple[Chain, KernelColumns | None]:
+    """The stages before the kernel that a map ends in, and that kernel. Kernel PCA centres its columns afterwards."""
+    all_stages = stages(feature_map)
+    kinds = [type(stage) for stage in all_stages]
+    for ending in ([KernelColumns], [KernelColumns, Standardize]):
+        if kinds[-len(ending) :] == ending:
+            return Chain(all_stages[: -len(ending)]), all_stages[-len(ending)]
+    return Chain(all_stages), None

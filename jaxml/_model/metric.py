@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,8 +14,9 @@ from jaxml import distances
 from jaxml._inputs import arrays, settings
 from jaxml._model import features as maps
 from jaxml._model.features import Chain, FeatureMap, KernelColumns, Normalize, Shift, SideBySide, Standardize, chain
-from jaxml._model.kernel import PRECOMPUTED, BuiltInKernel, diagonal, is_named, numbered
-from jaxml._runtime.blocks import map_rows, sum_rows
+from jaxml._model.kernel import BuiltInKernel
+from jaxml._model.spectrum import Spectrum, singular_pairs, spectrum_of
+from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
@@ -29,22 +29,6 @@ from jaxml.typing import Rows
 
 # Copying more anchors than this at each call would cost more than sharing a program saves.
 _PADDED_NUMBERS = 2**17
-ESSENTIAL_SHARE = 0.02
-
-
-@pytree
-class Spectrum:
-    """The singular values of an operator T, largest first, and what follows from them."""
-
-    singular_values: Array
-    trace_norm: Array
-    frobenius_norm: Array
-    spectral_norm: Array
-    essential_rank: Array
-    """The count of singular values above 2% of the largest."""
-
-    def __repr__(self) -> str:
-        return describe("Spectrum", **vars(self))
 
 
 @pytree
@@ -103,7 +87,7 @@ class Metric(FeatureMap):
                 f"weights must be a matrix, but its shape is {np.shape(self.weights)}. "
                 "Call a batch of metrics from vmap under vmap too."
             )
-        x, single = _as_batch(arrays.numbers(x, name), self.input_shape, name)
+        x, single = as_batch(arrays.numbers(x, name), self.input_shape, name)
         z = embed(self, x)
         return z[0] if single else z
 
@@ -220,15 +204,13 @@ class Metric(FeatureMap):
 
     def spectrum(self) -> Spectrum:
         """The spectrum of T in the space where it was learned: scaled inputs, or the kernel's space."""
-        values = to_host(_singular_pairs(self)[0])
-        essential = (values > ESSENTIAL_SHARE * values[0]).sum()
-        return to_device(Spectrum(values, values.sum(), safe_sqrt((values**2).sum()), values[0], essential))
+        return spectrum_of(self.features, self.weights)
 
     def truncate(self, rank: int) -> "Metric":
         """The metric of the `rank` largest singular values."""
         if settings.count(rank, "rank") > self.weights.shape[1]:
             raise ValueError(f"rank is {rank}, but the metric has only {self.weights.shape[1]} dimensions.")
-        directions = to_host(_singular_pairs(self)[1])[:, :rank]
+        directions = to_host(singular_pairs(self.features, self.weights)[1])[:, :rank]
         return dataclasses.replace(self, weights=released(_products(self.weights, directions.T)))
 
     def __repr__(self) -> str:
@@ -256,7 +238,7 @@ def _path(feature_map: Any) -> str:
     return feature_map.name if isinstance(feature_map, Function) else type(feature_map).__name__.lower()
 
 
-def _as_batch(x: Any, shape: tuple[int, ...] | None, name: str) -> tuple[Any, bool]:
+def as_batch(x: Any, shape: tuple[int, ...] | None, name: str) -> tuple[Any, bool]:
     """`x` with shape (n, *shape), and whether it was a single example."""
     if shape is None:
         return (x[None], True) if x.ndim == 1 else (x, False)
@@ -292,13 +274,12 @@ def _without_shift(feature_map: Any) -> tuple[Shift | None, Any]:
 
 def _with_padded_anchors(metric: Any) -> Any:
     """Anchors of weight 0 let exact kernel metrics of about one size share a program."""
-    columns = kernel_columns(metric) if isinstance(metric, Metric) else None
+    before, columns = maps.around_kernel(metric.features if isinstance(metric, Metric) else Chain(()))
     if columns is None or not isinstance(columns.kernel, BuiltInKernel) or not is_small(metric):
         return metric
     size = size_for(anchors := np.asarray(columns.anchors))
     if size * (anchors.shape[1] + metric.weights.shape[1]) > _PADDED_NUMBERS:
         return metric
-    before = _around_kernel(metric)[0]
     after = pad_zeros(maps.stages(metric.features)[len(before.stages) + 1 :], size)
     padded = chain(before, dataclasses.replace(columns, anchors=pad_rows(anchors, size)), *after)
     return Metric(padded, pad_zeros(metric.weights, size))
@@ -339,55 +320,6 @@ def linear_part(metric: Metric) -> tuple[bool, Any, Any]:
         else:
             return False, factor, offset
     return True, factor, offset
-
-
-def _around_kernel(metric: Metric) -> tuple[Chain, KernelColumns | None]:
-    """The stages before the operator's kernel, and that kernel. Kernel PCA centres its columns afterwards."""
-    all_stages = maps.stages(metric.features)
-    kinds = [type(stage) for stage in all_stages]
-    for ending in ([KernelColumns], [KernelColumns, Standardize]):
-        if kinds[-len(ending) :] == ending:
-            return Chain(all_stages[: -len(ending)]), all_stages[-len(ending)]
-    return Chain(all_stages), None
-
-
-def kernel_columns(metric: Metric) -> KernelColumns | None:
-    """The kernel in whose space the metric's operator acts, if there is one."""
-    return _around_kernel(metric)[1]
-
-
-def _operator_gram_term(shared: tuple[KernelColumns, Array], counted: Array, anchors: Array, rows: Array) -> Array:
-    columns, weights = shared
-    return dot((rows * counted[:, None]).T, dot(columns(anchors), weights))
-
-
-@compiled()
-def _singular_pairs(metric: Metric) -> tuple[Array, Array]:
-    """T's singular values and the matching directions among the embeddings."""
-    columns, weights = kernel_columns(metric), metric.weights
-    if columns is None:
-        _, values, directions = jnp.linalg.svd(weights, full_matrices=len(weights) < weights.shape[1])
-        return values, directions.T
-    gram = sum_rows(_operator_gram_term, (columns, weights), columns.anchors, weights, width=len(weights))
-    squares, directions = jnp.linalg.eigh(gram)
-    return safe_sqrt(squares[::-1]), directions[:, ::-1]
-
-
-def before_kernel(metric: Metric, x: Any) -> Array:
-    """The checked training rows as the metric's kernel sees them or, with no kernel, as its matrix does."""
-    before, columns = _around_kernel(metric)
-    rows = embed(before, _as_batch(x, metric.input_shape, "x")[0])
-    if columns is None or not is_named(columns.kernel, PRECOMPUTED):
-        return rows
-    if rows.shape[0] != rows.shape[1]:
-        raise ValueError(f"With a precomputed kernel, x must be the training Gram matrix, but it is {rows.shape}.")
-    return numbered(rows)
-
-
-def squared_feature_norms(metric: Metric, x: Any) -> Array:
-    """‖φ(x)‖² in the space where the metric's operator acts."""
-    columns, inputs = kernel_columns(metric), before_kernel(metric, x)
-    return (inputs**2).sum(axis=1) if columns is None else columns.scale * diagonal(columns.kernel, inputs)
 
 
 @compiled(portable=True)

@@ -11,7 +11,7 @@ from jaxml import distances, losses
 from jaxml._inputs import arrays, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.bounds import Bound
-from jaxml._model.metric import before_kernel, kernel_columns
+from jaxml._model.training_rows import before_kernel, kernel_columns
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.functions import Function
 from jaxml._solvers.pairs import ListedPairs

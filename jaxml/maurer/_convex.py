@@ -14,8 +14,8 @@ from jaxml import losses, regularizers
 from jaxml._inputs import settings
 from jaxml._inputs.arrays import cast_floats
 from jaxml._model.features import Chain
-from jaxml._model.metric import before_kernel, kernel_columns
 from jaxml._model.result import shared_fields
+from jaxml._model.training_rows import before_kernel, kernel_columns
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import to_device, to_host

@@ -10,7 +10,7 @@ from jax import Array
 from jaxml import distances, virtual_points
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.bounds import Bound
-from jaxml._model.metric import squared_feature_norms
+from jaxml._model.training_rows import squared_feature_norms
 from jaxml._runtime.blocks import map_rows, sum_rows
 from jaxml._runtime.limits import require_memory
 from jaxml.rvml._result import RVMLFit
