@@ -17,13 +17,14 @@ __all__ = ["fit", "objective"]
 def _odds(z: Array, weights: Array, rows: Array) -> Array:
     """How likely each of `rows` is to draw each other row, up to a factor."""
     others = (rows[:, None] != jnp.arange(len(z))) & (weights > 0)
-    squares = jnp.where(others, distances.squared_euclidean(z[rows], z), jnp.inf)
+    # On a CPU, choosing between constants is vectorised, and choosing between arrays is not.
+    squares = distances.squared_euclidean(z[rows], z) + jnp.where(others, 0, jnp.inf)
     return weights * jnp.exp(lax.stop_gradient(squares).min(axis=1, keepdims=True) - squares)
 
 
 def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
     odds = _odds(z, weights, rows)
-    return jnp.where(codes[rows, None] == codes, 0, odds).sum(axis=1) / odds.sum(axis=1)
+    return (odds * jnp.where(codes[rows, None] == codes, 0.0, 1.0)).sum(axis=1) / odds.sum(axis=1)
 
 
 def objective(z: Array, y: Labels) -> Array:
