@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import distances
-from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
+from jaxml._runtime.numerics import dot, nonzero, ones_where, safe_sqrt
 
 _BLOCK_ELEMENTS = 2**21
 
@@ -45,7 +45,7 @@ def rbf_gamma(x: Array, weights: Array | None = None) -> Array:
 
 def rbf_with_gamma(x: Array, weights: Array) -> tuple[Array, Array]:
     """The Gram matrix of `x` and its width, from one table of distances."""
-    squares = jnp.where(jnp.eye(len(x), dtype=bool), 0, distances.squared_euclidean(x, x))
+    squares = distances.squared_euclidean(x, x) * ones_where(~jnp.eye(len(x), dtype=bool))
     gamma = _gamma_for(_mean(jnp.sum(safe_sqrt(squares) * weights, axis=1) / weights.sum(), weights))
     return jnp.exp(-gamma * squares), gamma
 

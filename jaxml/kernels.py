@@ -93,17 +93,16 @@ def _exponent(a: Array, b: Array, gamma: Array) -> Array:
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
     if a.shape[1] <= distances._FEW_COLUMNS or not len(a):
         return jnp.exp(_exponent(a, b, gamma))
-    left, right = a - typical_row(b), b - typical_row(b)
-    norms = jnp.sum(right**2, axis=1)
+    norms = jnp.sum((b - typical_row(b)) ** 2, axis=1)
     # Only rows near some row of b matter, so b's reach bounds the error of the product.
     rough = jnp.finfo(b.dtype).eps * jnp.max(gamma) * norms.max() > _EXPONENT_ERROR
 
-    def from_differences(row: Array, table: Array) -> Array:
-        return table.at[row].set(jnp.sum((a[row] - b) ** 2, axis=1))
+    def from_differences(row: Array, gram: Array) -> Array:
+        squares = jnp.sum((lax.dynamic_slice_in_dim(a, row, 1) - b) ** 2, axis=1)
+        return lax.dynamic_update_index_in_dim(gram, jnp.exp(-gamma * squares), row, 0)
 
-    # A loop that usually has no turns, since a conditional would copy the table.
-    table = lax.fori_loop(0, jnp.where(rough, len(a), 0), from_differences, dot(2 * left, right.T))
-    return jnp.exp(-gamma * jnp.where(rough, table, jnp.maximum(jnp.sum(left**2, axis=1)[:, None] + norms - table, 0)))
+    # A loop that usually has no turns, since a conditional would copy the matrix.
+    return lax.fori_loop(jnp.uint32(0), rough * jnp.uint32(len(a)), from_differences, jnp.exp(_exponent(a, b, gamma)))
 
 
 @_gaussian.defjvp

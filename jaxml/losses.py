@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels
-from jaxml._runtime.numerics import as_float, dot, nonzero, unit_rows
+from jaxml._runtime.numerics import as_float, dot, nonzero, ones_where, unit_rows
 from jaxml._runtime.tracing import broadcasting
 from jaxml.typing import Labels, Margin
 
@@ -109,7 +109,7 @@ def pair_loss(
     slack, same = 1 - as_float(squared_distances), as_float(same) > 0
     if slack.ndim == 1 and same.shape == (len(slack), 1):
         same = same[:, 0]
-    return loss(jnp.where(same, slack * (1 / same_margin), -slack * (1 / different_margin)))
+    return loss(slack * (ones_where(same) * (1 / same_margin) - ones_where(~same) * (1 / different_margin)))
 
 
 @broadcasting()

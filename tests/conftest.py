@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from jaxml._runtime import compilation
 from jaxml._runtime.versions import enable_x64
 
 os.environ["MPLBACKEND"] = "agg"
@@ -14,6 +15,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 # The arrays are tiny, so optimising the machine code would cost far more than it saves.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share an accelerator.
+compilation._MOST_PROGRAMS = 512  # The tests share more programs than one job does.
 
 settings.register_profile(
     "quick",

@@ -20,8 +20,8 @@ from jaxml._runtime.tracing import accelerator_path, in_own_trace, is_small, own
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Each program holds memory maps, of which Linux allows a process 65530.
-_MOST_PROGRAMS = 512
+# Each program holds a few megabytes, and memory maps, of which Linux allows a process 65530.
+_MOST_PROGRAMS = 160
 # On arrays within both limits, optimising a program takes longer than running it.
 _LIGHT_SIDE, _LIGHT_SIZE = 256, 2**15
 _COPIED_BYTES = 2**18

@@ -46,6 +46,11 @@ def nonzero(x: AnyArray) -> AnyArray:
     return namespace(x).where(x == 0, 1, x)
 
 
+def ones_where(condition: Array) -> Array:
+    """A mask to multiply by. On a CPU, choosing between constants is vectorised, and choosing between arrays is not."""
+    return jnp.where(condition, 1.0, 0.0)
+
+
 def typical_row(x: AnyArray) -> AnyArray:
     """The median of three rows: among the data like a mean, and not moved by a wild value."""
     xp, (first, middle, last) = namespace(x), (x[len(x) * sixth // 6] for sixth in (1, 3, 5))
@@ -73,7 +78,9 @@ def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
 
 
 def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
-    return matrix + value * namespace(matrix, value).eye(len(matrix), dtype=matrix.dtype)
+    if namespace(matrix, value) is np:
+        return matrix + value * np.eye(len(matrix), dtype=matrix.dtype)
+    return matrix + value * ones_where(jnp.eye(len(matrix), dtype=bool))
 
 
 def _panels(size: int) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Progress bars and warnings. The host drives them between compiled calls, so compiled code never sees one."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -44,7 +45,8 @@ class _Hidden(contextlib.AbstractContextManager[Any]):
 
 def warn(message: str) -> None:
     """A `RuntimeWarning` that points at the first caller outside the library."""
-    frame, level, package = sys._getframe(), 1, str(Path(__file__).parents[1]) + os.sep
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    frame, level = sys._getframe(), 1
+    passed_over = str(Path(__file__).parents[1]) + os.sep, functools.__file__  # Cached properties call through it.
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(passed_over):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)

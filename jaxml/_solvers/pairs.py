@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxml import distances
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.numerics import dot, nonzero, segment_sum
+from jaxml._runtime.numerics import dot, nonzero, ones_where, segment_sum
 from jaxml._runtime.padding import pad_rows, pad_zeros
 from jaxml._runtime.placement import gather
 from jaxml._runtime.pytree import pytree, static
@@ -80,8 +80,8 @@ class AllPairs:
     def against(self, other: "AllPairs") -> tuple[Array, Array]:
         """The same flags and weights of the pairs from these points to `other`'s."""
         same = self.labels[:, None] == other.labels
-        factors = jnp.where(same, self.same_factors[:, None], self.different_factors[:, None])
-        return same, jnp.where(self.identities[:, None] == other.identities, 0, factors * other.weights)
+        factors = ones_where(same) * self.same_factors[:, None] + ones_where(~same) * self.different_factors[:, None]
+        return same, ones_where(self.identities[:, None] != other.identities) * factors * other.weights
 
     def mean(self, cost: Cost, z: Array) -> Array:
         shared = (cost, *gather((z, self), self.sharding))

@@ -21,44 +21,50 @@ class Solution(NamedTuple):
     """False if the system itself had overflowed."""
 
 
-def _rounding(gram: Array) -> Any:
+def _rounding(diagonal: Array) -> Any:
     """Rows of zeros, as padding has, do not count."""
-    return nonzero((jnp.diagonal(gram) != 0).sum(dtype=gram.dtype)) ** 0.5 * jnp.finfo(gram.dtype).eps
+    return nonzero((diagonal != 0).sum(dtype=diagonal.dtype)) ** 0.5 * jnp.finfo(diagonal.dtype).eps
 
 
-def _above_rounding(gram: Array, ridge: Array, terms: int = 0) -> Array:
-    """A positive ridge smaller than the rounding already in `gram` would leave the matrix indefinite.
+def _above_rounding(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
+    """A positive ridge smaller than the rounding already in the matrix of this `diagonal` would leave it indefinite.
 
     A CPU sums an entry's `terms` in short runs. An accelerator may use one, whose error grows with its length.
     """
     long_sums = max(terms / 512, 1) ** 0.5 if accelerator_path() else 1
-    floor = 8 * long_sums * _rounding(gram) * lax.stop_gradient(jnp.diagonal(gram))
+    floor = 8 * long_sums * _rounding(diagonal) * lax.stop_gradient(diagonal)
     return jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
 
 
-def dual_ridge(gram: Array, ridge: Array, terms: int = 0) -> Array:
+def _dual_ridge(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
     """The same for all rows, since uneven ridges in the dual would weigh them unevenly."""
-    return _above_rounding(gram, ridge, terms).max()
+    return _above_rounding(diagonal, ridge, terms).max()
 
 
-def solve_system(gram: Array, right: Array, ridge: Array, solver: str, counted: Any = True) -> tuple[Array, Array]:
-    """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular on the rows `counted`."""
-    ridge = jnp.where(counted, _above_rounding(gram, ridge), 1)
+def solve_system(
+    gram: Array, right: Array, ridge: Array, solver: str, counted: Any = True, diagonal: Any = None
+) -> tuple[Array, Array]:
+    """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular on the rows `counted`.
+
+    Given its `diagonal`, a `gram` that is computed on the way in need never be stored.
+    """
+    diagonal = jnp.diagonal(gram) if diagonal is None else diagonal
+    ridge = jnp.where(counted, _above_rounding(diagonal, ridge), 1)
     # Symmetric, so the transpose is free and is the column order that LAPACK wants.
     matrix = add_diagonal(gram, ridge).T
     # Rounding hides singularity from both factorisations. One step of inverse iteration exposes it.
-    scale = lax.stop_gradient(jnp.sqrt(jnp.abs(jnp.diagonal(gram) + ridge)))
+    scale = lax.stop_gradient(jnp.sqrt(jnp.abs(diagonal + ridge)))
     probe = jnp.where(counted, np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype), 0)
     right = jnp.column_stack([right, probe * scale])
     solved = cho_solve((cholesky(matrix), True), right) if solver == "cholesky" else jnp.linalg.solve(matrix, right)
     response = lax.stop_gradient(solved[:, -1] * scale)
     least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
-    regular = jnp.abs(least_eigenvalue) > 2 * _rounding(gram)
+    regular = jnp.abs(least_eigenvalue) > 2 * _rounding(diagonal)
     return solved[:, :-1], regular & jnp.isfinite(solved).all()
 
 
-def _is_finite(gram: Array, right: Array) -> Array:
-    return jnp.isfinite(jnp.trace(gram)) & jnp.isfinite(right).all()
+def _is_finite(diagonal: Array, right: Array) -> Array:
+    return jnp.isfinite(diagonal.sum()) & jnp.isfinite(right).all()
 
 
 def narrowed(matrix: AnyArray) -> AnyArray:
@@ -78,15 +84,17 @@ def solve_dual(
 ) -> Solution:
     """The coefficients of the rows, from their Gram matrix. `weights` sum to the count of rows."""
     root, n = safe_sqrt(weights)[:, None], weights.sum()
+    diagonal = jnp.diagonal(gram)
     if intercept:
         # The constant fills the direction that centring empties, which the centred targets never use.
         means, v = dot(gram, weights) / n, v - dot(weights, v) / n
-        gram = gram - means - means[:, None] + dot(weights, means) / n + dot(weights, jnp.diagonal(gram)) / n**2
-    gram, v = root * gram * root.T, root * v
-    ridge = dual_ridge(gram, lam * n)
-    found, regular = solve_system(gram, v, ridge, solver, weights > 0)
+        shift = dot(weights, means) / n + dot(weights, diagonal) / n**2
+        gram, diagonal = gram - means - means[:, None] + shift, diagonal - 2 * means + shift
+    gram, diagonal, v = root * gram * root.T, weights * diagonal, root * v
+    ridge = _dual_ridge(diagonal, lam * n)
+    found, regular = solve_system(gram, v, ridge, solver, weights > 0, diagonal)
     found = found - root * dot(root.T, found) / n if intercept else found
-    solution = Solution(root * found, lam * jnp.sum(found * v), regular, _is_finite(gram, v))
+    solution = Solution(root * found, lam * jnp.sum(found * v), regular, _is_finite(diagonal, v))
     return solution if rank is None else at_rank(solution, dot(v.T, v - ridge * found) / n, rank)
 
 
@@ -97,7 +105,7 @@ def solve_primal(
     cross = cross if rank is None else narrowed(cross)
     weights, regular = solve_system(gram, cross, lam, solver)
     objective = jnp.maximum(target_square - jnp.sum(weights * cross), 0)
-    solution = Solution(weights, objective, regular, _is_finite(gram, cross))
+    solution = Solution(weights, objective, regular, _is_finite(jnp.diagonal(gram), cross))
     return solution if rank is None else at_rank(solution, dot(cross.T, weights), rank)
 
 
@@ -109,10 +117,10 @@ def solve_rows(x: Array, v: Array, weights: Array, lam: Array, solver: str, wide
     if not (x.shape[1] > len(x) if wide is None else wide):
         return solve_primal(outer_gram(x.T) / n, dot(x.T, v) / n, jnp.sum(v**2) / n, lam, solver)
     gram = outer_gram(x)
-    ridge = dual_ridge(gram, lam * n, x.shape[1])
+    ridge = _dual_ridge(jnp.diagonal(gram), lam * n, x.shape[1])
     coefficients, regular = solve_system(gram, v, ridge, solver, weights > 0)
     # Dependent rows have huge coefficients that must cancel. One refinement removes what rounding leaves of them.
     rough = dot(x.T, coefficients)
     residual = v - dot(x, rough) - ridge * coefficients
     refined = rough + dot(x.T, solve_system(gram, residual, ridge, solver, weights > 0)[0])
-    return Solution(refined, lam * jnp.sum(coefficients * v), regular, _is_finite(gram, v))
+    return Solution(refined, lam * jnp.sum(coefficients * v), regular, _is_finite(jnp.diagonal(gram), v))

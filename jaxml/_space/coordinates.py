@@ -13,7 +13,7 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero, solve_lower_transposed
+from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero, ones_where, solve_lower_transposed
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import namespace, to_device
@@ -135,7 +135,7 @@ def exact(kernel: _kernel.Kernel, scaler: Any, x: Array, counted: Array) -> Coor
     """Rows that are not `counted` get directions of their own, which the others never reach into."""
     columns = columns_at(kernel, scaler, x)
     gram = _kernel.gram(kernel, columns.anchors, columns.anchors)
-    factor, jitter = jittered_cholesky(jnp.where(counted[:, None] & counted, gram, 0))
+    factor, jitter = jittered_cholesky(gram * ones_where(counted)[:, None] * ones_where(counted))
     return Coordinates(Basis(scaler, columns), factor, columns.scale, jitter)
 
 

@@ -142,6 +142,7 @@ class Examples:
         scaling.warn_of_wild_rows(
             np.asarray(take_rows(self.x, self.sample(_FRAME_ROWS))),
             deviations,
+            self.standardize,
             lambda column: np.asarray(self.x)[:, column],
             lambda row: self.name_row(row if self.kept is None else self.kept[row]),
         )

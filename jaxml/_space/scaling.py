@@ -82,7 +82,11 @@ def warn_of_few_rows(n: int, deviations: np.ndarray) -> None:
 
 
 def warn_of_wild_rows(
-    sample: np.ndarray, deviations: np.ndarray, column_at: Callable[[int], np.ndarray], name: Callable[[int], str]
+    sample: np.ndarray,
+    deviations: np.ndarray,
+    standardize: bool,
+    column_at: Callable[[int], np.ndarray],
+    name: Callable[[int], str],
 ) -> None:
     """The sample points to columns that may hold wild values, so that only those are read in full."""
     if len(sample) < 1 / _RARE:
@@ -94,10 +98,17 @@ def warn_of_wild_rows(
     for column in np.argsort(-ratios)[: min(_COLUMNS_INSPECTED, np.sum(ratios > 1.5))]:
         away = column_at(column).astype(float) - median[column]
         wild = np.abs(away) > _WILD * robust[column]
-        if 0 < wild.mean() <= _RARE and np.nanstd(away) > 2 * np.nanstd(away[~wild]):
-            others = f" and {wild.sum() - 1} more" * int(wild.sum() > 1)
+        # Among many columns, a value matters only if it outweighs all the rest of a usual row.
+        others = np.delete(deviations, column).astype(float)
+        usual = deviations[column] * np.count_nonzero(others) ** 0.5 if standardize else np.linalg.norm(others)
+        if (
+            0 < wild.mean() <= _RARE
+            and np.nanmax(np.abs(away)) > usual
+            and np.nanstd(away) > 2 * np.nanstd(away[~wild])
+        ):
+            more = f" and {wild.sum() - 1} more" * int(wild.sum() > 1)
             warn(
-                f"Wild values in {name(int(np.nanargmax(np.abs(away))))}{others} hold most of the variance of "
+                f"Wild values in {name(int(np.nanargmax(np.abs(away))))}{more} hold most of the variance of "
                 f"column {column}, and may spoil the metric. Drop or clip them, or transform the column."
             )
             return

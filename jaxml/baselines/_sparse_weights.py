@@ -6,7 +6,7 @@ quadratic model exactly under w ≥ 0, which leaves true zeros. The slopes bound
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class _Programme:
         z = (self.x @ narrowed(self.bases[:, used] * np.sqrt(weights[used]))).astype(self.projections.dtype)
         size, squares = max(_BLOCK_NUMBERS // (others.shape[1] * max(z.shape[1], 1)), 1), []
         for start in range(0, len(rows), size):
-            gaps = z[others[start : start + size]] - z[rows[start : start + size], None]
+            gaps = z.take(others[start : start + size], axis=0) - z[rows[start : start + size], None]
             squares.append(np.einsum("ijk,ijk->ij", gaps, gaps))
         return self.triplets.violations(np.concatenate(squares))
 
@@ -50,22 +50,28 @@ class _Programme:
         """Of the sum of `pulls` times the violations, plus the penalty."""
         from scipy.sparse import csr_array
 
-        table = np.hstack([pulls.sum(axis=2), -pulls.sum(axis=1)])
-        places, columns = np.nonzero(table)
-        ends = self.triplets.rows[places], self.triplets.others[places, columns]
-        links = csr_array((table[places, columns].astype(float), ends), shape=(len(self.x),) * 2)
-        pushed = (links.sum(axis=0) + links.sum(axis=1))[:, None] * self.x - 2 * (links @ self.x)
+        table = np.hstack([np.einsum("ijk->ij", pulls), -np.einsum("ijk->ik", pulls)])
+        (rows, others), count = (self.triplets.rows, self.triplets.others), len(self.x)
+        starts = np.arange(len(rows) + 1) * others.shape[1]
+        links = csr_array((table.ravel().astype(float), others.ravel(), starts), shape=(len(rows), count))
+        degrees = np.bincount(rows, table.sum(axis=1), count) + np.bincount(others.ravel(), table.ravel(), count)
+        left, pulled = self.x[rows], links @ self.x
         if self.x.shape[1] == self.bases.shape[1]:
-            return np.einsum("ij,ij->j", self.x, pushed) + self.lam
-        return np.sum(self.bases * (self.x.T @ pushed @ self.bases), axis=0) + self.lam
+            return degrees @ self.x**2 - 2 * np.einsum("ij,ij->j", left, pulled) + self.lam
+        scatter = (self.x.T * degrees) @ self.x - 2 * left.T @ pulled
+        return np.einsum("ij,ij->j", self.bases, scatter @ self.bases) + self.lam
 
-    def rows_of(self, flat: np.ndarray, columns: Any) -> np.ndarray:
+    def rows_of(self, flat: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """How those triplets' violations grow with those weights, times the roots of their shares."""
         places, near, far = np.unravel_index(flat, self.triplets.shares.shape)
-        projections, others = self.projections[:, columns], self.triplets.others
-        own, k = projections[self.triplets.rows[places]], self.triplets.shares.shape[1]
-        slopes = (own - projections[others[places, near]]) ** 2 - (own - projections[others[places, k + far]]) ** 2
-        return np.sqrt(self.triplets.shares.ravel()[flat], dtype=float)[:, None] * slopes
+        projections, others = self.projections.take(columns, axis=1), self.triplets.others
+        k = self.triplets.shares.shape[1]
+        own, close, distant = (
+            projections.take(rows, axis=0)
+            for rows in (self.triplets.rows[places], others[places, near], others[places, k + far])
+        )
+        slopes = (distant - close) * (2 * own - close - distant)
+        return np.sqrt(self.triplets.shares.ravel()[flat])[:, None] * slopes
 
 
 def _newton_point(curvature: np.ndarray, gradient: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -82,12 +88,13 @@ def steps(x: np.ndarray, bases: np.ndarray, triplets: Triplets, lam: float, firs
     """The best weights so far, step after step, from the weights `first`."""
     programme, shares, random = _Programme(x, bases, triplets, lam), triplets.shares, np.random.default_rng(0)
 
-    def some(flags: np.ndarray, columns: Any) -> np.ndarray:
+    def some(flags: np.ndarray, columns: np.ndarray) -> np.ndarray:
         flat = np.flatnonzero(flags)
         chosen = flat if len(flat) <= _CURVATURE_TRIPLETS else random.choice(flat, _CURVATURE_TRIPLETS, replace=False)
-        return programme.rows_of(chosen, columns) * np.sqrt(len(flat) / max(len(chosen), 1))
+        return programme.rows_of(chosen, columns) * np.float64(len(flat) / max(len(chosen), 1)) ** 0.5
 
-    energy = np.sum(some(shares, slice(None)) ** 2, axis=0)
+    rows = some(shares, np.arange(len(first)))
+    energy = np.einsum("ij,ij->j", rows, rows)
     energy += 1e-12 * energy.max() or 1
     weights, violations, width, damping = first, programme.violations(first), _WIDTHS[0], 1e-3
     centre, best, lower = np.full_like(shares, 0.0), Step(first, np.inf, np.inf), 0.0

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxml import distances, learn
 from jaxml._model.metric import Metric
+from jaxml._runtime.numerics import ones_where
 from jaxml.learn._row_loss import on_embeddings, with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -17,14 +18,13 @@ __all__ = ["fit", "objective"]
 def _odds(z: Array, weights: Array, rows: Array) -> Array:
     """How likely each of `rows` is to draw each other row, up to a factor."""
     others = (rows[:, None] != jnp.arange(len(z))) & (weights > 0)
-    # On a CPU, choosing between constants is vectorised, and choosing between arrays is not.
     squares = distances.squared_euclidean(z[rows], z) + jnp.where(others, 0, jnp.inf)
     return weights * jnp.exp(lax.stop_gradient(squares).min(axis=1, keepdims=True) - squares)
 
 
 def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
     odds = _odds(z, weights, rows)
-    return (odds * jnp.where(codes[rows, None] == codes, 0.0, 1.0)).sum(axis=1) / odds.sum(axis=1)
+    return (odds * ones_where(codes[rows, None] != codes)).sum(axis=1) / odds.sum(axis=1)
 
 
 def objective(z: Array, y: Labels) -> Array:

@@ -121,6 +121,8 @@ class _Job:
         jitter, scale, lam = to_host((coordinates.jitter, coordinates.scale, self.problem.lam))
         if jitter is None or not (is_traced(jitter, scale, lam) or 100 * jitter * scale**2 > lam):
             return True
+        if not is_traced(value, descent.value) and value <= (1 + _STALL / 3) * descent.value:
+            return True
         as_descended = dataclasses.replace(
             self.problem, coordinates=dataclasses.replace(coordinates, jitter=0 * jitter)
         )
