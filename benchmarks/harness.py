@@ -37,6 +37,13 @@ def machine() -> dict[str, Any]:
     }
 
 
+def _as_json(content: dict[str, Any]) -> str:
+    """A line for each measurement, with no more digits than mean anything."""
+    rounded = json.loads(json.dumps(content), parse_float=lambda text: float(f"{float(text):.7g}"))
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in rounded.pop("results").items())
+    return f'{json.dumps(rounded)[:-1]}, "results": {{\n{lines}\n}}}}\n'
+
+
 class Results:
     """Measurements by name, written after each one so that an interrupted run resumes."""
 
@@ -56,7 +63,7 @@ class Results:
             self.content["results"][name] = function(*arguments)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft = self.path.with_suffix(".part")
-            draft.write_text(json.dumps(self.content).replace("}, ", "},\n ") + "\n")
+            draft.write_text(_as_json(self.content))
             draft.replace(self.path)
         return self.get(name)
 

@@ -5,6 +5,7 @@ import time
 
 import jax
 import numpy as np
+from scipy import ndimage
 from tqdm.auto import tqdm
 
 from benchmarks import harness, published
@@ -12,6 +13,7 @@ from jaxml import datasets, evaluate, kernels, maurer, regularizers
 
 # No two of these become alike under rotation.
 LETTERS, DIGITS = "ABCDEFGHJKLMPQRSTUVX", "012345678"
+NOT_DOWNLOADED = ("handwriting", "alphadigits")
 REGULARIZERS = {"gram_norm": (regularizers.gram_norm, 0.005), "trace": (regularizers.trace, 0.001)}
 
 
@@ -29,12 +31,26 @@ def by_class(name, is_training):
     return x[is_training(y)], y[is_training(y)], x[~is_training(y)], y[~is_training(y)]
 
 
+def like_mnist(image):
+    """In 28 × 28 pixels, with the ink's centroid in the middle. The shift's interpolation softens the edges."""
+    image = np.pad(np.float32(image), [((28 - side) // 2,) * 2 for side in image.shape])
+    return ndimage.shift(image, 14 - np.array(ndimage.center_of_mass(image)), order=1)
+
+
+def handwriting():
+    """The paper trains on 52 NIST letters × 80. These are 26 capitals × 39, from another source."""
+    x, y, *_ = by_class("alphadigits", lambda y: y >= 10)
+    digits = datasets.load("mnist")
+    return np.stack([like_mnist(image) for image in x]), y, np.float32(digits["x_test"]) / 255, digits["y_test"]
+
+
 TASKS = {
     "rotation+scale": lambda: rendered(LETTERS, 200, DIGITS),
     "rotation": lambda: rendered(LETTERS, 100, DIGITS, scale=False),
     "scale": lambda: rendered(string.ascii_letters, 30, string.digits, rotate=False),
     "coil100": lambda: by_class("coil100", lambda y: y <= 80),
     "att_faces": lambda: by_class("att_faces", lambda y: y <= 35),
+    "handwriting": handwriting,
     "alphadigits": lambda: by_class("alphadigits", lambda y: y >= 10),
 }
 
@@ -58,6 +74,7 @@ def measure(task, regularizer):
     )
     seconds = time.perf_counter() - started
     spectrum = fit.metric.spectrum()
+    squares = np.asarray(spectrum.singular_values) ** 2
     return {
         "input": scores(unit_length(x_test), y_test),
         "learned": scores(fit.metric(x_test), y_test),
@@ -65,15 +82,16 @@ def measure(task, regularizer):
         "objective": float(fit.objective),
         "essential_rank": int(spectrum.essential_rank),
         "norms": [float(norm) for norm in (spectrum.trace_norm, spectrum.frobenius_norm, spectrum.spectral_norm)],
-        "singular_values": np.asarray(spectrum.singular_values).tolist(),
+        "strong_rank": int(np.sum(squares > 0.02 * squares[0])),
     }
 
 
-def search_and_fit(task):
-    """`maurer.search` at its defaults, beside `maurer.fit` at the paper's settings."""
+def search(task):
     x, y, x_test, y_test = TASKS[task]()
-    found = maurer.search(x, y, key=jax.random.key(0))
-    return [scores(found.metric(x_test), y_test), measure(task, "gram_norm")["learned"]]
+    started = time.perf_counter()
+    found = jax.block_until_ready(maurer.search(x, y, key=jax.random.key(0)))
+    record = {"seconds": round(time.perf_counter() - started, 1), "choice": repr(found.trials[0])}
+    return record | {"learned": scores(found.metric(x_test), y_test)}
 
 
 def main():
@@ -85,33 +103,39 @@ def main():
     tasks = options.tasks or (["att_faces"] if options.quick else list(TASKS))
     if options.search:
         for task in tasks:
-            both = results.measure(f"{task}/search", search_and_fit, task)
-            rows.append([task, *("{:.4f} / {:.4f}".format(*each) for each in both)])
-        print(harness.table(["Task", "`maurer.search`", "`maurer.fit`"], rows))
+            both = (
+                results.measure(f"{task}/search", search, task),
+                results.measure(f"{task}/gram_norm", measure, task, "gram_norm"),
+            )
+            rows.append(
+                [task, *("{:.4f} / {:.4f}, {:.0f} s".format(*each["learned"], each["seconds"]) for each in both)]
+            )
+        print(harness.table(["Task", "`maurer.search`", "`maurer.fit`, at the paper's settings"], rows))
         return
     for task, regularizer in tqdm([(task, name) for task in tasks for name in REGULARIZERS], leave=False, disable=None):
         try:
             record = results.measure(f"{task}/{regularizer}", measure, task, regularizer)
         except ValueError as error:
-            if task in published.MAURER:
+            if task not in NOT_DOWNLOADED:
                 raise
             print(f"Skipping {task}: {error}")
             continue
-        before, after = (
-            " ({:.3f} / {:.3f})".format(*pair) if pair else "" for pair in published.MAURER.get(task, ((), ()))
-        )
+        *pairs, rank = published.MAURER.get(task, ((), (), None))
+        before, after = (" ({:.3f} / {:.3f})".format(*pair) if pair else "" for pair in pairs)
         rows.append(
             [
                 task,
                 regularizer,
                 "{:.3f} / {:.3f}".format(*record["input"]) + before,
                 "{:.4f} / {:.4f}".format(*record["learned"]) + after * (regularizer == "gram_norm"),
-                record["essential_rank"],
+                f"{record['essential_rank']}" + f" ({rank})" * (rank is not None and regularizer == "gram_norm"),
+                record["strong_rank"],
                 "{:.0f}, {:.1f}, {:.1f}".format(*record["norms"]),
             ]
         )
     print("ROC area / one-shot error on unseen classes: measured (published).\n")
-    header = ["Task", "Regulariser", "Input space", "Learned", "Essential rank", "Trace, Frobenius, spectral norm"]
+    header = ["Task", "Regulariser", "Input space", "Learned", "Essential rank", "The same for M"]
+    header += ["Trace, Frobenius, spectral norm"]
     print(harness.table(header, rows), f"\nResults are in {results.path}", sep="\n")
 
 

@@ -19,13 +19,15 @@ _ROWS = {
 }
 RVML = {name: dict(zip(_COLUMNS.split(), row.split(), strict=True)) for name, row in _ROWS.items()}
 
-# Maurer, JMLR 9 (2008): ROC area and one-shot error, in input space and then learned.
+# Maurer, JMLR 9 (2008): ROC area and one-shot error, in input space and then learned; and the essential rank.
+# The first row is from the author's talk. The paper has 0.54 for its 0.539, and 0.097 for its 0.093.
 MAURER = {
-    "rotation+scale": ((0.539, 0.822), (0.982, 0.093)),
-    "rotation": ((0.597, 0.716), (0.999, 0.009)),
-    "scale": ((0.69, 0.508), (0.995, 0.019)),
-    "coil100": ((0.845, 0.375), (0.989, 0.093)),
-    "att_faces": ((0.934, 0.113), (0.997, 0.0)),
+    "rotation+scale": ((0.539, 0.822), (0.982, 0.093), 7),
+    "rotation": ((0.597, 0.716), (0.999, 0.009), 9),
+    "scale": ((0.69, 0.508), (0.995, 0.019), 42),
+    "coil100": ((0.845, 0.375), (0.989, 0.093), 46),
+    "att_faces": ((0.934, 0.113), (0.997, 0.0), 35),
+    "handwriting": ((0.728, 0.549), (0.9, 0.335), 19),
 }
 
 

@@ -79,7 +79,11 @@ BASELINES = {
     "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key),
     "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key),
 }
-METHODS = PAPER | BASELINES
+CLASSICS = {
+    name.upper(): lambda x, y, key, name=name: getattr(jaxml.baselines, name).fit(x, y, key=key)
+    for name in ("lfda", "rca", "itml", "mmc", "lsml", "sdml")
+} | {"MLKR": lambda x, y, key: jaxml.baselines.mlkr.fit(x, jaxml.virtual_points.classes(y), key=key)}
+METHODS = PAPER | BASELINES | CLASSICS
 
 
 def measure(data, method, seed):

@@ -51,3 +51,9 @@ def clusters(n, d, **extra):
     random = np.random.default_rng(0)
     centres, y = 3 / d**0.5 * random.standard_normal((10, d), np.float32), random.integers(10, size=n)
     return {"x": centres[y] + random.standard_normal((n, d), np.float32), "y": y} | extra
+
+
+def equal_classes(n, d, classes, spread=3.0):
+    random, y = np.random.default_rng(0), np.arange(n) % classes
+    centres = spread / d**0.5 * random.standard_normal((classes, d), np.float32)
+    return {"x": centres[y] + random.standard_normal((n, d), np.float32), "y": y}

@@ -71,6 +71,10 @@ def linear(x, y):
     return ready(rvml.fit, x, y, lam=1e-3, standardize=False), accuracy(x[:5000], y[:5000], x[-5000:], y[-5000:])
 
 
+def linear_defaults(x, y):
+    return ready(rvml.fit, x, y), objective
+
+
 def transport(x, y, landmarks):
     def marginal_error(result):
         plan = np.asarray(result.plan, float)
@@ -94,6 +98,24 @@ def _baseline(module, x, y, x_test, y_test, **_):
 lmnn = functools.partial(_baseline, baselines.lmnn)
 nca = functools.partial(_baseline, baselines.nca)
 scml = functools.partial(_baseline, baselines.scml)
+
+
+def classic(name, x, y, x_test, y_test):
+    """Each array has an entry for each split, and the first is timed. MLKR regresses on the class's number."""
+    learn, codes = functools.partial(getattr(baselines, str(name)).fit, key=KEY), np.searchsorted(np.unique(y), y)
+
+    def quality(first):
+        fits = [first, *map(learn, x[1:], codes[1:])]
+        return np.mean([accuracy(*data)(fit) for fit, *data in zip(fits, x, y, x_test, y_test, strict=True)])
+
+    return ready(learn, x[0], codes[0]), quality
+
+
+def get_metric(x, y, **_):
+    from jaxml.sklearn import LFDA
+
+    distance, rows = LFDA().fit(x[0], y[0]).get_metric(), np.vstack(x)
+    return lambda: [distance(row, rows[0]) for row in rows], len
 
 
 def stream(x, y, batches):

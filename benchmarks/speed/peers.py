@@ -145,6 +145,38 @@ def faiss_nearest(x, y, x_test, y_test, **_):
     return lambda: y[faiss.knn(x_test, x, 1)[1][:, 0]], lambda found: 100 * np.mean(found == y_test)
 
 
+def _map_at_r(y):
+    """From each row's nearest rows, the first of which is itself."""
+
+    def score(index):
+        relevant, ranks = np.bincount(y)[y] - 1, np.arange(1, index.shape[1])
+        hits = (y[index[:, 1:]] == y[:, None]) & (ranks <= relevant[:, None])
+        return np.mean((hits * hits.cumsum(axis=1, dtype=np.float32)) @ (1 / ranks) / relevant)
+
+    return score
+
+
+def numpy_ranking(x, y):
+    depth = np.bincount(y).max()
+
+    def ranked(block, norms):
+        far = norms - 2 * block @ x.T
+        near = np.argpartition(far, depth - 1, axis=1)[:, :depth]
+        return np.take_along_axis(near, np.argsort(np.take_along_axis(far, near, axis=1), axis=1), axis=1)
+
+    def run():
+        norms = np.sum(x**2, axis=1)
+        return np.concatenate([ranked(block, norms) for block in np.array_split(x, len(x) // 128)])
+
+    return run, _map_at_r(y)
+
+
+def faiss_ranking(x, y):
+    import faiss
+
+    return lambda: faiss.knn(x, x, int(np.bincount(y).max()))[1], _map_at_r(y)
+
+
 def pair_auc(x, y):
     from scipy.spatial.distance import pdist
 
@@ -165,3 +197,29 @@ def _metric_learn(name, x, y, x_test, y_test, **_):
 
 lmnn = functools.partial(_metric_learn, "LMNN")
 scml = functools.partial(_metric_learn, "SCML_Supervised")
+
+
+def classic(name, x, y, x_test, y_test):
+    import metric_learn
+
+    name, codes = str(name).upper(), np.searchsorted(np.unique(y), y)
+    learner = getattr(metric_learn, name if name in ("LFDA", "MLKR") else f"{name}_Supervised")
+    # RCA's default 100 chunks need more rows than a small set has, and waste those of a large one.
+    options = {"LFDA": {}, "RCA": {"n_chunks": min(len(x[0]) // 3, 300), "random_state": 0}}.get(
+        name, {"random_state": 0}
+    )
+
+    def quality(first):
+        models = [first, *(learner(**options).fit(*each) for each in zip(x[1:], codes[1:], strict=True))]
+        return np.mean(
+            [accuracy(*data, "transform")(model) for model, *data in zip(models, x, y, x_test, y_test, strict=True)]
+        )
+
+    return lambda: learner(**options).fit(x[0], codes[0]), quality
+
+
+def get_metric(x, y, **_):
+    import metric_learn
+
+    distance, rows = metric_learn.LFDA().fit(x[0], y[0]).get_metric(), np.vstack(x)
+    return lambda: [distance(row, rows[0]) for row in rows], len

@@ -1,10 +1,10 @@
-"""The rows of the speed table: their data, both sides, and what is asked of them."""
+"""The rows of the speed table: their data and both sides."""
 
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.speed.data import clusters, digit_pairs, glyphs, scaled, with_landmarks
+from benchmarks.speed.data import clusters, digit_pairs, equal_classes, glyphs, scaled, with_landmarks
 
 
 class Row(NamedTuple):
@@ -14,11 +14,10 @@ class Row(NamedTuple):
     quality: str
     peer: str | None = None
     peer_title: str = ""
-    goal: float | None = None
-    clock: str = "warm"
-    """Which of our two times the ratio uses."""
     operations: float | None = None
     """The matrix arithmetic that the job needs, with symmetry counted, where that is most of it."""
+    in_release: bool = True
+    """False where c231036 runs out of memory."""
 
 
 def _anchored(n, m):
@@ -29,139 +28,59 @@ letter, isolet, splice, svmguide1 = (
     functools.partial(scaled, name) for name in ("letter", "isolet", "splice", "svmguide1")
 )
 _ISOLET = 6238**2 * 617 + 6238**3 / 3
+_LOOP, _RIDGE = ("printed_loop", "printed loop"), ("kernel_ridge", "KernelRidge")
+_NEAREST, _RETRIEVAL = 2 * 14_000 * 6000 * 16, functools.partial(clusters, 20_000, 32)
+_LIKE_THE_PEER = "the peer's γ and λ"
+# fmt: off
 ROWS = {
-    "maurer": Row(
-        "Maurer on glyphs, to the loop's objective",
-        glyphs,
-        "maurer_to_target",
-        "objective",
-        "printed_loop",
-        "printed loop",
-        30,
-        "first",
-    ),
-    "maurer-defaults": Row(
-        "Maurer on glyphs, default settings",
-        glyphs,
-        "maurer_defaults",
-        "objective",
-        "printed_loop",
-        "printed loop",
-        10,
-        "first",
-    ),
-    "convex": Row(
-        "`solve_convex` to 1e-3, 2000 digit pairs", digit_pairs, "convex", "objective", "convex", "CVXPY", 30
-    ),
-    "auto": Row(
-        'Kernel RVML on letter, `anchors="auto"`', letter, "auto_anchors", "1-NN %", "kernel_ridge", "KernelRidge", 15
-    ),
-    "anchors": Row(
-        "The same, 1000 anchors",
-        letter,
-        "fixed_anchors",
-        "1-NN %",
-        "nystroem",
-        "Nystroem + Ridge",
-        1.2,
-        operations=_anchored(14_000, 1000),
-    ),
-    "exact": Row(
-        "Exact kernel RVML on isolet",
-        isolet,
-        "exact_kernel",
-        "1-NN %",
-        "kernel_ridge",
-        "KernelRidge",
-        1,
-        operations=_ISOLET,
-    ),
-    "linear": Row(
-        "Linear RVML on 10⁶ × 100",
-        lambda: clusters(10**6, 100),
-        "linear",
-        "1-NN %",
-        "ridge",
-        "Ridge",
-        1,
-        operations=1.2e10,
-    ),
-    "folds": Row(
-        "`cross_validate` on svmguide1",
-        svmguide1,
-        "cross_validate",
-        "best fold mean %",
-        "cross_validate",
-        "KernelRidge + 1-NN",
-        5,
-    ),
-    "transport": Row("Transport on letter", with_landmarks, "transport", "marginal error", "transport", "POT", 3),
-    "knn": Row(
-        "1-NN on letter", letter, "nearest", "1-NN %", "nearest", "scikit-learn", 1.5, operations=2 * 14_000 * 6000 * 16
-    ),
-    "faiss": Row("The same", letter, "nearest", "1-NN %", "faiss_nearest", "faiss", operations=2 * 14_000 * 6000 * 16),
-    "auc": Row(
-        "Pair ROC area of 10000 × 32",
-        lambda: clusters(10**4, 32),
-        "pair_auc",
-        "area",
-        "pair_auc",
-        "pdist + roc_auc_score",
-        10,
-        operations=32e8,
-    ),
-    "lmnn": Row("LMNN on svmguide1", svmguide1, "lmnn", "1-NN %", "lmnn", "metric-learn", 20, "first"),
-    "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn", 5, "first"),
-    "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn", 3, "first"),
-    "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
-    "scml-splice": Row("SCML on splice", splice, "scml", "1-NN %", "scml", "metric-learn", 1, "first"),
-    "stream-small": Row(
-        "RVML stream, 10⁶ × 100", lambda: clusters(10**5, 100, batches=10), "stream", "objective", operations=1.2e10
-    ),
-    "stream": Row(
-        "RVML stream, 10⁷ × 100", lambda: clusters(10**5, 100, batches=100), "stream", "objective", operations=1.2e11
-    ),
-    "rvml-small": Row(
-        "Kernel RVML, 10⁵ × 16, 1000 anchors",
-        lambda: clusters(10**5, 16),
-        "large_rvml",
-        "objective",
-        operations=_anchored(1e5, 1000),
-    ),
-    "rvml-large": Row(
-        "Kernel RVML, 10⁶ × 16, 1000 anchors",
-        lambda: clusters(10**6, 16),
-        "large_rvml",
-        "objective",
-        operations=_anchored(1e6, 1000),
-    ),
-    "maurer-small": Row(
-        "Kernel Maurer, 10⁵ × 16, 1000 anchors", lambda: clusters(10**5, 16), "large_maurer", "objective"
-    ),
-    "maurer-large": Row(
-        "Kernel Maurer, 10⁶ × 16, 1000 anchors", lambda: clusters(10**6, 16), "large_maurer", "objective"
-    ),
-    "exact-defaults": Row(
-        "Exact kernel RVML on isolet, default solver and width",
-        isolet,
-        "exact_defaults",
-        "1-NN %",
-        "kernel_ridge",
-        "KernelRidge",
-    ),
-    "retrieval": Row(
-        "`retrieval_scores`, 20000 × 32 in 10 classes", lambda: clusters(20_000, 32), "retrieval", "MAP@R"
-    ),
-    "many-anchors": Row(
-        "Kernel RVML, 10⁵ × 16, 6000 anchors", lambda: clusters(10**5, 16), "many_anchors", "objective"
-    ),
+    "maurer-defaults": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", *_LOOP),
+    "maurer": Row("The same, with `rank=24, max_steps=40, tol=0`", glyphs, "maurer_to_target", "objective", *_LOOP),
+    "convex": Row("`solve_convex`, 2000 digit pairs, `tol=1e-3`", digit_pairs, "convex", "objective", "convex",
+                  "CVXPY"),
+    "exact-defaults": Row("Exact kernel RVML on isolet, `lam=1e-5`", isolet, "exact_defaults", "1-NN %", *_RIDGE,
+                          operations=_ISOLET),
+    "exact": Row(f"The same, with {_LIKE_THE_PEER}", isolet, "exact_kernel", "1-NN %", *_RIDGE, operations=_ISOLET),
+    "auto": Row(f'Kernel RVML on letter, `anchors="auto"`, {_LIKE_THE_PEER}', letter, "auto_anchors", "1-NN %",
+                "kernel_ridge", "exact KernelRidge"),
+    "anchors": Row("The same, with `anchors=1000`", letter, "fixed_anchors", "1-NN %", "nystroem", "Nystroem + Ridge",
+                   operations=_anchored(14_000, 1000)),
+    "linear": Row("Linear RVML on 10⁶ × 100, `lam=1e-3`", lambda: clusters(10**6, 100), "linear", "1-NN %", "ridge",
+                  "Ridge", operations=1.2e10),
+    "folds": Row("`cross_validate` on svmguide1, the peer's γ and folds", svmguide1, "cross_validate",
+                 "best fold mean %", "cross_validate", "KernelRidge + 1-NN"),
+    "transport": Row("Transport on letter, the peer's landmarks", with_landmarks, "transport", "marginal error",
+                     "transport", "POT"),
+    "knn": Row("1-NN on letter", letter, "nearest", "1-NN %", "nearest", "scikit-learn", operations=_NEAREST),
+    "faiss": Row("The same", letter, "nearest", "1-NN %", "faiss_nearest", "faiss", operations=_NEAREST),
+    "retrieval": Row("`retrieval_scores`, 20000 × 32 in 10 classes", _RETRIEVAL, "retrieval", "MAP@R",
+                     "numpy_ranking", "NumPy, search only"),
+    "retrieval-faiss": Row("The same", _RETRIEVAL, "retrieval", "MAP@R", "faiss_ranking", "faiss, search only"),
+    "auc": Row("Pair ROC area of 10000 × 32", lambda: clusters(10**4, 32), "pair_auc", "area", "pair_auc",
+               "pdist + roc_auc_score", operations=32e8),
+    "lmnn": Row("LMNN on svmguide1", svmguide1, "lmnn", "1-NN %", "lmnn", "metric-learn"),
+    "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn"),
+    "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn"),
+    "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn"),
+    "scml-splice": Row("SCML on splice", splice, "scml", "1-NN %", "scml", "metric-learn"),
+    "stream-small": Row("RVML stream, 10⁶ × 100, `lam=1e-3`", lambda: clusters(10**5, 100, batches=10), "stream",
+                        "objective", operations=1.2e10),
+    "stream": Row("The same, 10⁷ × 100", lambda: clusters(10**5, 100, batches=100), "stream", "objective",
+                  operations=1.2e11),
+    "rvml-small": Row("Kernel RVML, 10⁵ × 16, `anchors=1000, lam=1e-5`", lambda: clusters(10**5, 16), "large_rvml",
+                      "objective", operations=_anchored(1e5, 1000)),
+    "rvml-large": Row("The same, 10⁶ × 16", lambda: clusters(10**6, 16), "large_rvml", "objective",
+                      operations=_anchored(1e6, 1000)),
+    "many-anchors": Row("The same, 10⁵ × 16, `anchors=6000`", lambda: clusters(10**5, 16), "many_anchors", "objective"),
+    "few-classes": Row("Linear RVML, 150000 × 32 in 50 classes", lambda: equal_classes(150_000, 32, 50),
+                       "linear_defaults", "objective"),
+    "many-classes": Row("The same, in 50000 classes", lambda: equal_classes(150_000, 32, 50_000), "linear_defaults",
+                        "objective", in_release=False),
+    "maurer-small": Row("Kernel Maurer, 10⁵ × 16, `anchors=1000`", lambda: clusters(10**5, 16), "large_maurer",
+                        "objective"),
+    "maurer-large": Row("The same, 10⁶ × 16", lambda: clusters(10**6, 16), "large_maurer", "objective"),
     "lmnn-letter": Row("LMNN on letter", letter, "lmnn", "1-NN %"),
     "nca-letter": Row("NCA on letter", letter, "nca", "1-NN %"),
-    "evaluate-large": Row(
-        "1-NN and ROC area, 120000 × 100",
-        lambda: clusters(120_000, 100),
-        "large_evaluation",
-        "area",
-        operations=300 * 120_000**2,
-    ),
+    "evaluate-large": Row("1-NN and ROC area, 40000 × 100", lambda: clusters(40_000, 100), "large_evaluation", "area",
+                          operations=300 * 40_000**2),
 }
+# fmt: on

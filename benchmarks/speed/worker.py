@@ -1,4 +1,4 @@
-"""Run one side of one row: `MODULE JOB DATA THREADS [RELEASE]`.
+"""Run one side of one row: `MODULE JOB DATA THREADS REPEATS [RELEASE]`.
 
 It imports no JAX, so peers' environments can run it.
 
@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-# After a first call longer than this, one more is enough. A peer needs none, nor does a far longer call.
-LONG_SECONDS = 8
+# A peer compiles nothing, so after a first call this long it needs no other. Our first call can be so much longer.
+LONG_SECONDS = {"peers": 8, "ours": 40}
 
 
 def peak_gigabytes():
@@ -27,7 +27,7 @@ def peak_gigabytes():
     return getattr(memory, "peak_wset", memory.rss) / 1e9
 
 
-def main(module, job, path, threads, release=None):
+def main(module, job, path, threads, repeats, release=None):
     sys.path[:0] = [release] if release else []
     with np.load(path) as archive:
         run, quality = getattr(importlib.import_module(f"benchmarks.speed.{module}"), job)(**archive)
@@ -43,9 +43,9 @@ def main(module, job, path, threads, release=None):
 
     result, first = timed()
     peak = peak_gigabytes()
-    repeats = 3 if first < LONG_SECONDS else int(module != "peers" and first < 5 * LONG_SECONDS)
-    later = [round(timed()[1], 4) for _ in range(repeats)] or [first]
-    record = {"first": first, "warm": min([first, *later]), "later": later, "peak_gb": peak}
+    repeats = int(repeats) * (first < LONG_SECONDS[module])
+    later = [round(timed()[1], 4) for _ in range(repeats)] or [round(first, 4)]
+    record = {"firsts": [round(first, 4)], "later": later, "peak_gb": round(peak, 3)}
     print(json.dumps(record | {"quality": float(quality(result)), "threads": int(threads)}))
 
 

@@ -46,7 +46,7 @@ def _solve(data: Spanned, pairs: Tuples, slack: float, bounds: tuple[float, floa
 
 
 def fit(
-    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, slack: float = 1.0,
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, slack: float = 0.1,
     bounds: tuple[float, float] | None = None,
     **options: Unpack[DescentOptions],
 ) -> Fit:  # fmt: skip
@@ -78,7 +78,7 @@ def fit(
 
 
 def fit_pairs(
-    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, slack: float = 1.0,
+    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, slack: float = 0.1,
     bounds: tuple[float, float] | None = None,
     **options: Unpack[TupleDescentOptions],
 ) -> Fit:  # fmt: skip

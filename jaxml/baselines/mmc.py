@@ -46,7 +46,7 @@ def _solve(data: Spanned, pairs: Tuples, lam: float) -> Fit:
 
 
 def fit(
-    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float = 0.0,
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float = 10.0,
     **options: Unpack[DescentOptions],
 ) -> Fit:  # fmt: skip
     """Minimise the mean d² of same pairs, given that the mean d of different pairs is at least 1.
@@ -54,7 +54,7 @@ def fit(
     Args:
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: Adds lam ‖S‖ ‖M‖, in Frobenius norms, with S the scatter of the same pairs. The paper's optimum,
-            at 0, keeps few directions.
+            at 0, keeps so few directions that it is poor for k-NN.
         **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
 
     Returns:
@@ -76,7 +76,7 @@ def fit(
 
 
 def fit_pairs(
-    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, lam: float = 0.0,
+    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, lam: float = 10.0,
     **options: Unpack[TupleDescentOptions],
 ) -> Fit:  # fmt: skip
     """Like `fit`, from listed pairs.

@@ -36,7 +36,7 @@ def _whiten(data: Spanned, groups: Any, rank: int | None, lam: float) -> Fit:
 
 
 def fit(
-    x: Rows, y: Labels, *, key: Array | None = None, rank: int | None = None, lam: float = 1e-3,
+    x: Rows, y: Labels, *, key: Array | None = None, rank: int | None = None, lam: float = 0.1,
     **options: Unpack[SpaceOptions],
 ) -> Fit:  # fmt: skip
     """Whiten by the covariance C within groups: M = C⁻¹.
@@ -44,7 +44,7 @@ def fit(
     Args:
         y: Each row's class, or its group of rows known to be alike. For rows in no group, see `unlabeled`.
         rank: Keep the directions whose variance is largest beside that within groups. By default all.
-        lam: Added to C, as a share of its mean eigenvalue. Raise it for a kernel, or few rows.
+        lam: Added to C, as a share of its mean eigenvalue. The paper has 0.
         **options: Those of `learn.space` but `targets` and `num_classes`.
 
     Returns:
@@ -65,7 +65,7 @@ def fit(
 
 
 def fit_pairs(
-    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, rank: int | None = None, lam: float = 1e-3,
+    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, rank: int | None = None, lam: float = 0.1,
     **options: Unpack[TupleOptions],
 ) -> Fit:  # fmt: skip
     """Like `fit`. Rows that a chain of same pairs links are a group, and different pairs are not used.

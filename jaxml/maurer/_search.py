@@ -25,6 +25,8 @@ from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 # Factors on the `gamma` that a kernel takes from the data. The paper's kernel is far narrower than RVML's.
 _WIDTHS = (2.0, 8.0)
+# Later steps, of which a small λ takes thousands, trim the regulariser and hardly change how pairs are ranked.
+_TRIAL_STEPS = 500
 
 
 class Trial(NamedTuple):
@@ -141,7 +143,7 @@ def search(
         kernels: The candidates, with None for linear. One that takes its width from the data is tried at two.
         margins: The candidates.
         lams: The candidates.
-        max_rows: Candidates are trained on at most so many rows or pairs.
+        max_rows: Candidates are trained on at most so many rows or pairs, for at most 500 steps.
         anchors: For the final fit, which is exact without them. The other arguments are those of `fit`.
 
     Returns:
@@ -172,14 +174,14 @@ def search(
         _hold_out_classes(rows, y, max_rows, key) if same is None else _hold_out_pairs(rows, y, same, max_rows, key)
     )
 
-    def fitter(data: Any, lam: float, **options: Any) -> Callable[..., MaurerFit]:
+    def fitter(data: Any, lam: float, max_steps: int | None = None, **options: Any) -> Callable[..., MaurerFit]:
         """Fits at any margin and λ, in one space."""
         examples, pairs = _checked(data, **shared, **options)
         terms = functools.partial(
             check_terms, loss=losses.hinge, regularizer=regularizers.gram_norm, dtype=examples.x.dtype
         )
         space = _descent.space_for(examples, terms(lam, len(pairs), 1.0)[0], rescale=True)
-        options = {"key": key, "rank": rank, "progress": options["progress"]}
+        options = {"key": key, "rank": rank, "max_steps": max_steps, "progress": options["progress"]}
         return lambda margin, lam, init=None: _descent.descend(
             space, pairs, *terms(lam, len(pairs), margin), init=init, **options
         )
@@ -208,13 +210,14 @@ def search(
         fitted = []
         families = [_checked(trained, kernel=family, **shared)[0] for family in kernels]
         for kernel in bar("kernels", progress, [each for examples in families for each in _at_widths(examples)]):
-            refit = fitter(trained, lams[0], kernel=kernel, progress=False)
+            refit = fitter(trained, lams[0], _TRIAL_STEPS, kernel=kernel, progress=False)
             fitted.append((refit, refit(margins[0], lams[0])))
             enter(kernel, margins[0], lams[0], fitted[-1][1])
         best = leader(0, range(len(tried)))
         (refit, start), kernel = fitted[best], tried[best][2]
+        first = None if start.status == Status.COLLAPSED else start.state.training.weights
         for margin, lam in bar("margins", progress, [(margin, lam) for margin in margins for lam in lams][1:]):
-            enter(kernel, margin, lam, refit(margin, lam, start.state.training.weights if start.converged else None))
+            enter(kernel, margin, lam, refit(margin, lam, first))
     winner = tried.pop(leader(best, range(len(fitted), len(tried))))[0]
     final = fitter(data, winner.lam, kernel=kernel, anchors=None if kernel is None else anchors, progress=progress)
     others = sorted((trial for trial, *_ in tried), key=lambda trial: -trial.auc)

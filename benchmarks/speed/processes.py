@@ -1,0 +1,41 @@
+"""Running each side of a comparison in a fresh process."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# A job whose first call takes under so many seconds is run in three processes, for the spread of that call.
+_SHORT_SECONDS = 6
+
+
+def in_new_process(module, job, path, threads=0, python=sys.executable, timeout=None, release="", repeats=3):
+    settings = map(str, (path, threads, repeats, release))
+    command = [python, "-m", "benchmarks.speed.worker", module, job, *settings]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=Path(__file__).parents[2])
+    if done.returncode:
+        raise RuntimeError(f"{module}.{job} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def in_turns(job, path, releases):
+    """A record for each of `releases`, where "" is this jaxml. They take turns, so a slow spell falls on all."""
+    sides = [in_new_process("ours", job, path, release=release, repeats=1) for release in releases]
+    for side, release in [*zip(sides, releases, strict=True)] * 2:
+        if side["firsts"][0] < _SHORT_SECONDS:
+            again = in_new_process("ours", job, path, release=release, repeats=1)
+            side.update({name: side[name] + again[name] for name in ("firsts", "later")})
+    return sides
+
+
+def peer_at_its_best(job, path, python, repeats=3, timeout=None):
+    """With all cores and with one. The second try is cut off once it can no longer win."""
+    first, second = (1, os.cpu_count()) if job == "printed_loop" else (os.cpu_count(), 1)
+    best = in_new_process("peers", job, path, first, python, timeout, repeats=repeats)
+    try:
+        limit = best["firsts"][0] + sum(best["later"]) * (best["later"] != best["firsts"]) + 8
+        other = in_new_process("peers", job, path, second, python, limit, repeats=repeats)
+    except subprocess.TimeoutExpired:
+        return best
+    return min(best, other, key=lambda record: min(record["later"]))
