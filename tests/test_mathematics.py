@@ -71,6 +71,21 @@ class TestDistances(chex.TestCase):
         assert distances.squared_euclidean(np.uint8([[0]]), np.uint8([[200]])) == 40_000
 
 
+@pytest.mark.parametrize("columns", [2, 5])
+def test_the_hand_written_derivatives_of_distances_equal_those_of_differences(x64, columns):
+    a, b = np.float64(A[:, :columns]), np.float64(B[:, :columns])
+
+    def derivatives(squares):
+        def value(rows):
+            return jnp.sin(squares(rows[:7], rows[7:])).sum()
+
+        return jax.jit(lambda rows: (jax.grad(value)(rows), jax.hessian(value)(rows)))(np.vstack([a, b]))
+
+    plain = derivatives(lambda a, b: ((a[:, None] - b) ** 2).sum(axis=2))
+    for found, expected in zip(derivatives(distances.squared_euclidean), plain, strict=True):
+        assert_close(found, expected, 1e-10)
+
+
 def test_panelled_products_equal_plain_ones():
     a = np.random.default_rng(0).standard_normal((777, 777), np.float32)
     assert_close(jax.jit(outer_gram)(a), a @ a.T, 1e-5)

@@ -147,7 +147,7 @@ class LFDA(KernelParameters, LabelParameters, Embedder):
 @parameters
 class _RCA(KernelParameters):
     rank: int | None = None
-    lam: float = 1e-3
+    lam: float = 0.1
 
 
 @parameters
@@ -171,7 +171,7 @@ class _Drawn(LabelParameters):
 
 @parameters
 class _ITML(KernelParameters, StopParameters):
-    slack: float = 1.0
+    slack: float = 0.1
     bounds: tuple[float, float] | None = None
 
 
@@ -191,7 +191,7 @@ class ITMLPairs(_ITML, PairEstimator):
 
 @parameters
 class _MMC(KernelParameters, StopParameters):
-    lam: float | None = None
+    lam: float = 10.0
 
 
 @parameters

@@ -223,3 +223,15 @@ def test_the_memory_limit_is_the_machines(monkeypatch):
     monkeypatch.delattr("os.sysconf")
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 10**9}))
     assert limits.memory_limit() == 0.8e9 or jax.default_backend() != "cpu"
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+def test_a_wild_value_draws_a_warning_only_where_it_outweighs_the_other_columns(standardize):
+    x, y = np.random.default_rng(0).normal(size=(100, 2000)), np.arange(100) % 2
+    x[7, 0] = 35
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        rvml.fit(x, y, lam=1.0, standardize=standardize)
+    with pytest.warns(RuntimeWarning, match="Wild values in row 7") as caught:
+        rvml.fit(x[:, :5], y, lam=1.0, standardize=standardize, kernel=kernels.rbf)
+    assert caught[0].filename == __file__
