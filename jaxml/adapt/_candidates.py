@@ -15,9 +15,9 @@ from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import nonzero, principal_axes, segment_sum
 from jaxml._runtime.tracing import to_device
 from jaxml._space import samples
+from jaxml._space.held_out import by_class
 from jaxml._space.scaling import already_warned
 from jaxml.adapt._linear_maps import LinearMaps
-from jaxml.evaluate._held_out import by_class
 
 KERNEL_ROWS = 4096
 MOMENT_ROWS = 32_768

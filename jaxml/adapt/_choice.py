@@ -12,7 +12,7 @@ from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._space.frame import Frame
-from jaxml.evaluate._held_out import Scores
+from jaxml._space.held_out import Scores
 
 INPUT = "input"
 # A candidate must surely gain this much on the input. What it may lose on some queries counts so many times.

@@ -14,10 +14,10 @@ from jaxml._runtime.numerics import unit_rows
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar
 from jaxml._space import samples
+from jaxml._space.held_out import LEAST_CLASSES, Scores, class_folds, closeness
 from jaxml.adapt import _choice, _linear_maps
 from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, Candidates, KernelLearner
 from jaxml.adapt._choice import INPUT, AdaptedFit, Contest
-from jaxml.evaluate._held_out import LEAST_CLASSES, Scores, class_folds, closeness
 from jaxml.typing import Labels, Rows
 
 _RANKS = (16, 32, 64)

@@ -12,11 +12,11 @@ from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import bar
+from jaxml._space.held_out import FOLDS, LEAST_CLASSES, Scores, closeness
 from jaxml.adapt import _choice, _linear_maps
 from jaxml.adapt._candidates import MOMENT_ROWS
 from jaxml.adapt._choice import INPUT, AdaptedFit, Contest
 from jaxml.adapt._linear_maps import DECAYS, STEPS, WHITENINGS, LinearMaps
-from jaxml.evaluate._held_out import FOLDS, LEAST_CLASSES, Scores, closeness
 from jaxml.typing import Labels, Rows
 
 _HELD, _ENOUGH_GROUPS = 2048, 30

@@ -8,8 +8,8 @@ from jax import Array
 from jaxml._inputs import labels, settings
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.pytree import describe
+from jaxml._space.held_out import by_class
 from jaxml.evaluate._embeddings import embeddings
-from jaxml.evaluate._held_out import by_class
 from jaxml.typing import Labels, Rows
 
 

@@ -17,7 +17,7 @@ from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device
 from jaxml._solvers.status import Status
-from jaxml.evaluate._held_out import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness
+from jaxml._space.held_out import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import check_terms
 from jaxml.maurer._problem import MaurerFit

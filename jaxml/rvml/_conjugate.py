@@ -19,7 +19,7 @@ from jaxml._runtime.tracing import is_traced, to_device
 from jaxml._solvers import ridge
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
-from jaxml.rvml._statistics import Form
+from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import Targets
 
 # It stops once the objective's last gains, carried on at their rate, add up to less than this share of it.

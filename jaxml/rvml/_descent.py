@@ -30,7 +30,7 @@ from jaxml.learn import _space
 from jaxml.learn._objective import Cost, Embed, Objective, SpaceProblem
 from jaxml.rvml._closed_form import finished
 from jaxml.rvml._result import RVMLFit
-from jaxml.rvml._statistics import Form
+from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import Targets
 
 # A descent that levels off with more than this share of its first gradient has only stalled.

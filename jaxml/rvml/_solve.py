@@ -1,6 +1,6 @@
 """The closed form."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -16,6 +16,15 @@ from jaxml._solvers.status import Status, unless
 from jaxml.typing import Rows
 
 SOLVERS = ("auto", "lu", "cholesky")
+
+
+class Form(NamedTuple):
+    """The choices that shape a solve."""
+
+    standardize: bool
+    solver: str
+    intercept: bool = False
+    rank: int | None = None
 
 
 def require_linear_room(n: int, d: int, dtype: Any) -> None:

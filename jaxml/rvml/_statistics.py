@@ -1,7 +1,7 @@
 """Sufficient statistics of the regression: one pass, bounded memory, and mergeable."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -25,6 +25,7 @@ from jaxml._space.coordinates import Basis
 from jaxml._space.scaling import refine
 from jaxml.rvml import _solve
 from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import Targets
 from jaxml.typing import Labels, Numbers, Rows
 
@@ -198,15 +199,6 @@ def accumulate(basis: Basis, x: Any, targets: Targets, weights: Any, progress: b
     width = max(basis.width(x) * (_LINEAR_COPIES if linear else 1), 0 if targets.are_many_classes else targets.width)
     options: dict[str, Any] = {"least": max(1024, targets.width // 4), "progress": progress, "portable": linear}
     return _from_sums(origin, sum_rows(_block_sums, (basis, origin), x, targets, weights, width=width, **options))
-
-
-class Form(NamedTuple):
-    """The choices that shape a solve."""
-
-    standardize: bool
-    solver: str
-    intercept: bool = False
-    rank: int | None = None
 
 
 @compiled(("form",))

@@ -18,7 +18,7 @@ from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
 from jaxml.rvml import _closed_form, _solve, _statistics, _targets
 from jaxml.rvml._result import RVMLFit
-from jaxml.rvml._statistics import Form
+from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import Targets
 from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 

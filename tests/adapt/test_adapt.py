@@ -7,8 +7,8 @@ import pytest
 
 import jaxml
 from jaxml import adapt, evaluate
+from jaxml._space.held_out import Scores, class_folds, closeness
 from jaxml.adapt._from_labels import _average_precisions
-from jaxml.evaluate._held_out import Scores, class_folds, closeness
 from tests.helpers import KEY, assert_close
 
 NOISE = np.repeat([0.2, 1.5], 4)
