@@ -101,6 +101,12 @@ def main():
     options = arguments.parse_args()
     results, rows = harness.Results("maurer", options), []
     tasks = options.tasks or (["att_faces"] if options.quick else list(TASKS))
+    for task in [task for task in tasks if task in NOT_DOWNLOADED]:
+        try:
+            TASKS[task]()
+        except ValueError as error:
+            print(f"Skipping {task}: {error}")
+            tasks.remove(task)
     if options.search:
         for task in tasks:
             both = (
@@ -113,13 +119,7 @@ def main():
         print(harness.table(["Task", "`maurer.search`", "`maurer.fit`, at the paper's settings"], rows))
         return
     for task, regularizer in tqdm([(task, name) for task in tasks for name in REGULARIZERS], leave=False, disable=None):
-        try:
-            record = results.measure(f"{task}/{regularizer}", measure, task, regularizer)
-        except ValueError as error:
-            if task not in NOT_DOWNLOADED:
-                raise
-            print(f"Skipping {task}: {error}")
-            continue
+        record = results.measure(f"{task}/{regularizer}", measure, task, regularizer)
         *pairs, rank = published.MAURER.get(task, ((), (), None))
         before, after = (" ({:.3f} / {:.3f})".format(*pair) if pair else "" for pair in pairs)
         rows.append(

@@ -1,4 +1,4 @@
-"""Regenerate the accuracy tables of Perrot and Habrard (2015), with `rvml.search` beside them."""
+"""Every learner on the eight sets of Perrot and Habrard (2015), beside their figures. Keep the machine idle."""
 
 import functools
 import time
@@ -12,7 +12,7 @@ import jaxml
 from benchmarks import harness, published
 from jaxml import datasets, evaluate, kernels, rvml
 
-# Above this many training rows, a kernel's folds and kernel PCA use anchors.
+# Above this many training rows, a kernel's folds, kernel PCA and Maurer's kernel use anchors.
 LARGE = 10_000
 
 
@@ -78,6 +78,9 @@ BASELINES = {
     "SCML-Local": functools.partial(tuned_scml, jaxml.baselines.scml.fit_local),
     "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key),
     "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key),
+    "Maurer-RBF": lambda x, y, key: jaxml.maurer.fit(
+        x, y, key=key, kernel=kernels.rbf, anchors=1000 if len(x) > LARGE else None
+    ),
 }
 CLASSICS = {
     name.upper(): lambda x, y, key, name=name: getattr(jaxml.baselines, name).fit(x, y, key=key)
@@ -99,21 +102,21 @@ def measure(data, method, seed):
 
 
 def cell(name, method, records):
-    """Measured, then published in brackets, with a mark if they are too far apart."""
+    """Measured, then published in brackets, with a mark if they are too far apart, then the median time."""
     accuracies = [record["accuracy"] for record in records]
-    mean = np.mean(accuracies)
-    text = f"{mean:.2f}" + (f"±{np.std(accuracies):.2f}" if len(records) > 1 else "")
+    mean, seconds = np.mean(accuracies), np.median([record["seconds"] for record in records])
+    text = f"{mean:.2f}" + f"±{np.std(accuracies):.1f}" * (len(records) > 1)
     if method == "search":
-        best = max(published.mean_and_deviation(each)[0] for each in published.RVML[name].values())
-        return f"**{text}** ({best:.2f})" if mean > best else f"{text} ({best:.2f})"
-    if method not in published.RVML[name]:
-        return text
-    reference, deviation = published.mean_and_deviation(published.RVML[name][method])
-    if method in PAPER:
-        off = abs(mean - reference) > (2 * deviation if deviation else 1.5)
-    else:
-        off = reference - mean > (2 * deviation if deviation else 2)
-    return f"{text} ({published.RVML[name][method]}){' †' * bool(off)}"
+        text += f" ({max(published.mean_and_deviation(each)[0] for each in published.RVML[name].values()):.2f})"
+    elif method in published.RVML[name]:
+        reference, deviation = published.mean_and_deviation(published.RVML[name][method])
+        if method in PAPER:
+            off = abs(mean - reference) > (2 * deviation if deviation else 1.5)
+        else:
+            off = reference - mean > (2 * deviation if deviation else 2)
+        text += f" ({reference:.2f}){' †' * bool(off)}"
+    unfinished = not all(record.get("converged", True) for record in records) and method in CLASSICS
+    return text + f"<br>{float(f'{seconds:.2g}'):g} s{' ‡' * unfinished}" * (METHODS[method] is not None)
 
 
 def plot(cells, sets, path):
@@ -135,7 +138,7 @@ def plot(cells, sets, path):
                     np.mean([record["accuracy"] for record in records]),
                     label=method,
                     color=f"C{index % 10}",
-                    marker="o" if method in PAPER else "^s"[index // 10],
+                    marker="o" if method in PAPER else "^sD"[index // 10],
                 )
         axes.set(title=name, xscale="log", xlabel="seconds to fit", ylabel="1-NN accuracy (%)")
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_locator=NullLocator())
@@ -148,7 +151,8 @@ def main():
     arguments.add_argument("--sets", nargs="+", choices=published.RVML)
     arguments.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     arguments.add_argument("--splits", type=int, default=10, help="random splits for RVML and 1-NN")
-    arguments.add_argument("--baseline-splits", type=int, default=3)
+    arguments.add_argument("--baseline-splits", type=int, default=1, help="for the other learners")
+    arguments.add_argument("--large-splits", type=int, default=3, help="at most so many for letter")
     arguments.add_argument("--plot", type=Path, help="save accuracy against fitting time here")
     options = arguments.parse_args()
     results = harness.Results("rvml", options)
@@ -158,17 +162,16 @@ def main():
         data = datasets.load(name)
         for method in tqdm(options.methods, desc=name, leave=False, disable=None):
             splits = options.splits if method in PAPER else options.baseline_splits
+            splits = min(splits, options.large_splits) if len(data.get("x", ())) > LARGE else splits
             seeds = range(1 if options.quick or "x" not in data else splits)
             cells[name, method] = [
                 results.measure(f"{name}/{method}/{seed}", measure, data, method, seed) for seed in seeds
             ]
         jax.clear_caches()
-    print("1-NN accuracy in percent: measured (published). For search, the best published column.")
-    print("† marks a cell outside the tolerance.\n")
-    for group in (PAPER, BASELINES):
-        if methods := [method for method in options.methods if method in group]:
-            rows = [[name, *(cell(name, method, cells[name, method]) for method in methods)] for name in sets]
-            print(harness.table(["Set", *methods], rows), end="\n\n")
+    print("1-NN accuracy in percent: measured (published; for search, the best published column), and seconds to fit.")
+    print("† marks a cell outside the tolerance, and ‡ a classic learner that ran out of steps.\n")
+    rows = [[method, *(cell(name, method, cells[name, method]) for name in sets)] for method in options.methods]
+    print(harness.table(["Learner", *sets], rows), end="\n\n")
     if options.plot:
         plot(cells, sets, options.plot)
     print(f"Results are in {results.path}")

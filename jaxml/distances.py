@@ -6,13 +6,10 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._runtime.compilation import public
-from jaxml._runtime.numerics import as_float, constant, dot, safe_sqrt, typical_row
+from jaxml._runtime.numerics import FEW_COLUMNS, as_float, constant, dot, safe_sqrt, typical_row
 from jaxml._runtime.tracing import broadcasting
 
 __all__ = ["euclidean", "manhattan", "squared_euclidean"]
-
-# Up to this many columns, differences are as fast as a matrix product.
-_FEW_COLUMNS = 4
 
 
 def _centred(a: Array, b: Array) -> tuple[Array, Array]:
@@ -23,7 +20,7 @@ def _centred(a: Array, b: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _squares(a: Array, b: Array) -> Array:
-    if a.shape[1] == b.shape[1] <= _FEW_COLUMNS:
+    if a.shape[1] == b.shape[1] <= FEW_COLUMNS:
         return sum(((a[:, i, None] - b[:, i]) ** 2 for i in range(1, a.shape[1])), (a[:, :1] - b[:, 0]) ** 2)
     a, b = _centred(a, b)
     return jnp.maximum((a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - dot(2 * a, b.T), 0)

@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from jaxml import _widths, distances
 from jaxml._runtime.compilation import compiled, public
-from jaxml._runtime.numerics import as_float, dot, safe_sqrt, typical_row, unit_rows
+from jaxml._runtime.numerics import FEW_COLUMNS, as_float, dot, safe_sqrt, typical_row, unit_rows
 
 __all__ = ["hellinger_rbf", "laplacian", "linear", "normalized_rbf", "polynomial", "rbf"]
 
@@ -91,7 +91,7 @@ def _exponent(a: Array, b: Array, gamma: Array) -> Array:
 
 @jax.custom_jvp
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
-    if a.shape[1] <= distances._FEW_COLUMNS or not len(a):
+    if a.shape[1] <= FEW_COLUMNS or not len(a):
         return jnp.exp(_exponent(a, b, gamma))
     norms = jnp.sum((b - typical_row(b)) ** 2, axis=1)
     # Only rows near some row of b matter, so b's reach bounds the error of the product.

@@ -72,7 +72,7 @@ def select(
     least = settings.count(min_count, "min_count") if count is None else settings.count(count, "count")
     if least > len(x):
         raise ValueError(f"{least} landmarks were asked for, but x has only {len(x)} rows.")
-    x = arrays.cast(x, arrays.float_type(x))
+    x = arrays.floats(x)
     radius = None if radius is None else settings.number(radius, "radius", x.dtype, zero_ok=True)[0]
     size, most = size_for(x), len(x) if count is None else least
     rows = pad_rows(x, size), pad_weights(None, len(x), size, x.dtype)

@@ -154,7 +154,7 @@ def transport(
         Courty, Flamary and Tuia, Domain Adaptation with Regularized Optimal Transport, ECML 2014.
     """
     x = whole(arrays.columns(x, "x"))
-    x = arrays.cast(x, arrays.float_type(x))
+    x = arrays.floats(x)
     codes, num_classes = _counted(y, x, num_classes)
     epsilon, valid_epsilon = settings.number(epsilon, "epsilon", x.dtype)
     eta, valid_eta = settings.number(eta, "eta", x.dtype, zero_ok=True)

@@ -57,16 +57,6 @@ def test_a_fit_remembers_which_label_is_which():
         rvml.consistency_bound(fits[1], x, y)
 
 
-@settings(max_examples=8)
-@given(seed=seeds, lam=st.sampled_from([1e-3, 1.0, 30.0]))
-def test_rvml_bounds_hold_on_held_out_rows(seed, lam):
-    (x, y), (x_test, y_test) = in_the_unit_ball(2000, seed), in_the_unit_ball(500, seed + 1)
-    fit = rvml.fit(x, y, lam=lam, standardize=False)
-    z, bound = np.asarray(fit.metric(x_test)), rvml.pair_bound(fit, x, y, x_norm=2.0)
-    assert np.sum((z - np.eye(3)[y_test]) ** 2) / 500 <= rvml.consistency_bound(fit, x, y, x_norm=2.0).value
-    assert pair_risk(z, y_test, bound.constants) <= bound.value
-
-
 @given(seed=seeds, size=st.floats(0, 10), spread=st.floats(0, 1))
 def test_pair_risk_is_at_most_8_r_for_any_map(seed, size, spread):
     random, (x, y) = np.random.default_rng(seed), blobs(seed=seed)

@@ -14,7 +14,7 @@ import scipy.sparse
 
 import jaxml
 from jaxml import evaluate, kernels
-from tests.helpers import assert_close, blobs
+from tests.helpers import KEY, assert_close, blobs
 from tests.learners import FROM_LABELS, LEARNERS, taking
 
 X, Y = blobs(d=6)
@@ -205,7 +205,7 @@ def test_sparse_rows_past_the_limit_are_refused(name, monkeypatch):
         if name in FROM_LABELS:
             LEARNERS[name](x, np.arange(100) % 3)
         else:
-            jaxml.maurer.solve_convex(x, x, np.arange(100) % 2)
+            LEARNERS[name].__wrapped__(x, x, np.arange(100) % 2, key=KEY)
 
 
 @pytest.mark.parametrize("name", [*WITH_KERNELS, "rvml_search"])

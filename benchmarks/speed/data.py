@@ -53,7 +53,7 @@ def clusters(n, d, **extra):
     return {"x": centres[y] + random.standard_normal((n, d), np.float32), "y": y} | extra
 
 
-def equal_classes(n, d, classes, spread=3.0):
+def equal_classes(n, d, classes):
     random, y = np.random.default_rng(0), np.arange(n) % classes
-    centres = spread / d**0.5 * random.standard_normal((classes, d), np.float32)
+    centres = 3 / d**0.5 * random.standard_normal((classes, d), np.float32)
     return {"x": centres[y] + random.standard_normal((n, d), np.float32), "y": y}

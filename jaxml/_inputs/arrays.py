@@ -122,11 +122,6 @@ def columns(x: Any, name: str) -> Any:
     return flat(numbers(x, name))
 
 
-def shape(x: Any) -> tuple[int, ...]:
-    """Of anything that `numbers` takes, with no copy of an array."""
-    return np.shape(x)
-
-
 def flat(x: Any) -> Any:
     return x if x.ndim == 2 else x.reshape(len(x), -1)
 
@@ -178,6 +173,14 @@ def paired(a: Any, b: Any) -> None:
 def same_width(a: Any, a_name: str, b: Any, b_name: str) -> None:
     if math.prod(a.shape[1:]) != math.prod(b.shape[1:]):
         raise ValueError(f"{a_name} has {math.prod(a.shape[1:])} features but {b_name} has {math.prod(b.shape[1:])}.")
+
+
+def same_layout(a: Any, a_name: str, b: Any, b_name: str) -> None:
+    """Flattening is harmless, but images of another height and width would be scrambled."""
+    same_width(a, a_name, b, b_name)
+    a_sides, b_sides = ([side for side in x.shape[1:] if side > 1] for x in (a, b))
+    if len(a_sides) > 1 and len(b_sides) > 1 and a_sides != b_sides:
+        raise ValueError(f"{a_name} has examples of shape {a.shape[1:]} but {b_name} has {b.shape[1:]}.")
 
 
 def frequencies(weights: Any, x: Any, x_name: str = "x") -> Any:

@@ -198,15 +198,15 @@ def _vary(codes: Any) -> Any:
     return codes.min() != codes.max()
 
 
-def require_two_classes(codes: Any, name: str = "y") -> Any:
-    message = f"{name} has 1 class in {len(codes)} rows, and at least 2 classes are needed."
+def require_two_classes(codes: Any) -> Any:
+    message = f"y has 1 class in {len(codes)} rows, and at least 2 classes are needed."
     varied = codes.min() != codes.max() if isinstance(codes, np.ndarray) else _vary(codes)
     return settings.require(varied, message)
 
 
-def require_same_pairs(codes: Any, name: str = "y") -> None:
+def require_same_pairs(codes: Any) -> None:
     if is_readable(codes) and np.bincount(codes).max() < 2:
-        raise ValueError(f"{name} has {len(codes)} classes in {len(codes)} rows, so no two rows are the same class.")
+        raise ValueError(f"y has {len(codes)} classes in {len(codes)} rows, so no two rows are the same class.")
 
 
 def same_flags(same: Any, x: Any, x_name: str) -> Any:

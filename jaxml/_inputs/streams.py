@@ -1,6 +1,7 @@
 """Reading an iterable of batches."""
 
 import contextlib
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -29,9 +30,13 @@ def in_batch(number: int) -> Iterator[None]:
         raise type(error)(f"In batch {number}: {error}") from None
 
 
-def require_anchors(kernel: Any, anchors: Any) -> None:
+def refuse_precomputed(kernel: Any) -> None:
     if isinstance(kernel, str) and kernel == "precomputed":
         raise ValueError("A stream has no Gram matrix of all its rows, so it takes no precomputed kernel.")
+
+
+def require_anchors(kernel: Any, anchors: Any) -> None:
+    refuse_precomputed(kernel)
     if kernel is not None and anchors is None:
         raise ValueError(
             "An exact kernel would keep every row of the stream: pass anchors= as a count, an array or 'auto'."
@@ -39,7 +44,7 @@ def require_anchors(kernel: Any, anchors: Any) -> None:
 
 
 def require_enough_rows(anchors: Any, rows: int) -> None:
-    if isinstance(anchors, int) and anchors > rows:
+    if isinstance(anchors, numbers.Integral) and int(anchors) > rows:
         raise ValueError(
             f"anchors is {anchors}, but they come from the first batch, which has {rows} rows. Pass them as an array."
         )

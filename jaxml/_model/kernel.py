@@ -118,6 +118,16 @@ def at_width(kernel: BuiltInKernel, gamma: Any) -> BuiltInKernel:
     return BuiltInKernel(kernel.parameters | {"gamma": gamma}, kernel.name, kernel.degree)
 
 
+def at_widths(kernel: Any, factors: Any) -> list[BuiltInKernel]:
+    return [at_width(kernel, kernel.parameters["gamma"] * factor) for factor in factors]
+
+
+def name_and_gamma(kernel: Kernel | None) -> tuple[str, float | None]:
+    """For a report. There is no γ unless it is one number."""
+    gamma = getattr(kernel, "parameters", {}).get("gamma")
+    return "linear" if kernel is None else kernel.name, None if gamma is None or jnp.ndim(gamma) else float(gamma)
+
+
 def gram(kernel: Kernel, a: Array, b: Array) -> Array:
     matrix = jnp.asarray(kernel(jnp.asarray(a), jnp.asarray(b)), jnp.result_type(a, b))
     if matrix.shape != (len(a), len(b)):

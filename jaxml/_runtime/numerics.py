@@ -14,6 +14,8 @@ from jaxml._runtime.tracing import broadcasting, namespace, to_device
 AnyArray: TypeAlias = Any
 """NumPy's or JAX's. The result is of the kind that was given."""
 
+# Up to this many columns, distances by differences are as fast as by a matrix product.
+FEW_COLUMNS = 4
 _PANEL = 256
 
 

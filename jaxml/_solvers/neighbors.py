@@ -14,7 +14,7 @@ from jaxml import distances
 from jaxml._inputs import settings
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import AnyArray, dot, nonzero, typical_row
+from jaxml._runtime.numerics import FEW_COLUMNS, AnyArray, dot, nonzero, typical_row
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
 from jaxml._runtime.tracing import accelerator_path, namespace
 
@@ -22,7 +22,6 @@ from jaxml._runtime.tracing import accelerator_path, namespace
 _GROUP = 64
 _SPARE = 2
 _SPARE_IN_HALF = 16
-_FEW_COLUMNS = 4
 # In a gallery of so few numbers, a shortlist takes longer to compile than it saves.
 _TINY = 2**12
 _HALF_RANGE = 2.0**14
@@ -64,7 +63,7 @@ def _first_smallest(values: Array, k: int) -> tuple[Array, Array]:
 
 def _scores(gallery: _Gallery, queries: Array) -> tuple[Array, Array]:
     """For each query q, ‖q‖² - d² to every row, and ‖q‖²."""
-    if queries.shape[1] <= _FEW_COLUMNS:
+    if queries.shape[1] <= FEW_COLUMNS:
         squares = distances.squared_euclidean(queries, gallery.points).astype(jnp.float32)
         return jnp.where(gallery.allowed, -squares, -jnp.inf), jnp.zeros(len(queries), jnp.float32)
     centred = (queries - gallery.centre).astype(jnp.float32)
@@ -165,7 +164,7 @@ def nearest(
 @compiled(("k",), any_order=True)
 def _nearest(queries: Any, gallery: Any, k: int, excluded: Any, allowed: Any, classes: Any, n: Any) -> Any:
     queries, gallery = lax.stop_gradient((queries, gallery))
-    in_half = accelerator_path() and jax.default_backend() != "tpu" and gallery.shape[1] > _FEW_COLUMNS
+    in_half = accelerator_path() and jax.default_backend() != "tpu" and gallery.shape[1] > FEW_COLUMNS
     in_half &= k <= _GROUP  # Farther down a list, neighbours lie closer together than half precision can tell.
     least = k + (_SPARE_IN_HALF if in_half else _SPARE) + 2
     padding = 0 if gallery.size <= _TINY else -(-max(len(gallery), least) // _GROUP) * _GROUP - len(gallery)

@@ -40,15 +40,16 @@ class Optimizer:
     key: Hashable
     traced: bool = False
     """Whether it closes over a tracer."""
-    starts_at_zero: bool = False
+    built_in: bool = False
+    """Whether it is one of ours, whose state starts at 0 and which updates at every step."""
 
 
 # Their rate is applied afterwards, as a traced number, so one program serves every rate.
 # The constant is under the root, which keeps derivatives through a descent finite.
-UNIT_ADAM = Optimizer(optax.adam(1.0, b2=0.99, eps=0.0, eps_root=1e-24), "adam", starts_at_zero=True)
+UNIT_ADAM = Optimizer(optax.adam(1.0, b2=0.99, eps=0.0, eps_root=1e-24), "adam", built_in=True)
 # Like it, with one second moment for a whole matrix, so that steps keep the gradient's direction.
 _NOVOGRAD = optax.chain(optax.scale_by_novograd(b1=0.9, b2=0.99, eps=0.0, eps_root=1e-24), optax.scale(-0.1))
-UNIT_NOVOGRAD = Optimizer(_NOVOGRAD, "novograd", starts_at_zero=True)
+UNIT_NOVOGRAD = Optimizer(_NOVOGRAD, "novograd", built_in=True)
 _known = Recent()
 
 
@@ -137,7 +138,7 @@ def _start(weights: Any, optimizer: Optimizer) -> Any:
 
 
 def start(weights: Any, optimizer: Optimizer) -> State:
-    if not optimizer.starts_at_zero:
+    if not optimizer.built_in:
         return State(weights, _start(weights, optimizer), np.zeros((), np.int32))  # type: ignore[arg-type]
     shapes = jax.eval_shape(optimizer.transformation.init, weights)
     return State(weights, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.zeros((), np.int32))  # type: ignore[arg-type]

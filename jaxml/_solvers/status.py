@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import namespace, to_host
 
 
 class Status(enum.IntEnum):
-    """Why a fit ended. Outside `jit`, bad input, divergence and a singular system raise an error instead."""
+    """Why a fit ended. Outside `jit`, bad input, divergence and a singular closed form raise an error instead."""
 
     CONVERGED = 0
     OUT_OF_STEPS = 1
@@ -36,3 +37,7 @@ def unless(holds: Any, failure: Status, otherwise: Any = Status.CONVERGED) -> An
     holds, otherwise = to_host((holds, otherwise))
     otherwise = np.int32(otherwise) if isinstance(otherwise, Status) else otherwise
     return namespace(holds, otherwise).where(holds, otherwise, np.int32(failure))
+
+
+def warn_of_steps(name: str, max_steps: int) -> None:
+    warn(f"{name} did not converge in {max_steps} steps: raise max_steps or tol.")

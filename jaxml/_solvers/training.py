@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.progress import bar, warn
+from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import forward_only, to_device, to_host, under_transform
 from jaxml._solvers import stopping
 from jaxml._solvers.optimizers import Optimizer, State, propose, start
-from jaxml._solvers.status import Status, unless
+from jaxml._solvers.status import Status, unless, warn_of_steps
 from jaxml._solvers.stopping import Progress, Rule
 
 # A first batch can cost next to nothing by luck, and later ones should not look like divergence beside it.
@@ -92,7 +92,7 @@ def _take_steps(
         value, weights = value.astype(values.dtype), problem.move(state.weights, updates, rate)
         if not problem.draws:
             kept, kept_value = _choose(value < kept_value, (state.weights, value), (kept, kept_value))
-        if not optimizer.starts_at_zero:
+        if not optimizer.built_in:
             moving, sloped = (sum(jnp.any(x != 0) for x in jax.tree.leaves(each)) > 0 for each in (updates, grad))
             moved = lax.dynamic_update_index_in_dim(moved, moving | ~sloped, index, 0)
         run = _Run(State(weights, opt_state, state.steps + 1), kept, kept_value)
@@ -181,5 +181,5 @@ def minimize(
                 return so_far
     stopping.require_stable(seen.latest, seen.first, baseline, strict=not rule.annealed)
     if seen.stalls < rule.stalls and rule.tol and not quiet:
-        warn(f"{name} did not converge in {rule.max_steps} steps: raise max_steps or tol.")
+        warn_of_steps(name, rule.max_steps)
     return outcome(unless(seen.stalls >= rule.stalls, Status.OUT_OF_STEPS))

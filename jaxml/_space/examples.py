@@ -75,8 +75,11 @@ class Examples:
         """With the steps taken so far."""
         changed = dataclasses.replace(self, **changes)
         taken = ("rough_scaler", "scaler", *(() if "given_kernel" in changes else ("kernel",)))
-        vars(changed).update({name: vars(self)[name] for name in taken if name in vars(self)})
+        vars(changed).update({name: vars(self)[name] for name in taken if self.has_taken(name)})
         return changed
+
+    def has_taken(self, step: str) -> bool:
+        return step in vars(self)
 
     def regularized(self, lam: Any) -> "Examples":
         return self._but(lam=lam)
@@ -238,7 +241,7 @@ class Examples:
 
 
 def admit(front: Chain, x: Any, name: str, input_shape: tuple[int, ...], dtype: Any) -> Any:
-    arrays.same_width(x, name, np.empty((0, *input_shape)), "the training data")
+    arrays.same_layout(x, name, np.empty((0, *input_shape)), "the training data")
     if front.stages:
         x = embed(front, x if x.shape[1:] == input_shape else x.reshape(-1, *input_shape))
     return arrays.cast(arrays.flat(x), dtype)

@@ -27,7 +27,7 @@ def stack(named: dict[str, Any]) -> Any:
     (first_name, first), *_ = checked = [(name, whole(arrays.rows(x, name))) for name, x in named.items()]
     for name, x in checked:
         arrays.same_length(first, first_name, x, name)
-        arrays.same_width(first, first_name, x, name)
+        arrays.same_layout(first, first_name, x, name)
     parts = [x.reshape(first.shape) for _, x in checked]
     return namespace(*parts).concatenate(parts)
 

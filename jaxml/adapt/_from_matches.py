@@ -92,7 +92,7 @@ def _fit(
     sides = [arrays.rows(x, name) for name, x in named.items()]
     for name, side in zip(named, sides, strict=True):
         arrays.same_length(sides[0], first_name, side, name)
-        arrays.same_width(sides[0], first_name, side, name)
+        arrays.same_layout(sides[0], first_name, side, name)
     matches, n = _Matches(sides, list(map(_hashes, sides)), temperature), len(sides[0])
     groups = labels.encode(matches.hashes[1] if groups is None else groups, sides[0], "groups", first_name).codes
     few = (count := int((groups := np.asarray(groups)).max()) + 1) < LEAST_CLASSES

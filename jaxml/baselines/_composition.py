@@ -13,12 +13,12 @@ from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
-from jaxml._runtime.progress import bar, warn
+from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._solvers import optimizers, stopping, training
 from jaxml._solvers.ridge import narrowed
-from jaxml._solvers.status import Status, unless
+from jaxml._solvers.status import Status, unless, warn_of_steps
 from jaxml._solvers.training import Descent
 from jaxml.baselines import _sparse_weights, _triplets
 from jaxml.baselines._triplets import TripletProblem, Triplets
@@ -92,7 +92,7 @@ class Composition:
         return nnls(factor.T, np.linalg.solve(factor, along), maxiter=30 * len(along))[0]
 
     def global_weights(self, init: Metric | None = None, callback: Callable[[Descent], Any] | None = None) -> Descent:
-        stopping.rule(True, self.max_steps, self.tol, 1)
+        stopping.rule(True, self.max_steps, self.tol, 1)  # This checks both, whichever solver follows.
         count, dtype = self.bases.shape[1], self.x.dtype
         first = None if init is None else self._warm_weights(init)
         if self.batch_size is not None:
@@ -116,14 +116,12 @@ class Composition:
             if converged or len(history) >= self.max_steps:
                 break
         if not converged:
-            warn(f"SCML did not converge in {self.max_steps} steps: raise max_steps or tol.")
+            warn_of_steps("SCML", self.max_steps)
         return found._replace(status=unless(converged, Status.OUT_OF_STEPS))
 
     def _fit(self, operator: np.ndarray, descent: Descent) -> Fit:
         details = {"lam": self.lam, "history": descent.history, "cure": "lower lam"}
-        return self.space._frame.fit(
-            *self.space._model(self.space._padded(operator)), descent.value, descent.status, **details
-        )
+        return self.space._result(operator, descent.value, descent.status, **details)
 
     def result(self, descent: Descent) -> SCMLFit:
         weights = np.asarray(descent.weights)

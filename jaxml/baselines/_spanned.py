@@ -13,10 +13,10 @@ from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import principal_axes
-from jaxml._runtime.progress import bar, warn
+from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import to_device
 from jaxml._solvers.pairs import ClassIndex
-from jaxml._solvers.status import Status, unless
+from jaxml._solvers.status import Status, unless, warn_of_steps
 from jaxml._space import tuples
 from jaxml.learn import _space, _starts
 from jaxml.learn._row_loss import with_same_pairs
@@ -44,7 +44,7 @@ class SpaceOptions(TupleOptions, total=False):
 
 
 class _Descent(TypedDict, total=False):
-    """As in `learn.minimize`."""
+    """As in `learn.minimize`, but with a callback at each step. By default `max_steps` is 2000 and `tol` 1e-7."""
 
     init: Metric | None
     max_steps: int
@@ -81,11 +81,8 @@ class Spanned:
     @staticmethod
     def of(space: learn.Space, options: Any) -> "Spanned":
         settings.not_traced("This learner", space._coordinates, space._codes, space._weights)
-        size = (
-            8
-            * min(len(space), space.dimension)
-            * (4 * max(len(space), space.dimension) + 40 * min(len(space), space.dimension))
-        )
+        short, long = sorted((len(space), space.dimension))
+        size = 8 * short * (4 * long + 40 * short)
         require_memory(
             size, f"A full matrix on {len(space)} rows in {space.dimension} dimensions", "Pass fewer anchors=."
         )
@@ -144,9 +141,8 @@ class Spanned:
     def fit(self, operator: np.ndarray, objective: float, status: Any = Status.CONVERGED, **details: Any) -> Fit:
         """The result whose embedding is `self.x @ operator`. `details` are `lam` and `history`."""
         dtype = self.space._weights.dtype
-        model = self.space._model(self.space._padded((self.axes @ operator).astype(dtype)))
         details = {name: np.asarray(value, dtype) for name, value in details.items() if value is not None}
-        return self.space._frame.fit(*model, dtype.type(objective), status, **details)
+        return self.space._result((self.axes @ operator).astype(dtype), dtype.type(objective), status, **details)
 
     def watched(self, name: str, steps: Callable[[Any], Any], finish: Callable[[Any], Any], lam: Any = None) -> Fit:
         """Run `steps(report)`, which returns its last iterate and whether it converged.
@@ -171,7 +167,7 @@ class Spanned:
         with bar(name, self.options.get("progress"), unit=" steps") as shown:
             last, converged = steps(report)
         if not (stopped or converged or not self.tol):
-            warn(f"{name} did not converge in {self.max_steps} steps: raise max_steps or tol.")
+            warn_of_steps(name, self.max_steps)
         return stopped[0] if stopped else to_device(result(last, unless(converged, Status.OUT_OF_STEPS)))
 
     @property
@@ -214,9 +210,8 @@ class Spanned:
 
             limits = {"maxiter": self.max_steps, "maxfun": 2**30, "ftol": self.tol, "gtol": 0}
             found = minimize(flat, start.ravel(), jac=True, method="L-BFGS-B", callback=between, options=limits)
-            return found, found.success or np.linalg.norm(found.jac) * np.linalg.norm(found.x) <= 1e-4 * max(
-                abs(found.fun), 1
-            )
+            stationary = np.linalg.norm(found.jac) * np.linalg.norm(found.x) <= 1e-4 * max(abs(found.fun), 1)
+            return found, found.success or stationary
 
         def finish(found: Any) -> tuple[np.ndarray, float]:
             operator = whitener @ found.x.reshape(start.shape)

@@ -8,13 +8,7 @@ from jax import Array
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._space.tuples import Tuples
-from jaxml.baselines._spanned import (
-    DescentOptions,
-    Spanned,
-    TupleDescentOptions,
-    inverse_root,
-    log_det_divergence,
-)
+from jaxml.baselines._spanned import DescentOptions, Spanned, TupleDescentOptions, inverse_root, log_det_divergence
 from jaxml.typing import Labels, Rows
 
 __all__ = ["fit", "fit_pairs"]
@@ -58,7 +52,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         slack: The price of missing the bounds: the paper's γ.
         bounds: On d², for (same, different) pairs. By default the 5th and 95th percentiles among the pairs.
-        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
 
     Returns:
         A `Fit`.

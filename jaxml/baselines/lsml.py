@@ -7,13 +7,7 @@ from jax import Array
 
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
-from jaxml.baselines._spanned import (
-    DescentOptions,
-    Spanned,
-    TupleDescentOptions,
-    inverse_root,
-    log_det_divergence,
-)
+from jaxml.baselines._spanned import DescentOptions, Spanned, TupleDescentOptions, inverse_root, log_det_divergence
 from jaxml.typing import Labels, Rows
 
 __all__ = ["fit", "fit_quadruplets"]
@@ -31,9 +25,8 @@ def _solve(data: Spanned, members: tuple[np.ndarray, ...], weights: np.ndarray, 
         short, long = (np.sqrt(np.sum(z**2, axis=1)) + 1e-100 for z in (z_near, z_far))
         excess, (value, gradient) = np.maximum(short - long, 0), log_det_divergence(operator)
         pulls = 2 * weights * excess
-        return weights @ excess**2 + lam * value, (near.T * pulls / short) @ z_near - (
-            far.T * pulls / long
-        ) @ z_far + lam * gradient
+        slope = (near.T * pulls / short) @ z_near - (far.T * pulls / long) @ z_far
+        return weights @ excess**2 + lam * value, slope + lam * gradient
 
     identity = np.eye(near.shape[1])
     return data.minimize("LSML", objective, inverse_root(lam * identity + (near.T * weights) @ near, 0), identity, lam)
@@ -50,7 +43,7 @@ def fit(
     Args:
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: The weight of the prior.
-        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
 
     Returns:
         A `Fit`.

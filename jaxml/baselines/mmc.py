@@ -8,12 +8,7 @@ from jax import Array
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._space.tuples import Tuples
-from jaxml.baselines._spanned import (
-    DescentOptions,
-    Spanned,
-    TupleDescentOptions,
-    inverse_root,
-)
+from jaxml.baselines._spanned import DescentOptions, Spanned, TupleDescentOptions, inverse_root
 from jaxml.typing import Labels, Rows
 
 __all__ = ["fit", "fit_pairs"]
@@ -55,7 +50,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: Adds lam ‖S‖ ‖M‖, in Frobenius norms, with S the scatter of the same pairs. The paper's optimum,
             at 0, keeps so few directions that it is poor for k-NN.
-        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
 
     Returns:
         A `Fit`.

@@ -9,11 +9,7 @@ from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._runtime.limits import require_memory
 from jaxml._space.tuples import Tuples
-from jaxml.baselines._spanned import (
-    DescentOptions,
-    Spanned,
-    TupleDescentOptions,
-)
+from jaxml.baselines._spanned import DescentOptions, Spanned, TupleDescentOptions
 from jaxml.typing import Labels, Rows
 
 __all__ = ["fit", "fit_pairs"]
@@ -47,17 +43,15 @@ def _solve(data: Spanned, pairs: Tuples, balance: float | None, lam: float) -> F
             definite = vectors * (values + np.sqrt(values**2 + 4)) / 2 @ vectors.T
             before, sparse = sparse, np.sign(definite + dual) * np.maximum(np.abs(definite + dual) - penalties, 0)
             dual += definite - sparse
-            if report(definite) or np.sum(
-                (definite - sparse) ** 2 + (sparse - before) ** 2
-            ) <= 1e-3 * data.tol * np.sum(sparse**2):
+            residual = np.sum((definite - sparse) ** 2 + (sparse - before) ** 2)
+            if report(definite) or residual <= 1e-3 * data.tol * np.sum(sparse**2):
                 return sparse, True
         return definite, False
 
     def finish(matrix: np.ndarray) -> tuple[np.ndarray, float]:
         factor = np.linalg.cholesky(matrix)
-        return data.axes.T @ factor, np.sum(linear * matrix + penalties * np.abs(matrix)) - 2 * np.log(
-            factor.diagonal()
-        ).sum()
+        log_det = 2 * np.log(factor.diagonal()).sum()
+        return data.axes.T @ factor, np.sum(linear * matrix + penalties * np.abs(matrix)) - log_det
 
     return data.watched("SDML", steps, finish, lam)
 
@@ -75,7 +69,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         balance: The weight of the pairs. By default half of what would leave the objective unbounded.
         lam: More leaves more zeros in M.
-        **options: As for `lfda.fit`, with `init`, `max_steps`, `tol` and `callback` too.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
 
     Returns:
         A `Fit`.

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxml import distances
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, typical_row
+from jaxml._runtime.numerics import FEW_COLUMNS, dot, typical_row
 from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import to_device, under_transform
@@ -75,7 +75,7 @@ def _count_strip(z: Array, codes: Array, n: Array, frame: tuple[Array, Array], s
         left, right = a - origin, b - origin
         products = dot(2 * left, right.T)
         squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - products
-        squares = distances.squared_euclidean(a, b) if z.shape[1] <= 4 else squares
+        squares = distances.squared_euclidean(a, b) if z.shape[1] <= FEW_COLUMNS else squares
         bins = 2 * jnp.clip(_bits(jnp.where(jnp.isnan(squares), jnp.inf, squares)) - lowest, 0, _BINS - 1) + (
             a_codes[:, None] != b_codes
         )

@@ -1,7 +1,7 @@
 """Your own learner, with the library's input checks, kernels, anchors, descent and saving.
 
 `space` turns data into Euclidean coordinates. Compute an operator on them in closed form, or
-descend to one with `minimize`. The library's learners are written on the same two calls.
+descend to one with `minimize`. Maurer's method, LMNN and NCA are written on the same two calls.
 """
 
 from jaxml.learn._minimize import DescentFit, minimize

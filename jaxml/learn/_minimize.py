@@ -179,7 +179,7 @@ def minimize(
 ) -> DescentFit:
     """Minimise loss(u T, codes) + lam · regularizer(T) over the operator T, where u are the space's coordinates.
 
-    Every learner that descends takes the arguments from `init` on in the same sense.
+    Every learner that descends takes the arguments from `init` on in the same sense. SCML-Local has no `init`.
 
     Args:
         loss: `loss(z, codes)` or, with `params`, `loss(z, codes, params)`: one number from a batch's embeddings.
@@ -221,10 +221,9 @@ def minimize(
     searches = optimizers.wants_whole_batch(optimizer)
     if batch_size is None and not searches:
         batch_size = objective.batch_size(space)
-    if batch_size is not None and settings.count(batch_size, "batch_size", objective.least_batch) >= objective.size(
-        space
-    ):
-        batch_size = None
+    if batch_size is not None:
+        batch_size = settings.count(batch_size, "batch_size", objective.least_batch)
+        batch_size = batch_size if batch_size < objective.size(space) else None
     if key is not None or batch_size is not None:
         key = settings.random_key(key, "Drawing batches")
     objective.rule(True, batch_size, max_steps, tol)  # A fault in these should not wait for the start to be found.

@@ -53,7 +53,7 @@ class Objective:
     bounded: ClassVar[bool] = True
     """Whether the loss may stay small while the weights explode."""
     verified: ClassVar[bool] = False
-    """Whether the default descent is run after the user's optimiser, to see if that had only stalled."""
+    """Whether a descent that levels off is checked: for the user's optimiser stalling, and for a kernel's rounding."""
     outcome: ClassVar[dict[str, Any]] = {}
     """Arguments of `Frame.fit`."""
     baseline: Any = training.NEGLIGIBLE

@@ -44,7 +44,9 @@ def on_embeddings(function: Any, z: Any, y: Any) -> Array:
 
 def with_same_pairs(space: Space) -> Space:
     """For a method that needs labels, and two rows that share one."""
-    labels.require_same_pairs(labels.values(None) if space._labels is None else space._labels.codes)
+    if space._labels is None:
+        raise ValueError("y is missing: this needs one label a row.")
+    labels.require_same_pairs(space._labels.codes)
     return space
 
 

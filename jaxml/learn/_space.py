@@ -123,7 +123,7 @@ class Space:
         operator, objective = self._admit(operator, "operator"), to_host(objective)
         finite = namespace(operator).isfinite(operator).all()
         status = unless(finite, Status.SINGULAR, unless(converged, Status.OUT_OF_STEPS))
-        return self._frame.fit(*self._model(operator), namespace(objective).asarray(objective, operator.dtype), status)
+        return self._result(operator, namespace(objective).asarray(objective, operator.dtype), status)
 
     def __repr__(self) -> str:
         return describe("Space", rows=self._rows, dimension=self.dimension)
@@ -151,6 +151,10 @@ class Space:
         *before, columns = stages(features)
         columns = KernelColumns(columns.kernel, trim(columns.anchors, self.dimension), columns.scale)
         return Chain((*before, columns)), trim(weights, self.dimension), z
+
+    def _result(self, operator: Any, *outcome: Any, **details: Any) -> Fit:
+        """See `Frame.fit`."""
+        return self._frame.fit(*self._model(self._padded(operator)), *outcome, **details)
 
     def _sample(self, size: int) -> Any:
         return samples.scattered(self._rows, size, trim(self._weights, self._rows) if self._weighted else None)

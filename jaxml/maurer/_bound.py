@@ -17,7 +17,7 @@ from jaxml._runtime.functions import Function
 from jaxml._solvers.pairs import ListedPairs
 from jaxml.maurer import _problem
 from jaxml.maurer._problem import MaurerFit
-from jaxml.typing import Labels, Rows
+from jaxml.typing import Label, Labels, Rows
 
 # The factors on the complexity and on the logarithm.
 _FORMS = {"talk": (8, 1), "paper": (4, 0.5)}
@@ -31,16 +31,19 @@ def _farthest(shared: tuple[Any, Array], rows: Array) -> Array:
     return columns.scale * (norms - 2 * _kernel.gram(columns.kernel, rows, inputs)).max(axis=1)
 
 
-def risk_bound(fit: MaurerFit, *data: Rows | Labels, delta: float = 0.05, form: str = "talk") -> Bound:
+def risk_bound(
+    fit: MaurerFit, *data: Rows | Labels, delta: float = 0.05, form: str = "talk", unlabeled: Label | None = None
+) -> Bound:
     """A bound on the share of new pairs that the metric gets wrong, with probability 1 - `delta`.
 
     It is mean hinge + (a ‖T*T‖_F / γ + √(b ln(2 ‖T*T‖_F / δ))) / √m. With two margins, γ is the smaller.
 
     Args:
         fit: A result of this module.
-        *data: What it was fitted on: `x, y` or `xa, xb, same`.
+        *data: What it was fitted on: `x, y` or `xa, xb, same`. Every row or pair counts alike, whatever its weight was.
         delta: The chance that the bound fails.
         form: "talk" has a = 8 and b = 1. "paper", Theorem 1, is tighter: a = 4 and b = ½.
+        unlabeled: As in that fit.
 
     Returns:
         A `Bound`. At ordinary sizes it is `vacuous`: above 1.
@@ -58,7 +61,7 @@ def risk_bound(fit: MaurerFit, *data: Rows | Labels, delta: float = 0.05, form: 
         Maurer, Learning to compare, a talk on the same work.
     """
     settings.choice(form, "form", _FORMS)
-    delta, (x, pairs) = settings.share(delta, "delta"), _problem.revisit(fit, data)
+    delta, (x, pairs) = settings.share(delta, "delta"), _problem.revisit(fit, data, unlabeled=unlabeled)
     norm = float(np.linalg.norm(np.asarray(fit.metric.spectrum().singular_values) ** 2))
     inputs = before_kernel(fit.metric, x)
     diameter = (

@@ -27,7 +27,7 @@ from jaxml.maurer import _descent, _problem, _semidefinite, _state
 from jaxml.maurer._objective import Terms, check_terms
 from jaxml.maurer._pair_objective import COLLAPSE
 from jaxml.maurer._problem import MaurerFit
-from jaxml.typing import Anchors, Features, Kernel, Labels, Margin, Numbers, Regularizer, Rows
+from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Margin, Numbers, Regularizer, Rows
 
 
 @contextlib.contextmanager
@@ -126,8 +126,7 @@ def solve_convex(
         if gap > tol * found.objective:
             warn(f"solve_convex stopped at a relative gap of {gap / found.objective:.1e}: raise max_steps or tol.")
         status, steps = unless(gap <= tol * found.objective, Status.OUT_OF_STEPS), np.int32(found.steps)
-        model = space._model(space._padded(found.operator))
-        fit = space._frame.fit(*model, found.objective, status, lam=terms.lam, history=found.history, **COLLAPSE)
+        fit = space._result(found.operator, found.objective, status, lam=terms.lam, history=found.history, **COLLAPSE)
         state = _state.in_space(space, fit.metric, found.operator, steps, terms, _descent.RESUMING_RATE)
         result = MaurerFit(**shared_fields(fit), steps=steps, _terms=terms, gap=gap, state=state)  # type: ignore[arg-type]
         result = cast_floats(result, examples.x.dtype)
@@ -138,6 +137,7 @@ def certify(
     fit: MaurerFit,
     *data: Rows | Labels,
     sample_weight: Numbers | None = None,
+    unlabeled: Label | None = None,
     tol: float = 1e-4,
     max_steps: int = 20_000,
     progress: bool | None = None,
@@ -149,7 +149,8 @@ def certify(
     Args:
         fit: A result with the hinge loss and a built-in regulariser.
         *data: What it was fitted on: `x, y` or `xa, xb, same`.
-        sample_weight: As in that fit.
+        sample_weight: As in that fit,
+        unlabeled: and this too.
         tol: The relative accuracy to which the optimum is found.
 
     Returns:
@@ -161,7 +162,7 @@ def certify(
         >>> bool(certify(maurer.fit(*data, key=jax.random.key(0)), *data).gap < 1e-3)
         True
     """
-    x, pairs = _problem.revisit(fit, data, sample_weight)
+    x, pairs = _problem.revisit(fit, data, sample_weight, unlabeled)
     name, limits = _regularizer_name(fit._terms), _limits(tol, max_steps)
     columns, inputs = kernel_columns(fit.metric), np.asarray(before_kernel(fit.metric, x), np.float64)
     _require_room(pairs, inputs.shape[1] if columns is None else len(inputs))

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.result import Fit
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
 from jaxml._solvers.pairs import LabelledPairs, ListedPairs, Pairs
@@ -67,11 +67,24 @@ def check_batch(data: tuple[Any, ...], sample_weight: Any = None) -> tuple[Any, 
     return stacked, ListedPairs(place, place + len(x), same, weights / weights.sum())  # type: ignore[arg-type]
 
 
-def revisit(fit: MaurerFit, data: tuple[Any, ...], sample_weight: Any = None) -> tuple[Any, Pairs]:
+def revisit(
+    fit: MaurerFit, data: tuple[Any, ...], sample_weight: Any = None, unlabeled: Any = None
+) -> tuple[Any, Pairs]:
     """A finished fit's training data."""
     if not isinstance(fit, MaurerFit):
         raise TypeError(f"fit must be a result of maurer, got {type(fit).__name__}.")
     settings.not_traced("A bound", fit, data)
+    if unlabeled is not None:
+        if len(data) != 2:
+            raise ValueError("unlabeled= goes with x, y.")
+        x = whole(arrays.rows(data[0]))
+        arrays.same_length(x, "x", data[1], "y")
+        y, weights = labels.labelled_only(data[1], sample_weight, unlabeled)
+        kept = np.arange(len(x)) if weights is None else np.flatnonzero(weights)
+        data, sample_weight = (
+            take_rows((x, np.asarray(y)), kept),
+            None if weights is None else np.asarray(weights)[kept],
+        )
     return check_batch(data, sample_weight)
 
 

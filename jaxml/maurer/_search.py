@@ -110,9 +110,9 @@ def _checked(data: Any, **shared: Any) -> Any:
 
 
 def _at_widths(examples: Any) -> list[Any]:
-    if not _kernel.lacks_width(examples.given_kernel):
-        return [examples.kernel]
-    return [_kernel.at_width(examples.kernel, examples.kernel.parameters["gamma"] * width) for width in _WIDTHS]
+    return (
+        _kernel.at_widths(examples.kernel, _WIDTHS) if _kernel.lacks_width(examples.given_kernel) else [examples.kernel]
+    )
 
 
 def search(
@@ -189,17 +189,10 @@ def search(
     tried: list[tuple[Trial, Scores, Any]] = []
 
     def enter(kernel: Any, margin: float, lam: float, fit: MaurerFit) -> None:
-        gamma, scores = getattr(kernel, "parameters", {}).get("gamma"), score(fit.metric)
+        scores = score(fit.metric)
         if fit.status == Status.COLLAPSED:  # What is left of it may still rank well, but it decides nothing.
             scores = scores._replace(values=np.full_like(scores.values, 0.5))
-        gamma = None if gamma is None or np.ndim(gamma) else float(gamma)
-        tried.append(
-            (
-                Trial("linear" if kernel is None else kernel.name, gamma, margin, lam, float(scores.values.mean())),
-                scores,
-                kernel,
-            )
-        )
+        tried.append((Trial(*_kernel.name_and_gamma(kernel), margin, lam, float(scores.values.mean())), scores, kernel))
 
     def leader(first: int, rivals: range) -> int:
         better = [index for index in rivals if tried[index][1].sure_gain(tried[first][1]) > 0]

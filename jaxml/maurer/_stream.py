@@ -64,7 +64,7 @@ def _ready(state: StreamState, optimizer: Any, given: dict[str, Any]) -> tuple[S
     elif state.default_optimizer != (optimizer is None):
         raise ValueError("state needs the same optimizer= as the stream that it came from.")
     if coordinates.basis.columns is not None and coordinates.basis.whitener is None:
-        streams.require_anchors(getattr(coordinates.basis.columns.kernel, "name", None), "auto")
+        streams.refuse_precomputed(getattr(coordinates.basis.columns.kernel, "name", None))
         coordinates = dataclasses.replace(coordinates, basis=_coordinates.whitened(coordinates.basis))
     terms = _with_settings(state.terms, given, training.weights.dtype)
     counts_rows = state.counts_rows and given["num_examples"] is None
@@ -149,7 +149,7 @@ def fit_stream(
     """
     given = {"lam": lam, "num_examples": num_examples, "margin": margin, "loss": loss, "regularizer": regularizer}
     shared = {"kernel": kernel, "anchors": anchors, "standardize": standardize, "features": features}
-    optimizers.wants_whole_batch(optimizer)
+    optimizers.wants_whole_batch(optimizer)  # This refuses a bad one before the stream loses a batch.
     if state is not None:
         if not isinstance(state, StreamState):
             raise ValueError(f"state must be the .state of an earlier result of maurer, got {type(state).__name__}.")

@@ -46,8 +46,7 @@ def check(
         _solve.require_linear_room(*examples.x.shape, examples.x.dtype)  # type: ignore[call-arg]
     if solver == "cg" and examples.anchors is None:
         raise ValueError('solver="cg" is for a kernel with anchors=.')
-    rank = None if rank is None else settings.count(rank, "rank")
-    form = Form(examples.standardize, solver, intercept or rank is not None, rank)
+    form = Form.of(examples.standardize, solver, intercept, rank)
     return examples, _targets.check_given(targets, examples, form.intercept), form
 
 
@@ -85,7 +84,7 @@ def _in_the_dual(examples: Examples, targets: Targets, lam: Any, form: Form) -> 
     if examples.given_kernel is None:
         return examples.scaler, _solve_wide(examples.scaler, x, targets, weights, lam, form)
     # The RBF's width comes from the distances that its Gram matrix needs anyway.
-    deferred = _kernel.is_named(examples.given_kernel, "rbf") and "kernel" not in vars(examples)
+    deferred = _kernel.is_named(examples.given_kernel, "rbf") and not examples.has_taken("kernel")
     kernel = examples.given_kernel if deferred else examples.kernel
     kernel, rows, solution = _solve_exact(
         kernel, examples.scaler, x, targets, weights, lam, for_kernel(form, kernel, n)
@@ -96,7 +95,7 @@ def _in_the_dual(examples: Examples, targets: Targets, lam: Any, form: Form) -> 
 
 def _in_the_primal(examples: Examples, basis: Basis, targets: Targets, lam: Any, form: Form) -> Any:
     statistics = _statistics.accumulate(basis, examples.x, targets, examples.weights, examples.progress)
-    if basis.columns is None and "scaler" not in vars(examples):
+    if basis.columns is None and not examples.has_taken("scaler"):
         variances, scale = to_host((statistics._xx, basis.scaler.scale))
         examples.review(safe_sqrt(variances.diagonal()) / scale)
     return _statistics.solve_in(basis, dataclasses.replace(statistics, _noise=examples.noise), lam, form)[:2]

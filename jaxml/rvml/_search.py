@@ -1,7 +1,7 @@
 """Choosing kernel, width and λ from the training data."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,21 +53,14 @@ class SearchedFit(RVMLFit):
     _shown = ("kernel",)
 
 
-def _at_widths(examples: Examples, widths: Any) -> Iterator[Any]:
+def _at_widths(examples: Examples, widths: Any) -> list[Any]:
     kernel = examples.kernel_from(examples.sample())
-    if not _kernel.lacks_width(examples.given_kernel):
-        yield kernel
-        return
-    assert isinstance(kernel, _kernel.BuiltInKernel)
-    for width in widths:
-        yield _kernel.at_width(kernel, kernel.parameters["gamma"] * width)
+    return _kernel.at_widths(kernel, widths) if _kernel.lacks_width(examples.given_kernel) else [kernel]
 
 
 def _trials(kernel: Any, scores: _leave_one_out.Path) -> list[Trial]:
-    gamma = getattr(kernel, "parameters", {}).get("gamma")
-    name = "linear" if kernel is None else kernel.name
     rows = zip(*(np.asarray(each).tolist() for each in scores), strict=True)
-    return [Trial(name, None if gamma is None or np.ndim(gamma) else float(gamma), *row) for row in rows if row[1] >= 0]
+    return [Trial(*_kernel.name_and_gamma(kernel), *row) for row in rows if row[1] >= 0]
 
 
 def search(
@@ -124,7 +117,7 @@ def search(
     # An encoder runs once, not once a kernel.
     outer = None if features is None else _examples.check(x, y, features=features, standardize=standardize)
     x = arrays.rows(x) if outer is None else outer.x
-    if outer is not None and arrays.shape(anchors):
+    if outer is not None and np.shape(anchors):
         anchors = outer.admit(anchors, "anchors")
     if kernels is None:
         kernels = [None, built_in.rbf, built_in.laplacian, *([built_in.hellinger_rbf] if x.min() >= 0 else [])]

@@ -26,6 +26,12 @@ class Form(NamedTuple):
     intercept: bool = False
     rank: int | None = None
 
+    @staticmethod
+    def of(standardize: bool, solver: str, intercept: bool, rank: int | None) -> "Form":
+        """A rank implies an intercept."""
+        rank = None if rank is None else settings.count(rank, "rank")
+        return Form(standardize, solver, intercept or rank is not None, rank)
+
 
 def require_linear_room(n: int, d: int, dtype: Any) -> None:
     size = 4 * min(n, d) ** 2 * np.dtype(dtype).itemsize
@@ -76,4 +82,4 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     rows = pad_rows((x, arrays.cast(targets, x.dtype)), size)
     solution = solve_rows(*rows, pad_weights(None, n, size, x.dtype), lam, solver, d > n)
     status_of(solution)
-    return released(to_host(solution.weights)[:, 0]) if len(arrays.shape(v)) == 1 else solution.weights
+    return released(to_host(solution.weights)[:, 0]) if len(np.shape(v)) == 1 else solution.weights

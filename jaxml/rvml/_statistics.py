@@ -115,7 +115,15 @@ class Statistics(saving.Saveable):
         v, vv = to_host((self._v, self._vv))
         return not is_traced(v) and bool(v.min() >= 0 and np.allclose([v.sum(), vv + dot(v, v)], 1, rtol=1e-4))
 
-    def fit(self, lam: ArrayLike, *, standardize: bool = True, solver: str = "lu", rank: int | None = None) -> RVMLFit:
+    def fit(
+        self,
+        lam: ArrayLike,
+        *,
+        standardize: bool = True,
+        solver: str = "lu",
+        intercept: bool = False,
+        rank: int | None = None,
+    ) -> RVMLFit:
         """What `rvml.fit` would give on all the rows, with these arguments."""
         settings.choice(solver, "solver", _solve.SOLVERS)
         if self.classes is not None and len(self.classes) < 2:
@@ -123,12 +131,12 @@ class Statistics(saving.Saveable):
         lam, valid = settings.number(lam, "lam", self._x.dtype, zero_ok=True)
         zeros, ones = np.zeros(self._x.shape, self._x.dtype), np.ones(self._x.shape, self._x.dtype)
         about_origin = dataclasses.replace(self, _origin=Shift(zeros, zeros), classes=None)  # type: ignore[arg-type]
-        form = Form(standardize, solver, rank=rank and settings.count(rank, "rank"))
+        form = Form.of(standardize, solver, intercept, rank)
         scaler, solution, operator = solve_in(Basis(Standardize(zeros, ones)), about_origin, lam, form)  # type: ignore[arg-type]
         status = unless(valid, Status.BAD_INPUT, _solve.status_of(solution))
         threshold = 1.0 if self.classes is None else class_threshold(about_origin, operator)
         metric = Metric(chain(self._origin, scaler), solution.weights, threshold, self._x.shape)
-        details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": rank is None}
+        details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": not form.intercept}
         return to_device(RVMLFit(metric, solution.objective, status == 0, lam, None, None, **details))
 
     def __repr__(self) -> str:

@@ -145,7 +145,7 @@ def fit_stream(
     if columns is not None and len(columns.of_label) == 1:
         raise ValueError("y has 1 class in the whole stream, and at least 2 classes are needed.")
     ridge, valid = settings.number(lam, "lam", first.x.dtype, zero_ok=True)
-    form = Form(first.standardize, solver, intercept or rank is not None, rank)
+    form = Form.of(first.standardize, solver, intercept, rank)
     form = _closed_form.for_kernel(form, first.kernel, len(total._xx))
     total = dataclasses.replace(total, _noise=first.noise)
     feature_map, solution, operator = to_host(_statistics.solve_in(basis, total, ridge, form))

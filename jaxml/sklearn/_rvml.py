@@ -5,14 +5,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import validate_data
 
 from jaxml import rvml
 from jaxml._inputs import labels
 from jaxml._runtime.versions import float64_allowed
 from jaxml.rvml._targets import TargetRule
 from jaxml.sklearn._base import DescentParameters, KernelParameters, LabelParameters, parameters
-from jaxml.sklearn._transformers import ARRAY, WeightedEmbedder
+from jaxml.sklearn._transformers import WeightedEmbedder
 from jaxml.typing import Labels, Numbers, Rows
 
 
@@ -55,7 +54,7 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
         return self
 
     def _add(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> None:
-        X, y = validate_data(self, X, y, reset=reset, **ARRAY)
+        X, y = self._validated(X, y, reset=reset)
         y, sample_weight = labels.labelled_only(y, sample_weight, self.unlabeled)
         with float64_allowed():
             batch = rvml.Statistics.of(X, y=y, sample_weight=sample_weight)
@@ -73,7 +72,7 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
             return self
         with float64_allowed():
             options = {"standardize": bool(self.standardize), "solver": self.solver, "rank": self.rank}
-            return self._keep(self.statistics_.fit(self.lam, **options))
+            return self._keep(self.statistics_.fit(self.lam, intercept=self.intercept, **options))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -15,10 +15,17 @@ ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": 
 
 
 class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MetricEstimator):
+    def _validated(self, X: Any, y: Any, reset: bool = True, multi_output: bool = False) -> tuple[Any, Any]:
+        if y is None or getattr(self, "unlabeled", None) is None:
+            return validate_data(self, X, y, reset=reset, multi_output=multi_output, **ARRAY)
+        X = validate_data(self, X, reset=reset, **ARRAY)  # scikit-learn would refuse a missing label.
+        arrays.same_length(range(X.shape[0]), "X", y, "y")
+        return X, y
+
     def _checked(self, X: Any, y: Any) -> tuple[np.ndarray, Any]:
         if y is None and not self.__sklearn_tags__().target_tags.required:
             return arrays.to_numpy(validate_data(self, X, **ARRAY), "X"), None
-        X, y = validate_data(self, X, y, multi_output=self.__sklearn_tags__().target_tags.multi_output, **ARRAY)
+        X, y = self._validated(X, y, multi_output=self.__sklearn_tags__().target_tags.multi_output)
         return arrays.to_numpy(X, "X"), y
 
     def fit(self, X: Rows, y: Labels | None = None) -> Self:

@@ -141,3 +141,15 @@ def test_partial_fit_takes_new_classes_and_equals_one_fit():
     assert_close(grown.transform(X), expected)
     assert_close(RVML(lam=0.01).fit(X[Y < 2], Y[Y < 2]).partial_fit(X[Y == 2], Y[Y == 2]).transform(X), expected)
     assert not hasattr(RVML(lam=0.01, kernel="rbf"), "partial_fit")
+
+
+@pytest.mark.parametrize("estimator", [RVML(lam=0.1, unlabeled=np.nan), jaxml.sklearn.LFDA(unlabeled=np.nan)])
+def test_a_missing_label_may_mark_unlabeled_rows(estimator):
+    found = clone(estimator).fit(X, np.where(np.arange(len(Y)) < 9, np.nan, Y)).get_mahalanobis_matrix()
+    assert_close(found, clone(estimator).fit(X[9:], Y[9:]).get_mahalanobis_matrix(), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"rank": 1}, {"intercept": True}])
+def test_partial_fit_has_the_objective_of_fit(options):
+    estimator = RVML(lam=0.1, **options)
+    assert_close(clone(estimator).partial_fit(X, Y).result_.objective, estimator.fit(X, Y).result_.objective, 1e-4)

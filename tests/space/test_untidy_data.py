@@ -8,7 +8,7 @@ import pytest
 from scipy.spatial.distance import pdist
 from sklearn.metrics.pairwise import chi2_kernel
 
-from jaxml import Status, TooLargeError, evaluate, kernels, maurer, rvml
+from jaxml import Status, TooLargeError, adapt, evaluate, kernels, maurer, rvml
 from jaxml._runtime import limits
 from jaxml._space import examples
 from jaxml.baselines import kpca
@@ -149,12 +149,12 @@ def test_a_rank_above_the_dimension_is_said_or_refused(name):
             LEARNERS[name](X, Y, rank=10**9)
 
 
-@every_learner
+# `solve_convex` works in float64, where these squares are in range.
+@pytest.mark.parametrize("name", [*(name for name in LEARNERS if name != "maurer_convex"), "rvml.solve"])
 def test_data_that_overflows_is_told_to_rescale(name):
+    learner = LEARNERS.get(name, lambda x, y, standardize: rvml.solve(x, X, 1))
     with pytest.raises(ValueError, match=r"overflow.*escale") as caught:
-        LEARNERS[name](X * np.float32(1e25), Y, standardize=False) if name != "maurer_convex" else rvml.solve(
-            1e25 * X, X, 1
-        )
+        learner(X * np.float32(1e25), Y, standardize=False)
     assert "lam" not in str(caught.value)
 
 
@@ -235,3 +235,28 @@ def test_a_wild_value_draws_a_warning_only_where_it_outweighs_the_other_columns(
     with pytest.warns(RuntimeWarning, match="Wild values in row 7") as caught:
         rvml.fit(x[:, :5], y, lam=1.0, standardize=standardize, kernel=kernels.rbf)
     assert caught[0].filename == __file__
+
+
+def test_images_of_another_height_and_width_are_refused_wherever_two_sets_meet():
+    tall, y = np.random.default_rng(0).normal(size=(12, 5, 4)), np.arange(12) % 2
+    wide = tall.reshape(12, 4, 5)
+    for call in (
+        lambda: maurer.fit_pairs(tall, wide, y, key=KEY),
+        lambda: rvml.fit(tall, y, lam=1.0, kernel=kernels.rbf, anchors=wide),
+        lambda: rvml.fit_stream([(tall, y), (wide, y)], num_classes=2, lam=1.0),
+        lambda: adapt.fit_pairs(tall, wide, key=KEY),
+    ):
+        with pytest.raises(ValueError, match=r"shape \([45], [45]\) but"):
+            call()
+
+
+def test_a_numpy_count_of_anchors_must_fit_the_first_batch_too():
+    with pytest.raises(ValueError, match="first batch"):
+        rvml.fit_stream([(X, Y)], num_classes=3, lam=1.0, kernel=kernels.rbf, anchors=np.int64(1000), key=KEY)
+
+
+def test_bound_and_certificate_leave_unlabeled_rows_out():
+    y = np.where(np.arange(len(Y)) < 9, -1, Y)
+    fit = maurer.fit(X, y, key=KEY, unlabeled=-1)
+    assert maurer.risk_bound(fit, X, y, unlabeled=-1).value == pytest.approx(maurer.risk_bound(fit, X[9:], y[9:]).value)
+    assert_close(maurer.certify(fit, X, y, unlabeled=-1, tol=0.1).objective, fit.objective, 1e-4)
