@@ -25,7 +25,7 @@ def test_landmarks_equal_a_plain_loop(method):
     assert landmarks.select(S, count=2, method=method).tolist() == chosen[:2]
 
 
-@pytest.mark.parametrize(("epsilon", "eta", "weighted"), [(2.0, 10.0, False), (0.3, 0.5, True)])
+@pytest.mark.parametrize(("epsilon", "eta", "weighted"), [(2.0, 10.0, False), (0.3, 0.5, True), (1.0, 0.1, False)])
 def test_plan_equals_pot(x64, epsilon, eta, weighted):
     weights = np.linspace(1, 3, 60) if weighted else np.ones(60)
     found = virtual_points.transport(S, Y, landmarks=8, epsilon=epsilon, eta=eta, tol=1e-10, sample_weight=weights)

@@ -18,6 +18,7 @@ from jaxml._runtime.tracing import to_device
 from jaxml._solvers.pairs import ClassIndex
 from jaxml._solvers.status import Status, unless, warn_of_steps
 from jaxml._space import tuples
+from jaxml.baselines._differences import Differences
 from jaxml.learn import _space, _starts
 from jaxml.learn._row_loss import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Numbers
@@ -44,7 +45,7 @@ class SpaceOptions(TupleOptions, total=False):
 
 
 class _Descent(TypedDict, total=False):
-    """As in `learn.minimize`, but with a callback at each step. By default `max_steps` is 2000 and `tol` 1e-7."""
+    """As in `learn.minimize`, but with a callback at each step. By default `max_steps` is 2000 and `tol` 1e-5."""
 
     init: Metric | None
     max_steps: int
@@ -130,8 +131,8 @@ class Spanned:
         weights = self.weights[members[1]]
         return tuples.Tuples(None, members, np.arange(2 * count) < count, weights / weights.sum())  # type: ignore[arg-type]
 
-    def differences(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return self.x[left] - self.x[right]
+    def differences(self, left: np.ndarray, right: np.ndarray) -> Differences:
+        return Differences(self.x, left, right)
 
     def whitener(self, scatter: np.ndarray, shrinkage: float) -> np.ndarray:
         """`inverse_root`, floored by the rows' own variance, since a scatter of copies is only rounding noise."""
@@ -144,21 +145,27 @@ class Spanned:
         details = {name: np.asarray(value, dtype) for name, value in details.items() if value is not None}
         return self.space._result((self.axes @ operator).astype(dtype), dtype.type(objective), status, **details)
 
-    def watched(self, name: str, steps: Callable[[Any], Any], finish: Callable[[Any], Any], lam: Any = None) -> Fit:
+    def watched(
+        self,
+        name: str,
+        steps: Callable[[Any], Any],
+        finish: Callable[[Any], Any],
+        value: Callable[[Any], float],
+        lam: Any = None,
+    ) -> Fit:
         """Run `steps(report)`, which returns its last iterate and whether it converged.
 
-        `report(iterate)` is true when it should stop, and `finish` turns an iterate into an operator and its objective.
+        `report(iterate)` is true when it should stop, `finish` gives its operator, and `value` its objective.
         """
         history: list[float] = []
         stopped: list[Fit] = []
         callback = self.options.get("callback")
 
         def result(iterate: Any, status: Any) -> Fit:
-            operator, objective = finish(iterate)
-            return self.fit(operator, objective, status, lam=lam, history=history or [objective])
+            return self.fit(finish(iterate), value(iterate), status, lam=lam, history=history or [value(iterate)])
 
         def report(iterate: Any) -> bool:
-            history.append(finish(iterate)[1])
+            history.append(value(iterate))
             shown.update()
             if callback is not None and callback(so_far := result(iterate, Status.STOPPED)):
                 stopped.append(so_far)
@@ -176,7 +183,7 @@ class Spanned:
 
     @property
     def tol(self) -> float:
-        return float(settings.number(self.options.get("tol", 1e-7), "tol", zero_ok=True)[0])
+        return float(settings.number(self.options.get("tol", 1e-5), "tol", zero_ok=True)[0])
 
     def first(self) -> np.ndarray | None:
         """The square operator of a warm start, kept just clear of singular."""
@@ -199,9 +206,12 @@ class Spanned:
 
         start = np.linalg.solve(whitener, first if (warm := self.first()) is None else warm)
 
+        # SciPy takes `tol` relative to the objective only where that is above 1.
+        unit = 1e-4 * abs(objective(whitener @ start)[0]) or 1
+
         def flat(entries: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = objective(whitener @ entries.reshape(start.shape))
-            return value, (whitener.T @ gradient).ravel()
+            return value / unit, (whitener.T @ gradient).ravel() / unit
 
         def steps(report: Any) -> Any:
             def between(intermediate_result: Any) -> None:
@@ -210,14 +220,14 @@ class Spanned:
 
             limits = {"maxiter": self.max_steps, "maxfun": 2**30, "ftol": self.tol, "gtol": 0}
             found = minimize(flat, start.ravel(), jac=True, method="L-BFGS-B", callback=between, options=limits)
-            stationary = np.linalg.norm(found.jac) * np.linalg.norm(found.x) <= 1e-4 * max(abs(found.fun), 1)
+            stationary = np.linalg.norm(found.jac) * np.linalg.norm(found.x) <= 1e-4 * max(abs(found.fun), 1 / unit)
             return found, found.success or stationary
 
-        def finish(found: Any) -> tuple[np.ndarray, float]:
+        def finish(found: Any) -> np.ndarray:
             operator = whitener @ found.x.reshape(start.shape)
-            return operator if rescale is None else rescale(operator), found.fun
+            return operator if rescale is None else rescale(operator)
 
-        return self.watched(name, steps, finish, lam)
+        return self.watched(name, steps, finish, lambda found: unit * found.fun, lam)
 
 
 def inverse_root(scatter: np.ndarray, shrinkage: float) -> np.ndarray:

@@ -16,27 +16,26 @@ __all__ = ["fit", "fit_pairs"]
 
 def _solve(data: Spanned, pairs: Tuples, slack: float, bounds: tuple[float, float] | None) -> Fit:
     deltas, slack = data.differences(*pairs.members), float(settings.number(slack, "slack")[0])
-    squares = np.sum(deltas**2, axis=1)
+    identity = np.eye(data.x.shape[1])
+    squares = deltas.embedded(identity)[1]
     if bounds is None:
         bounds = tuple(np.percentile(squares[squares > 0], (5, 95))) if squares.any() else (1.0, 1.0)
     if np.shape(bounds) != (2,):
         raise ValueError(f"bounds must be two squared distances, for same and for different pairs; got {bounds!r}.")
     limits = np.where(pairs.same, *(settings.number(bound, "bounds")[0] for bound in bounds))
     # No metric can part two equal rows.
-    weights = slack * len(deltas) * pairs.weights * (squares > 0)
+    weights = slack * len(squares) * pairs.weights * (squares > 0)
 
     def objective(operator: np.ndarray) -> tuple[float, np.ndarray]:
         # Each slack is best at its bound, or at the pair's distance if that is beyond it.
-        ratios = np.sum((z := deltas @ operator) ** 2, axis=1) / limits
+        z, reached = deltas.embedded(operator)
+        ratios = reached / limits
         ratios = np.where(((ratios > 1) == pairs.same) & (ratios > 0), ratios, 1)
         value, gradient = log_det_divergence(operator)
         pulls = 2 * weights * (1 - 1 / ratios) / limits
-        return value + weights @ (ratios - np.log(ratios) - 1), gradient + (deltas.T * pulls) @ z
+        return value + weights @ (ratios - np.log(ratios) - 1), gradient + deltas.scatter(pulls, z)
 
-    identity = np.eye(deltas.shape[1])
-    return data.minimize(
-        "ITML", objective, inverse_root(identity + (deltas.T * weights / limits) @ deltas, 0), identity
-    )
+    return data.minimize("ITML", objective, inverse_root(identity + deltas.scatter(weights / limits), 0), identity)
 
 
 def fit(
@@ -52,7 +51,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         slack: The price of missing the bounds: the paper's γ.
         bounds: On d², for (same, different) pairs. By default the 5th and 95th percentiles among the pairs.
-        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-5) too.
 
     Returns:
         A `Fit`.

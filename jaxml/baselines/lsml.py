@@ -14,22 +14,19 @@ __all__ = ["fit", "fit_quadruplets"]
 
 
 def _solve(data: Spanned, members: tuple[np.ndarray, ...], weights: np.ndarray, lam: float) -> Fit:
-    near, far, lam = (
-        data.differences(*members[:2]),
-        data.differences(*members[2:]),
-        float(settings.number(lam, "lam")[0]),
-    )
+    near, far = data.differences(*members[:2]), data.differences(*members[2:])
+    lam = float(settings.number(lam, "lam")[0])
 
     def objective(operator: np.ndarray) -> tuple[float, np.ndarray]:
-        z_near, z_far = near @ operator, far @ operator
-        short, long = (np.sqrt(np.sum(z**2, axis=1)) + 1e-100 for z in (z_near, z_far))
+        (z_near, short), (z_far, long) = near.embedded(operator), far.embedded(operator)
+        short, long = np.sqrt(short) + 1e-100, np.sqrt(long) + 1e-100
         excess, (value, gradient) = np.maximum(short - long, 0), log_det_divergence(operator)
         pulls = 2 * weights * excess
-        slope = (near.T * pulls / short) @ z_near - (far.T * pulls / long) @ z_far
+        slope = near.scatter(pulls / short, z_near) - far.scatter(pulls / long, z_far)
         return weights @ excess**2 + lam * value, slope + lam * gradient
 
-    identity = np.eye(near.shape[1])
-    return data.minimize("LSML", objective, inverse_root(lam * identity + (near.T * weights) @ near, 0), identity, lam)
+    identity = np.eye(data.x.shape[1])
+    return data.minimize("LSML", objective, inverse_root(lam * identity + near.scatter(weights), 0), identity, lam)
 
 
 def fit(
@@ -42,8 +39,8 @@ def fit(
 
     Args:
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
-        lam: The weight of the prior.
-        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
+        lam: The weight of the prior. Lower it with a kernel.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-5) too.
 
     Returns:
         A `Fit`.

@@ -15,19 +15,20 @@ __all__ = ["fit", "fit_pairs"]
 
 
 def _solve(data: Spanned, pairs: Tuples, lam: float) -> Fit:
-    deltas, lam = data.differences(*pairs.members), float(settings.number(lam, "lam", zero_ok=True)[0])
-    (near, pulls), (far, pushes) = (
-        (deltas[kind], pairs.weights[kind] / pairs.weights[kind].sum()) for kind in (pairs.same, ~pairs.same)
-    )
-    if not far.any():  # No metric parts them.
-        return data.fit(np.zeros((far.shape[1],) * 2), 0, lam=lam, history=[0])
-    scatter = (near.T * pulls) @ near
-    scatter += 1e-9 * (scatter.trace() or 1) / len(scatter) * np.eye(len(scatter))
-    whitener = inverse_root(scatter, 0)
+    lam, width = float(settings.number(lam, "lam", zero_ok=True)[0]), data.x.shape[1]
+    kinds = pairs.same, ~pairs.same
+    near, far = (data.differences(*(side[kind] for side in pairs.members)) for kind in kinds)
+    pulls, pushes = (pairs.weights[kind] / pairs.weights[kind].sum() for kind in kinds)
+    if not far.scatter(pushes).any():  # No metric parts them.
+        return data.fit(np.zeros((width, width)), 0, lam=lam, history=[0])
+    scatter = near.scatter(pulls)
+    scatter += 1e-9 * (scatter.trace() or 1) / width * np.eye(width)
+    whitener = inverse_root(scatter, lam)
 
     def spread(operator: np.ndarray) -> tuple[float, np.ndarray]:
-        lengths = np.sqrt(np.sum((z := far @ operator) ** 2, axis=1)) + 1e-100
-        return pushes @ lengths, (far.T * pushes / lengths) @ z
+        z, squares = far.embedded(operator)
+        lengths = np.sqrt(squares) + 1e-100
+        return pushes @ lengths, far.scatter(pushes / lengths, z)
 
     def objective(operator: np.ndarray) -> tuple[float, np.ndarray]:
         # Both terms grow as M does, so the constraint can be divided out.
@@ -49,8 +50,8 @@ def fit(
     Args:
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         lam: Adds lam ‖S‖ ‖M‖, in Frobenius norms, with S the scatter of the same pairs. The paper's optimum,
-            at 0, keeps so few directions that it is poor for k-NN.
-        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
+            at 0, keeps so few directions that it is poor for k-NN. Lower it with a kernel.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-5) too.
 
     Returns:
         A `Fit`.

@@ -20,11 +20,10 @@ _SHARE = 0.5
 
 def _solve(data: Spanned, pairs: Tuples, balance: float | None, lam: float) -> Fit:
     # The penalty is on the entries of M, so this works on the space's own axes.
-    lam, deltas = float(settings.number(lam, "lam", zero_ok=True)[0]), data.differences(*pairs.members) @ data.axes.T
-    require_memory(
-        96 * deltas.shape[1] ** 2, f"SDML in {deltas.shape[1]} dimensions", "Reduce the columns with features=."
-    )
-    signed = (deltas.T * np.where(pairs.same, 1, -1) * pairs.weights) @ deltas
+    lam, width = float(settings.number(lam, "lam", zero_ok=True)[0]), len(data.axes)
+    require_memory(96 * width**2, f"SDML in {width} dimensions", "Reduce the columns with features=.")
+    signed = data.differences(*pairs.members).scatter(np.where(pairs.same, 1, -1) * pairs.weights)
+    signed = data.axes @ signed @ data.axes.T
     least, most = np.linalg.eigvalsh(signed)[[0, -1]]
     if balance is None:
         balance = _SHARE / (-least if least < 0 else most or 1)
@@ -48,12 +47,10 @@ def _solve(data: Spanned, pairs: Tuples, balance: float | None, lam: float) -> F
                 return sparse, True
         return definite, False
 
-    def finish(matrix: np.ndarray) -> tuple[np.ndarray, float]:
-        factor = np.linalg.cholesky(matrix)
-        log_det = 2 * np.log(factor.diagonal()).sum()
-        return data.axes.T @ factor, np.sum(linear * matrix + penalties * np.abs(matrix)) - log_det
+    def value(matrix: np.ndarray) -> float:
+        return np.sum(linear * matrix + penalties * np.abs(matrix)) - np.linalg.slogdet(matrix)[1]
 
-    return data.watched("SDML", steps, finish, lam)
+    return data.watched("SDML", steps, lambda matrix: data.axes.T @ np.linalg.cholesky(matrix), value, lam)
 
 
 def fit(
@@ -69,7 +66,7 @@ def fit(
         num_constraints: The pairs of each kind to draw: by default 20 for each squared class, from 200 to 20000.
         balance: The weight of the pairs. By default half of what would leave the objective unbounded.
         lam: More leaves more zeros in M.
-        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-7) too.
+        **options: As for `lfda.fit`, with `init`, `callback`, `max_steps` (2000) and `tol` (1e-5) too.
 
     Returns:
         A `Fit`.

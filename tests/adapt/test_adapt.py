@@ -8,6 +8,7 @@ import pytest
 import jaxml
 from jaxml import adapt, evaluate
 from jaxml._space.held_out import Scores, class_folds, closeness
+from jaxml.adapt._choice import Contest
 from jaxml.adapt._from_labels import _average_precisions
 from tests.helpers import KEY, assert_close
 
@@ -90,6 +91,14 @@ def test_the_held_out_score_is_map_at_r_and_its_limit_is_students():
     assert _average_precisions(closeness(X, X), Y).mean() == pytest.approx(evaluate.retrieval_scores(X, Y).map_at_r)
     limit = stats.ttest_1samp([X[code == Y, 0].mean() for code in range(12)], 0).confidence_interval().low
     assert Scores(X[:, 0], Y).sure_gain(Scores(0 * Y, Y)) == pytest.approx(limit, rel=1e-4)
+
+
+def test_a_loss_on_one_kind_of_query_counts_fourfold():
+    contest = Contest({"known": 1.0, "new": 1.0})
+    for name, means in {"input": (0.5, 0.5), "lopsided": (0.8, 0.4)}.items():
+        scores = (Scores(np.full(8, mean), np.arange(8)) for mean in means)
+        contest.enter(name, dict(zip(("known", "new"), scores, strict=True)), None)
+    assert contest.gain("lopsided") == pytest.approx((0.3 - 4 * 0.1) / 2)
 
 
 def test_faults_are_named():

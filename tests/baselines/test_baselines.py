@@ -80,6 +80,15 @@ def test_lmnn_reports_its_objective_and_ends_near_the_optimum(push):
     )
 
 
+def test_in_nca_a_weight_scales_a_rows_error_and_its_odds_of_being_drawn():
+    weights = np.linspace(0.1, 3, len(X))
+    fit = nca.fit(X, Y, key=KEY, sample_weight=weights, max_steps=1, tol=0)
+    z = np.asarray(fit.metric(X), float)
+    odds = weights * np.exp(-((z[:, None] - z) ** 2).sum(axis=2)) * (1 - np.eye(len(z)))
+    errors = (odds * (Y[:, None] != Y)).sum(axis=1) / odds.sum(axis=1)
+    assert_close(fit.objective, np.average(errors, weights=weights), 1e-4)
+
+
 def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
     x = standardized(np.random.default_rng(0).standard_normal((1600, 40), np.float32))
     y = x[:, 0] + 3 * x[:, 1] * x[:, 2] > 0

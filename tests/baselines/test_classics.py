@@ -121,7 +121,7 @@ def test_with_a_kernel_they_part_rings(module):
     radii = np.where(Y == 0, 1, 3)[:, None]
     x = radii * X[:, 2:4] / np.linalg.norm(X[:, 2:4], axis=1, keepdims=True)
     metric = module.fit(
-        x, Y == 0, key=KEY, kernel=kernels.rbf, anchors=20, **({"lam": 1e-4} if module is lsml else {})
+        x, Y == 0, key=KEY, kernel=kernels.rbf, anchors=20, **({"lam": 1e-4} if module in (lsml, mmc) else {})
     ).metric
     assert evaluate.pair_auc(metric(x), Y == 0) > evaluate.pair_auc(x, Y == 0) + 0.2
 
