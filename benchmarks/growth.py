@@ -45,7 +45,7 @@ def _pairs(x, y):
 
 
 def _in_batches(x, y):
-    return zip(np.array_split(x, len(x) // 1000), np.array_split(y, len(x) // 1000), strict=True)
+    return zip(np.array_split(x, -(-len(x) // 1000)), np.array_split(y, -(-len(x) // 1000)), strict=True)
 
 
 JOBS = {

@@ -13,7 +13,7 @@ from jaxml import datasets
 
 LEARNERS = ("lfda", "rca", "itml", "mmc", "lsml", "sdml", "mlkr")
 SETS = ("wine", "splice", "svmguide1")
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 45
 
 
 def standardized(x, y, x_test, y_test):

@@ -1,5 +1,6 @@
 """Time jaxml beside its peers, at one float type and with each side's quality. Keep the machine idle."""
 
+import functools
 import os
 import sys
 import tempfile
@@ -61,7 +62,9 @@ def main():
             if row.peer and python and not options.no_peers:
                 # Rows that differ only in our arguments face the same run of the peer.
                 twin = next(key for key, each in ROWS.items() if (each.peer, each.data) == (row.peer, row.data))
-                peer = results.measure(f"{twin}/peer", peer_at_its_best, row.peer, path, python)
+                peer = results.measure(
+                    f"{twin}/peer", functools.partial(peer_at_its_best, serial=row.serial), row.peer, path, python
+                )
             (compared if peer else alone).append(describe(row, ours, peer, rate))
     print(f"{results.content['machine']}, float32 matrix products at {rate / 1e9:.0f} GFLOP/s")
     times, use = ["Job", "First call (s)", "Warm (s)"], "Share of product rate"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 # A job whose first call takes under so many seconds is run in three processes, for the spread of that call.
 _SHORT_SECONDS = 6
+_SLOW_SECONDS = 15
 
 
 def in_new_process(module, job, path, threads=0, python=sys.executable, timeout=None, release="", repeats=3):
@@ -29,10 +30,12 @@ def in_turns(job, path, releases):
     return sides
 
 
-def peer_at_its_best(job, path, python, repeats=3, timeout=None):
-    """With all cores and with one. The second try is cut off once it can no longer win."""
-    first, second = (1, os.cpu_count()) if job == "printed_loop" else (os.cpu_count(), 1)
+def peer_at_its_best(job, path, python, repeats=3, timeout=None, serial=False):
+    """With all cores and with one, the likelier first. A slow peer gets only that try."""
+    first, second = (1, os.cpu_count()) if serial else (os.cpu_count(), 1)
     best = in_new_process("peers", job, path, first, python, timeout, repeats=repeats)
+    if best["firsts"][0] > _SLOW_SECONDS:
+        return best
     try:
         limit = best["firsts"][0] + sum(best["later"]) * (best["later"] != best["firsts"]) + 8
         other = in_new_process("peers", job, path, second, python, limit, repeats=repeats)

@@ -16,6 +16,8 @@ class Row(NamedTuple):
     peer_title: str = ""
     operations: float | None = None
     """The matrix arithmetic that the job needs, with symmetry counted, where that is most of it."""
+    serial: bool = False
+    """Whether the peer was found to be faster on one thread than on two."""
     in_release: bool = True
     """False where c231036 runs out of memory."""
 
@@ -33,10 +35,11 @@ _NEAREST, _RETRIEVAL = 2 * 14_000 * 6000 * 16, functools.partial(clusters, 20_00
 _LIKE_THE_PEER = "the peer's γ and λ"
 # fmt: off
 ROWS = {
-    "maurer-defaults": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", *_LOOP),
-    "maurer": Row("The same, with `rank=24, max_steps=40, tol=0`", glyphs, "maurer_to_target", "objective", *_LOOP),
+    "maurer-defaults": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", *_LOOP, serial=True),
+    "maurer": Row("The same, with `rank=24, max_steps=40, tol=0`", glyphs, "maurer_to_target", "objective", *_LOOP,
+                  serial=True),
     "convex": Row("`solve_convex`, 2000 digit pairs, `tol=1e-3`", digit_pairs, "convex", "objective", "convex",
-                  "CVXPY"),
+                  "CVXPY", serial=True),
     "exact-defaults": Row("Exact kernel RVML on isolet, `lam=1e-5`", isolet, "exact_defaults", "1-NN %", *_RIDGE,
                           operations=_ISOLET),
     "exact": Row(f"The same, with {_LIKE_THE_PEER}", isolet, "exact_kernel", "1-NN %", *_RIDGE, operations=_ISOLET),
@@ -56,9 +59,9 @@ ROWS = {
                      "numpy_ranking", "NumPy, search only"),
     "retrieval-faiss": Row("The same", _RETRIEVAL, "retrieval", "MAP@R", "faiss_ranking", "faiss, search only"),
     "auc": Row("Pair ROC area of 10000 × 32", lambda: clusters(10**4, 32), "pair_auc", "area", "pair_auc",
-               "pdist + roc_auc_score", operations=32e8),
+               "pdist + roc_auc_score", operations=32e8, serial=True),
     "lmnn": Row("LMNN on svmguide1", svmguide1, "lmnn", "1-NN %", "lmnn", "metric-learn"),
-    "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn"),
+    "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn", serial=True),
     "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn"),
     "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn"),
     "scml-splice": Row("SCML on splice", splice, "scml", "1-NN %", "scml", "metric-learn"),

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 # A peer compiles nothing, so after a first call this long it needs no other. Our first call can be so much longer.
-LONG_SECONDS = {"peers": 8, "ours": 40}
+LONG_SECONDS = {"peers": 8, "ours": 22}
 
 
 def peak_gigabytes():

@@ -12,6 +12,7 @@ from jaxml._model.features import Shift
 from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, nonzero, principal_axes, unit_rows
 from jaxml._runtime.tracing import to_device
 from jaxml._solvers import optimizers
@@ -50,6 +51,8 @@ class LinearMaps:
         self.dtype, self._linear, self._axes = arrays.float_type(sample), linear, None
         self._shift = Shift.by(sample.mean(axis=0, dtype=float))
         if sample.shape[1] > _MOST_COLUMNS:
+            size = 10 * min(len(sample), _AXES_ROWS) * sample.shape[1] * self.dtype.itemsize
+            require_memory(size, f"Finding the principal axes of {sample.shape[1]} columns", "Reduce them first.")
             rows = self.centred(sample[sample_index(len(sample), _AXES_ROWS)])
             values, axes = principal_axes(rows / nonzero(np.abs(rows).max()), _MOST_COLUMNS)
             self._axes = np.asarray(axes[:, : max(np.sum(values > 1e-5 * values[0]), 1)])

@@ -28,7 +28,7 @@ def _local_scatter(x: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
         # Copies of a row do not count, or k of them would cut it off from its class.
         found = squares(rows)
         found = np.where(found > 1e-12 * norms[rows, None], found, found.max(axis=1, keepdims=True))
-        return np.partition(found, k - 1, axis=1)[:, k - 1]
+        return np.partition(found, k - 1, axis=1)[:, k - 1].copy()  # A view would keep every block alive.
 
     reach = np.sqrt(np.concatenate([kth_square(rows) for rows in blocks]))
     scatter = np.zeros((x.shape[1],) * 2)

@@ -12,6 +12,7 @@ from jaxml._inputs import labels
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.numerics import as_float
 from jaxml._runtime.pytree import pytree, static
 from jaxml._solvers import optimizers
@@ -20,6 +21,13 @@ from jaxml.learn._objective import Cost, Embed, Objective
 from jaxml.learn._space import Space
 
 _ROWS_A_BLOCK = 256
+# A block's table against all the rows, and what its gradient makes of it.
+_TABLES = 8
+
+
+def _block_size(weights: Any) -> int:
+    """Fewer rows a block where the usual number would pass the memory limit."""
+    return int(np.clip(memory_limit() // (_TABLES * len(weights) * weights.dtype.itemsize), 1, _ROWS_A_BLOCK))
 
 
 def _summed(shared: Any, counted: Array, rows: Array) -> Array:
@@ -59,13 +67,14 @@ class _RowCost(Cost):
     draws: int = static()
     rows: int | None = static()
     """Set where the function is the user's, which must not see the padding."""
+    block: int = static()
 
     def __call__(self, embed: Embed, params: Any, bits: Any) -> Array:
         z, weights = embed(None)[: self.rows], self.weights[: self.rows]
         codes = None if self.codes is None else self.codes[: self.rows]
         rows = pick(bits, self.count) if len(bits) else jnp.arange(len(z))
         shared = (self.function, z, codes, weights, *(() if params is None else (params,)))
-        total = sum_rows(_summed, shared, rows, width=len(z), least=_ROWS_A_BLOCK) / weights.sum()
+        total = sum_rows(_summed, shared, rows, width=len(z), least=self.block) / weights.sum()
         return total * self.count.astype(total.dtype) / len(rows) if len(bits) else total
 
 
@@ -105,4 +114,5 @@ class EachRow(Objective):
     def cost(self, space: Space, batch_size: int | None) -> Cost:
         codes, rows = space._codes if space._targets is None else space._targets, len(space)
         own = rows if self.function.is_foreign else None
-        return _RowCost(self.function, codes, space._weights, np.int32(rows), batch_size or 0, own)  # type: ignore[arg-type]
+        sizes = batch_size or 0, own, _block_size(space._weights)
+        return _RowCost(self.function, codes, space._weights, np.int32(rows), *sizes)  # type: ignore[arg-type]

@@ -176,6 +176,9 @@ class Space:
 
 def of(examples: Examples, targets: Any = None) -> Space:
     """The space of checked examples. It holds no view of the user's arrays."""
+    if examples.given_kernel is None:  # Two copies of the rows, and several of the samples that find a start.
+        (n, d), way_out = examples.x.shape, "Reduce the columns, or use rvml.fit or a stream."
+        require_memory((2 * n + 7 * min(n, 512)) * d * examples.x.dtype.itemsize, f"A space of {n} × {d}", way_out)
     coordinates, codes, weights = examples.coordinates()
     targets = None if targets is None else to_device(pad_rows(whole(targets), len(weights)))
     index = examples.sample(max(_examples.SAMPLE_ROWS, 2 * coordinates.dimension))
