@@ -11,8 +11,10 @@ _SHORT_SECONDS = 6
 _SLOW_SECONDS = 15
 
 
-def in_new_process(module, job, path, threads=0, python=sys.executable, timeout=None, release="", repeats=3):
-    settings = map(str, (path, threads, repeats, release))
+def in_new_process(
+    module, job, path, threads=0, python=sys.executable, timeout=None, release="", repeats=3, scored=True
+):
+    settings = map(str, (path, threads, repeats, int(scored), release))
     command = [python, "-m", "benchmarks.speed.worker", module, job, *settings]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=Path(__file__).parents[2])
     if done.returncode:
@@ -25,7 +27,7 @@ def in_turns(job, path, releases):
     sides = [in_new_process("ours", job, path, release=release, repeats=1) for release in releases]
     for side, release in [*zip(sides, releases, strict=True)] * 2:
         if side["firsts"][0] < _SHORT_SECONDS:
-            again = in_new_process("ours", job, path, release=release, repeats=1)
+            again = in_new_process("ours", job, path, release=release, repeats=1, scored=False)
             side.update({name: side[name] + again[name] for name in ("firsts", "later")})
     return sides
 

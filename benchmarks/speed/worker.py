@@ -1,4 +1,4 @@
-"""Run one side of one row: `MODULE JOB DATA THREADS REPEATS [RELEASE]`.
+"""Run one side of one row: `MODULE JOB DATA THREADS REPEATS SCORED [RELEASE]`.
 
 It imports no JAX, so peers' environments can run it.
 
@@ -27,7 +27,7 @@ def peak_gigabytes():
     return getattr(memory, "peak_wset", memory.rss) / 1e9
 
 
-def main(module, job, path, threads, repeats, release=None):
+def main(module, job, path, threads, repeats, scored, release=None):
     sys.path[:0] = [release] if release else []
     with np.load(path) as archive:
         run, quality = getattr(importlib.import_module(f"benchmarks.speed.{module}"), job)(**archive)
@@ -46,7 +46,7 @@ def main(module, job, path, threads, repeats, release=None):
     repeats = int(repeats) * (first < LONG_SECONDS[module])
     later = [round(timed()[1], 4) for _ in range(repeats)] or [round(first, 4)]
     record = {"firsts": [round(first, 4)], "later": later, "peak_gb": round(peak, 3)}
-    print(json.dumps(record | {"quality": float(quality(result)), "threads": int(threads)}))
+    print(json.dumps(record | {"quality": float(quality(result)) if int(scored) else None, "threads": int(threads)}))
 
 
 if __name__ == "__main__":

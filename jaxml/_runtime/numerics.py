@@ -106,7 +106,8 @@ def lower_dot(lower: Array, b: Array) -> Array:
 
 def solve_lower_transposed(lower: AnyArray, b: AnyArray) -> AnyArray:
     if namespace(lower, b) is jnp:
-        return jax.scipy.linalg.solve_triangular(lower, b, lower=True, trans="T")
+        # Transposed first, it is in the column order that LAPACK wants, which spares a copy.
+        return jax.scipy.linalg.solve_triangular(lower.T, b, lower=False)
     from scipy.linalg import solve_triangular
 
     return solve_triangular(lower, b, lower=True, trans="T", check_finite=False)
@@ -132,7 +133,7 @@ def jittered_cholesky(gram: Array) -> tuple[Array, Array]:
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         jitter = 8 * state[1]
-        return cholesky(add_diagonal(gram, jitter)), jitter
+        return cholesky(add_diagonal(gram, jitter).T), jitter
 
     return lax.while_loop(failed, attempt, (jnp.full_like(gram, jnp.nan), level / 2))
 
