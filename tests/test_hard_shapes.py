@@ -25,6 +25,7 @@ WIDE = [
 
 
 @pytest.mark.parametrize("name", WIDE)
+@pytest.mark.slow
 def test_50_by_30000_of_rank_5_needs_no_square_array(name, monkeypatch):
     monkeypatch.setenv("JAXML_MEMORY_GB", "1")
     x, y = blobs(50)

@@ -30,6 +30,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("name", FITS)
+@pytest.mark.slow
 def test_jit_of_vmap_over_lam_and_keys_equals_a_loop(name):
     lams, keys = np.float32([0.01, 0.3]), jax.random.split(KEY)
     fits = jax.jit(jax.vmap(FITS[name], in_axes=(None, None, 0, 0)))(X, Y, lams, keys)

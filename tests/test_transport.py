@@ -51,6 +51,7 @@ def test_unscaled_wine_at_small_epsilon_has_its_marginals_or_warns(recwarn):
     )
 
 
+@pytest.mark.slow
 def test_whole_fit_under_jit_and_its_gradient(x64):
     rule = functools.partial(virtual_points.transport, tol=1e-11, eta=1.0, rounds=3)
 

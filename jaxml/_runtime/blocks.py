@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxml._runtime.compilation import compiled, in_numpy
+from jaxml._runtime.compilation import compiled, in_numpy, without_waiting
 from jaxml._runtime.padding import pad_rows, padded_size
 from jaxml._runtime.placement import row_sharding, shard_like, split
 from jaxml._runtime.progress import bar
@@ -168,8 +168,10 @@ def sum_rows(
         if total is None and count < len(rows[0]):
             shapes = jax.eval_shape(functools.partial(_call, function), shared, block)
             total = to_device(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes))
-        total = _call(function, shared, block, total)
-    return total
+        with without_waiting():
+            previous, total = total, _call(function, shared, block, total)
+        jax.block_until_ready(previous)  # Or blocks would pile up on the device.
+    return jax.block_until_ready(total)
 
 
 def counted_weights(counted: Array, weights: Array | None, dtype: Any) -> Array:

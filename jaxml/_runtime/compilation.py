@@ -1,11 +1,13 @@
 """How the library's functions become programs: few, keyed on what they compute, and bounded in number."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
@@ -48,6 +50,17 @@ class Recent:
 
 
 _programs, _sites = Recent(), Recent()
+_caller_waits = contextvars.ContextVar("caller_waits", default=False)
+
+
+@contextlib.contextmanager
+def without_waiting() -> Iterator[None]:
+    """For a run of calls on NumPy arrays, whose caller waits for the last. Each overlaps the one before."""
+    token = _caller_waits.set(True)
+    try:
+        yield
+    finally:
+        _caller_waits.reset(token)
 
 
 @pytree
@@ -156,7 +169,8 @@ def _dispatch(function: Callable[..., Any], statics: dict[str, Any], arguments: 
         result = program(call, leaves, constants if any(constants) else [])
     finally:
         vars(call).clear()  # JAX keeps the first call of each program, which must not keep the user's objects.
-    if must_wait or any(isinstance(each, np.ndarray) for each in jax.tree.leaves(constants)):
+    must_wait = must_wait or any(isinstance(each, np.ndarray) for each in jax.tree.leaves(constants))
+    if must_wait and not _caller_waits.get():
         jax.block_until_ready([leaf for leaf in jax.tree.leaves(result) if not isinstance(leaf, jax.core.Tracer)])
     return _swap(result, _Slot, lambda slot: foreign[slot.index]) if foreign else result
 

@@ -75,12 +75,11 @@ class _Programme:
 
 
 def _newton_point(curvature: np.ndarray, gradient: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    from scipy.linalg import solve_triangular
     from scipy.optimize import nnls
 
     unit = np.sqrt(curvature.diagonal())
     factor = np.linalg.cholesky(curvature / unit / unit[:, None])
-    target = factor.T @ (unit * weights) - solve_triangular(factor, gradient / unit, lower=True)
+    target = factor.T @ (unit * weights) - np.linalg.solve(factor, gradient / unit)
     return nnls(factor.T, target, maxiter=30 * len(weights))[0] / unit
 
 

@@ -38,15 +38,20 @@ def is_cheaper(examples: Examples, basis: Basis, targets: Targets, lam: Any) -> 
     return 2 * (_EXPECTED_PASSES * n * (d + 2 * targets.width + _KERNEL_COST) + 2 * m**2) < 1.25 * n * m
 
 
-def _moments(basis: Basis, counted: Array, x: Array, targets: Targets, weights: Any) -> Any:
+def _centred(basis: Basis, centre: Array, x: Array) -> Array:
+    """A wide kernel's values are all near their mean, and the whitener would magnify the rounding in their sums."""
+    return basis.features(x) - centre
+
+
+def _moments(shared: tuple[Basis, Array], counted: Array, x: Array, targets: Targets, weights: Any) -> Any:
     weights = counted_weights(counted, weights, x.dtype)
-    rows = jnp.column_stack([basis.features(x), jnp.ones(len(x), x.dtype)]) * weights[:, None]
+    rows = jnp.column_stack([_centred(*shared, x), jnp.ones(len(x), x.dtype)]) * weights[:, None]
     return weights.sum(), rows[:, :-1].sum(axis=0), targets.sums(rows), dot(weights, targets.squared_norms(x.dtype))
 
 
-def _product(shared: tuple[Basis, Array], counted: Array, x: Array, weights: Any) -> Array:
-    basis, coefficients = shared
-    columns = basis.features(x)
+def _product(shared: tuple[Basis, Array, Array], counted: Array, x: Array, weights: Any) -> Array:
+    basis, centre, coefficients = shared
+    columns = _centred(basis, centre, x)
     return dot((counted_weights(counted, weights, x.dtype)[:, None] * dot(columns, coefficients)).T, columns).T
 
 
@@ -87,20 +92,24 @@ def _descend(apply: Any, precondition: Any, right: Array, ceiling: Array) -> tup
 def _solve(basis: Basis, x: Array, targets: Targets, weights: Any, lam: Array, form: Form, sharding: Any) -> Any:
     assert basis.whitener is not None and basis.columns is not None
     whitener, options = basis.whitener, {"width": basis.width(x), "least": 256, "sharding": sharding}
-    n, column_sums, sums, square = sum_rows(_moments, basis, x, targets, weights, **options)
-    mean, cross, v = dot(whitener, column_sums) / n, dot(whitener, sums[:-1]) / n, sums[-1] / n
-    mean, v = (each * form.intercept for each in (mean, v))
-    cross, ceiling = cross - mean[:, None] * v, square / n - dot(v, v)
+    gram = lax.stop_gradient(basis.columns(basis.columns.anchors))
+    centre = gram.mean(axis=0)
+    n, column_sums, sums, square = sum_rows(_moments, (basis, centre), x, targets, weights, **options)
+    drift, v = dot(whitener, column_sums) / n, sums[-1] / n
+    # Without an intercept, the coordinates' mean goes back in.
+    mean = (drift + dot(whitener, centre)) * (not form.intercept)
+    cross, ceiling = dot(whitener, sums[:-1]) / n + (mean - drift)[:, None] * v, square / n - form.intercept * dot(v, v)
     cross = cross if form.rank is None else ridge.narrowed(cross)
     # The anchors' own coordinates are the factor that the whitener inverts.
-    anchors = lax.stop_gradient(lower_dot(whitener, basis.columns(basis.columns.anchors)))
+    anchors = lax.stop_gradient(lower_dot(whitener, gram))
     covariance = outer_gram(anchors) / len(anchors)
     floor = 8 * len(anchors) ** 0.5 * jnp.finfo(x.dtype).eps * jnp.diagonal(covariance)
     factor = cholesky(add_diagonal(covariance, jnp.maximum(lax.stop_gradient(lam), floor)))
 
     def apply(operator: Array) -> Array:
-        product = sum_rows(_product, (basis, basis.weights(operator)), x, weights, **options)
-        return dot(whitener, product) / n - mean[:, None] * dot(mean, operator) + lam * operator
+        product = sum_rows(_product, (basis, centre, basis.weights(operator)), x, weights, **options)
+        of_means = mean[:, None] * dot(mean, operator) - drift[:, None] * dot(drift, operator)
+        return dot(whitener, product) / n + of_means + lam * operator
 
     def solve(apply: Any, right: Array) -> tuple[Array, Array]:
         # A derivative's right side has a scale of its own, which the one first step reveals.

@@ -42,6 +42,7 @@ def test_labels_carry_over_to_new_classes_and_the_result_saves(linear, tmp_path)
         assert_close(NEW @ matrix + offset, fit.metric(NEW))
 
 
+@pytest.mark.slow
 def test_known_classes_that_no_matrix_parts_get_a_kernel():
     x = np.random.default_rng(0).standard_normal((180, 3), np.float32)
     y = x[:, 0] * x[:, 1] > 0

@@ -97,6 +97,7 @@ def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
     assert ours > theirs - 0.04
 
 
+@pytest.mark.slow
 def test_nonlinear_forms_separate_circles():
     x, y = make_circles(300, noise=0.08, factor=0.4, random_state=0)
     linear = lmnn.fit(x, y, key=KEY)

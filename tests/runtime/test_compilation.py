@@ -139,6 +139,7 @@ def test_old_programs_and_the_users_objects_are_let_go(monkeypatch):
     assert not any(function() for function, _ in references[:3])
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_its_programs_on_disk(tmp_path):
     script = f"""
 import jax, jaxml

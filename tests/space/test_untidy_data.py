@@ -74,6 +74,7 @@ def test_a_wild_row_is_named(name):
     assert "column 1" in message and ("row 7 hold" in message or name not in FROM_LABELS)
 
 
+@pytest.mark.slow
 def test_a_rare_column_does_not_set_maurers_scale_and_the_bound_still_sees_it():
     x, y = blobs(2000)
     rare = np.c_[x, np.arange(2000) == 9]
