@@ -122,6 +122,11 @@ def columns(x: Any, name: str) -> Any:
     return flat(numbers(x, name))
 
 
+def shape(x: Any) -> tuple[int, ...]:
+    """`np.shape`, typed for anything that `numbers` takes."""
+    return np.shape(x)
+
+
 def flat(x: Any) -> Any:
     return x if x.ndim == 2 else x.reshape(len(x), -1)
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxml import kernels
-from jaxml._inputs import settings
+from jaxml._inputs import arrays, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._model.result import Fit
@@ -130,7 +130,9 @@ def fit(
         Schölkopf, Smola and Müller, Nonlinear Component Analysis as a Kernel Eigenvalue Problem, 1998.
     """
     linear = kernel in (None, kernels.linear) and anchors is None
-    by_columns = linear and len(shape := np.shape(x)) > 1 and shape[0] > max(_LINEAR_GRAM_ROWS, int(np.prod(shape[1:])))
+    by_columns = (
+        linear and len(shape := arrays.shape(x)) > 1 and shape[0] > max(_LINEAR_GRAM_ROWS, int(np.prod(shape[1:])))
+    )
     examples = _examples.check(
         x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key,
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,

@@ -93,7 +93,7 @@ def knn_predict(
         ['near']
     """
     index = _search(z_train, z_test, k, dissimilarity)[1]
-    encoded = labels.encode(y_train, np.empty((np.shape(z_train)[0], 0)), "y_train", "z_train")
+    encoded = labels.encode(y_train, np.empty((arrays.shape(z_train)[0], 0)), "y_train", "z_train")
     codes = _vote(encoded.codes, index)
     if encoded.classes is None:
         return codes
@@ -125,7 +125,7 @@ def knn_accuracy(
         raise ValueError("Pass both z_test and y_test, or neither.")
     train, test = labels.encode_together(y_train, "y_train", y_train if y_test is None else y_test, "y_test")
     index = _search(z_train, z_test, k, dissimilarity)[1]
-    arrays.same_length(np.empty((np.shape(z_train)[0], 0)), "z_train", train, "y_train")
+    arrays.same_length(np.empty((arrays.shape(z_train)[0], 0)), "z_train", train, "y_train")
     arrays.same_length(index, "z_test", test, "y_test")
     return mean(to_host(_vote(train, index)) == test)
 

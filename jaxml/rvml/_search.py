@@ -117,7 +117,7 @@ def search(
     # An encoder runs once, not once a kernel.
     outer = None if features is None else _examples.check(x, y, features=features, standardize=standardize)
     x = arrays.rows(x) if outer is None else outer.x
-    if outer is not None and np.shape(anchors):
+    if outer is not None and arrays.shape(anchors):
         anchors = outer.admit(anchors, "anchors")
     if kernels is None:
         kernels = [None, built_in.rbf, built_in.laplacian, *([built_in.hellinger_rbf] if x.min() >= 0 else [])]

@@ -82,4 +82,4 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     rows = pad_rows((x, arrays.cast(targets, x.dtype)), size)
     solution = solve_rows(*rows, pad_weights(None, n, size, x.dtype), lam, solver, d > n)
     status_of(solution)
-    return released(to_host(solution.weights)[:, 0]) if len(np.shape(v)) == 1 else solution.weights
+    return released(to_host(solution.weights)[:, 0]) if len(arrays.shape(v)) == 1 else solution.weights

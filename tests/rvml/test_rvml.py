@@ -212,7 +212,9 @@ def test_in_float32_conjugate_gradients_report_the_objective_that_they_reach():
     x = np.float32(0.75 * random.normal(size=(10, 16))[y] + random.normal(size=(10_000, 16)))
     fit = rvml.fit(x, y, kernel=kernels.rbf, anchors=1000, key=KEY, lam=1e-6, solver="cg")
     risk = np.sum((np.asarray(fit.metric(x)) - np.eye(10)[y]) ** 2) / len(x)
-    assert fit.objective == pytest.approx(risk + 1e-6 * fit.metric.spectrum().frobenius_norm ** 2, rel=1e-3)
+    assert float(fit.objective) == pytest.approx(
+        risk + 1e-6 * float(fit.metric.spectrum().frobenius_norm) ** 2, rel=1e-3
+    )
 
 
 def test_conjugate_gradients_that_run_out_say_so(monkeypatch):
