@@ -42,7 +42,7 @@ class Metric(FeatureMap):
         weights: The matrix, of shape (features, rank).
 
     Example:
-        >>> metric = Metric(lambda x: x, jnp.array([[3.0], [4.0]]))
+        >>> metric = Metric(lambda x: x, np.array([[3.0], [4.0]]))
         >>> metric.distance([0.0, 0.0], [1.0, 1.0]).item()
         7.0
     """
@@ -140,7 +140,7 @@ class Metric(FeatureMap):
             A metric with threshold 1, which is an angle of 60°.
 
         Example:
-            >>> Metric.linear(jnp.eye(2)).normalized()([0.0, 7.0]).tolist()
+            >>> Metric.linear(np.eye(2)).normalized()([0.0, 7.0]).tolist()
             [0.0, 1.0]
         """
         identity = np.eye(self.weights.shape[1], dtype=self.weights.dtype)
