@@ -22,6 +22,8 @@ def describe(row, ours, peer, rate):
     if row.operations:
         share = f"{row.operations / warm / rate:.0%}"
     own = [row.title, harness.spread(ours["firsts"]), harness.spread(ours["later"])]
+    if ours["later"] == ours["firsts"]:  # It was too long to repeat.
+        own[-1] = share = ""
     if peer is None:
         return [*own, f"{row.quality} {ours['quality']:.4g}", f"{ours['peak_gb']:.2f}", share]
     theirs, digits = np.median(peer["later"]), 7 if row.quality == "area" else 4
