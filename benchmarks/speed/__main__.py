@@ -45,7 +45,6 @@ def main():
     arguments.add_argument("--rows", nargs="+", choices=ROWS)
     arguments.add_argument("--metric-learn-python", help="a Python with metric-learn 0.7.0 and scikit-learn 1.7.2")
     arguments.add_argument("--release", type=Path, help="a checkout of an earlier jaxml, to time as well")
-    arguments.add_argument("--no-peers", action="store_true")
     options = arguments.parse_args()
     results, compared, alone, released = harness.Results("speed", options), [], [], []
     releases = ["", *([options.release] if options.release else [])]
@@ -61,7 +60,7 @@ def main():
             ours, *earlier = results.measure(f"{name}/ours", in_turns, row.ours, path, sides)
             released += [beside_release(row, ours, then) for then in earlier]
             python = options.metric_learn_python if row.peer_title == "metric-learn" else sys.executable
-            if row.peer and python and not options.no_peers:
+            if row.peer and python:
                 # Rows that differ only in our arguments face the same run of the peer.
                 twin = next(key for key, each in ROWS.items() if (each.peer, each.data) == (row.peer, row.data))
                 peer = results.measure(

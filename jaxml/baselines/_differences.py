@@ -9,10 +9,11 @@ class Differences:
     def __init__(self, x: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
         from scipy.sparse import eye_array
 
-        own = eye_array(len(x), format="csr")
-        self._rows, self._links = x, own[left] - own[right]
         if len(left) <= len(x):
             self._rows, self._links = x[left] - x[right], eye_array(len(left), format="csr")
+        else:
+            own = eye_array(len(x), format="csr")
+            self._rows, self._links = x, own[left] - own[right]
 
     def embedded(self, operator: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each difference times `operator`, and its squared length."""

@@ -103,7 +103,7 @@ def test_tuples_may_be_row_numbers(name):
     )
     y = np.repeat([1, -1], 60) if numbers.shape[1] == 2 else None
     direct = kind(random_state=0).fit(X[numbers], y)
-    assert direct.score(X[numbers], y) > (0.55 if name in ("SDMLPairs", "RCAPairs") else 0.7)
+    assert direct.score(X[numbers], y) > {"SDMLPairs": 0.55, "RCAPairs": 0.55, "MMCPairs": 0.7}.get(name, 0.75)
     for preprocessor in (X, X.__getitem__):
         indexed = clone(kind(random_state=0, preprocessor=preprocessor)).fit(numbers, y)
         assert_close(indexed.decision_function(numbers), direct.decision_function(X[numbers]), 1e-6)
