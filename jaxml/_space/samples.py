@@ -28,12 +28,13 @@ def with_pairs(index: np.ndarray, codes: np.ndarray, weights: Any) -> np.ndarray
     counted = np.arange(len(codes)) if weights is None else np.flatnonzero(weights)
     if len(index) == len(counted):
         return index
-    sizes, sampled = np.bincount(codes[counted]), np.bincount(codes[index])
+    sizes, sampled = np.bincount(codes if weights is None else codes[counted]), np.bincount(codes[index])
     if np.sum(sampled[codes[index]] > 1) < len(index) / 2 and sizes.max() > 1:
         index = _in_groups(counted, codes, sizes, len(index))
         sampled = np.bincount(codes[index])
-    outsiders = counted[codes[counted] != sampled.argmax()]
-    if len(index) - sampled.max() < min(_LEAST_OUTSIDERS, len(outsiders)) < len(index) / 2:
+    others = len(counted) - sizes[sampled.argmax()]
+    if len(index) - sampled.max() < min(_LEAST_OUTSIDERS, others) < len(index) / 2:
+        outsiders = counted[codes[counted] != sampled.argmax()]
         added = outsiders[sample_index(len(outsiders), _LEAST_OUTSIDERS)]
         index = np.concatenate([added, index[codes[index] == sampled.argmax()]])[: len(index)]
     return np.sort(index)

@@ -13,7 +13,7 @@ from jaxml._model.features import KernelColumns, chain
 from jaxml._model.result import shared_fields
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.numerics import dot
 from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
@@ -96,8 +96,7 @@ def _in_the_dual(examples: Examples, targets: Targets, lam: Any, form: Form) -> 
 def _in_the_primal(examples: Examples, basis: Basis, targets: Targets, lam: Any, form: Form) -> Any:
     statistics = _statistics.accumulate(basis, examples.x, targets, examples.weights, examples.progress)
     if basis.columns is None and not examples.has_taken("scaler"):
-        variances, scale = to_host((statistics._xx, basis.scaler.scale))
-        examples.review(safe_sqrt(variances.diagonal()) / scale)
+        examples.review(_statistics.deviations(basis, statistics))
     return _statistics.solve_in(basis, dataclasses.replace(statistics, _noise=examples.noise), lam, form)[:2]
 
 

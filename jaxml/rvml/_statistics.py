@@ -184,8 +184,8 @@ def _block_sums(shared: tuple[Basis, Array], counted: Array, x: Array, targets: 
     if targets.are_many_classes:
         v, cross = targets.sums(root[:, None] ** 2)[0], xp.column_stack([targets.sums((u * root).T), dot(u, root)])
     else:
-        points = targets.dense(x.dtype) * root[:, None]
-        v, cross = dot(root, points), dot(u, xp.column_stack([points, root]))
+        points = xp.vstack([targets.dense(x.dtype).T * root, root])  # As rows, which a CPU multiplies faster.
+        v, cross = dot(points, root)[:-1], dot(points, u.T).T
     return dot(root, root), v, dot(root**2, targets.squared_norms(x.dtype)), outer_gram(u), cross
 
 
@@ -207,6 +207,12 @@ def accumulate(basis: Basis, x: Any, targets: Targets, weights: Any, progress: b
     width = max(basis.width(x) * (_LINEAR_COPIES if linear else 1), 0 if targets.are_many_classes else targets.width)
     options: dict[str, Any] = {"least": max(1024, targets.width // 4), "progress": progress, "portable": linear}
     return _from_sums(origin, sum_rows(_block_sums, (basis, origin), x, targets, weights, width=width, **options))
+
+
+def deviations(basis: Basis, statistics: Statistics) -> Array:
+    """Each column's, in a linear basis."""
+    variances, scale = to_host((statistics._xx, basis.scaler.scale))
+    return safe_sqrt(variances.diagonal()) / scale
 
 
 @compiled(("form",))

@@ -13,7 +13,6 @@ from jaxml._model.result import shared_fields
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_readable, to_host
 from jaxml._space import examples as _examples
-from jaxml._space import scaling
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
 from jaxml.rvml import _closed_form, _solve, _statistics, _targets
@@ -71,7 +70,6 @@ def _refuse_pairs(x: Any, y: Any, third: Any, labelled: bool) -> None:
 def _basis_from(first: Examples) -> Basis:
     if first.given_kernel is None:
         _solve.require_linear_room(first.x.shape[1], first.x.shape[1], first.x.dtype)
-        first.review(scaling.in_one_pass(first.rough_scaler, first.x, None, first.noise, first.standardize)[1])
         return Basis(first.rough_scaler)
     streams.require_enough_rows(first.anchors, len(first.x))
     assert first.basis is not None
@@ -140,6 +138,8 @@ def fit_stream(
             if total is None and columns is None and kernel is not None and not (intercept or rank):
                 _targets.warn_if_shifted(targets.values)
             own = _statistics.accumulate(basis, x, targets, frequencies)
+            if total is None and kernel is None:
+                first.review(_statistics.deviations(basis, own))
             total = own if total is None else _statistics.merged(total, _same_shape(own, total))
     assert total is not None
     if columns is not None and len(columns.of_label) == 1:
