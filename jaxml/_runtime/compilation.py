@@ -50,17 +50,28 @@ class Recent:
 
 
 _programs, _sites = Recent(), Recent()
-_caller_waits = contextvars.ContextVar("caller_waits", default=False)
+_mode = contextvars.ContextVar("mode", default="")
 
 
 @contextlib.contextmanager
-def without_waiting() -> Iterator[None]:
-    """For a run of calls on NumPy arrays, whose caller waits for the last. Each overlaps the one before."""
-    token = _caller_waits.set(True)
+def _in_mode(mode: str) -> Iterator[None]:
+    token = _mode.set(mode)
     try:
         yield
     finally:
-        _caller_waits.reset(token)
+        _mode.reset(token)
+
+
+def without_waiting() -> contextlib.AbstractContextManager[None]:
+    """For a run of calls on NumPy arrays, whose caller waits for the last. Each overlaps the one before."""
+    return _in_mode("unwaited")
+
+
+def compile_ahead(function: Callable[..., Any], *arguments: Any) -> None:
+    """Have another core compile a `compiled` function for arguments like these, while the caller goes on."""
+    if not under_transform(arguments):
+        with _in_mode("ahead"):
+            function(*arguments)
 
 
 @pytree
@@ -114,18 +125,37 @@ class _Program:
 
         run.__name__ = run.__qualname__ = name
         self._jit, self._options = functools.partial(jax.jit, run, static_argnums=0), options
-        self.nested, self._outermost = self._jit(), self._jit(compiler_options=options())
+        self.nested, self._asked = self._jit(), options()
+        self._outermost = self._jit(compiler_options=self._asked)
+        self._compiling: threading.Thread | None = None
+        self._begun = False
+
+    def begin(self, call: _Call, *arrays: Any) -> None:
+        """Only XLA's part leaves this thread, since tracing depends on the thread's settings."""
+
+        def compile_quietly(lowered: Any) -> None:
+            with contextlib.suppress(Exception):  # The call will meet the fault again, and deal with it.
+                lowered.compile()
+
+        if not self._begun:
+            compiling = threading.Thread(target=compile_quietly, args=(self._outermost.lower(call, *arrays),))
+            compiling.start()
+            self._begun, self._compiling = True, compiling
 
     def __call__(self, call: _Call, *arrays: Any) -> Any:
         if under_transform(arrays):
             return self.nested(call, *arrays)
+        self._begun = True
+        if self._compiling is not None:
+            self._compiling.join()
         while True:
             try:
                 return self._outermost(call, *arrays)
             except jax.errors.JaxRuntimeError as error:
-                if not compiler.learn_from(error):
+                if compiler.learn_from(error) not in self._asked:
                     raise
-                self._outermost = self._jit(compiler_options=self._options())
+                self._asked = self._options()
+                self._outermost = self._jit(compiler_options=self._asked)
 
 
 def _program_for(key: Hashable, call: _Call, leaves: list[Any], new: Callable[[], _Program]) -> _Program:
@@ -148,6 +178,8 @@ def _program_for(key: Hashable, call: _Call, leaves: list[Any], new: Callable[[]
 def _dispatch(function: Callable[..., Any], statics: dict[str, Any], arguments: Any, options: Any) -> Any:
     leaves, structure = jax.tree.flatten(arguments, is_leaf=_is_foreign)
     foreign = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Function)}
+    if (ahead := _mode.get() == "ahead") and foreign:
+        return None  # A user's function would have to be traced again just to find its program.
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
     key: Any = (
         function,
@@ -166,11 +198,11 @@ def _dispatch(function: Callable[..., Any], statics: dict[str, Any], arguments: 
         name = getattr(statics.get("function", function), "__name__", function.__name__)
         program = _program_for(key, call, leaves, lambda: _Program(name, functools.partial(options, shapes)))
         constants = [each.constants if each else [] for each in call.ledger.values()]
-        result = program(call, leaves, constants if any(constants) else [])
+        result = (program.begin if ahead else program)(call, leaves, constants if any(constants) else [])
     finally:
         vars(call).clear()  # JAX keeps the first call of each program, which must not keep the user's objects.
     must_wait = must_wait or any(isinstance(each, np.ndarray) for each in jax.tree.leaves(constants))
-    if must_wait and not _caller_waits.get():
+    if must_wait and _mode.get() != "unwaited":
         jax.block_until_ready([leaf for leaf in jax.tree.leaves(result) if not isinstance(leaf, jax.core.Tracer)])
     return _swap(result, _Slot, lambda slot: foreign[slot.index]) if foreign else result
 

@@ -31,13 +31,12 @@ def options(effort: Effort, any_order: bool = False) -> dict[str, Any]:
     return {name: value for name, value in wanted.items() if name not in skipped and name not in flags}
 
 
-def learn_from(error: Exception) -> bool:
-    """XLA's options come and go between versions. Whether `error` named one that is no longer to be asked for."""
-    named = re.search(r"No such compile option: '(\w+)'", str(error))
-    if named is None or named[1] in _unknown:
-        return False
+def learn_from(error: Exception) -> str | None:
+    """XLA's options come and go between versions. The one that `error` names is no longer asked for."""
+    if (named := re.search(r"No such compile option: '(\w+)'", str(error))) is None:
+        return None
     _unknown.add(named[1])
-    return True
+    return named[1]
 
 
 def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.compilation import compile_ahead, compiled
 from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import forward_only, to_device, to_host, under_transform
 from jaxml._solvers import stopping
@@ -152,8 +152,12 @@ def minimize(
     searches: bool = False,
     quiet: bool = False,
     callback: Callable[[Descent], Any] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Descent:
-    """Descend until the objective levels off. `searches` says that the optimiser searches along lines."""
+    """Descend until the objective levels off.
+
+    `searches` says that the optimiser searches along lines. `meanwhile` is called while the step compiles.
+    """
     dtype, problem = jax.tree.leaves(weights)[0].dtype, to_device(problem)
     run, seen = _Run(start(weights, optimizer), weights, np.full((), np.inf, dtype)), stopping.begin(dtype)
     history: Any = []
@@ -170,6 +174,9 @@ def minimize(
         stable = stopping.require_stable(seen.latest, seen.first, baseline, strict=not rule.annealed)
         return outcome(unless(stable, Status.DIVERGED, unless(seen.stalls >= rule.stalls, Status.OUT_OF_STEPS)))
     run, baseline = to_device(run), to_host(baseline)
+    bits = np.zeros((rule.chunk, problem.draws), np.uint32)
+    compile_ahead(_take_steps, run, problem, bits, seen.steps, seen.rate, optimizer, False)
+    meanwhile()
     with bar(name, progress, unit=" steps") as shown:
         while not stopping.is_done(seen, rule, baseline):
             before, (run, seen) = seen.steps, _run_chunk(run, seen, problem, key, optimizer, rule)

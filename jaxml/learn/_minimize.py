@@ -15,7 +15,7 @@ from jaxml import regularizers
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.compilation import compile_ahead, compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import constant, nonzero, safe_sqrt
 from jaxml._runtime.progress import warn
@@ -109,10 +109,16 @@ class _Job:
             searches=optimizers.wants_whole_batch(optimizer),
             quiet=self.quiet,
             callback=callback,
+            meanwhile=lambda: None if self.is_exact else compile_ahead(_total, self.problem, weights),
         )
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the loss of a step is the objective of the finished metric."""
+        return not self.problem.draws and self.problem.coordinates.jitter is None
+
     def value(self, descent: Descent) -> Array:
-        exact = not self.problem.draws and self.problem.coordinates.jitter is None and not is_traced(descent)
+        exact = self.is_exact and not is_traced(descent)
         return descent.value if exact else to_host(_total(self.problem, descent.weights))
 
     def is_resolved(self, descent: Descent, value: Array) -> Any:

@@ -30,6 +30,25 @@ def test_an_option_that_xla_lacks_is_dropped_and_functions_stay_free_to_nest(mon
     assert jax.vmap(square)(jnp.arange(3.0)).tolist() == [0, 1, 4]
 
 
+def test_a_program_compiled_ahead_is_compiled_once(compilations):
+    double = compilation.compiled()(lambda x: 2 * x)
+    assert double(np.float32(1)) == 2  # Options that this XLA lacks are known from here on.
+    compilations.clear()
+    for _ in range(2):
+        compilation.compile_ahead(double, X)
+    assert_close(double(X), 2 * X, 0)
+    assert len(compilations) == 1
+
+
+def test_programs_begun_before_an_option_is_known_to_be_lacking_all_run(monkeypatch):
+    monkeypatch.setitem(compiler._OPTIONS, (jax.default_backend(), "light"), {"xla_another_lacking_option": 1})
+    double = compilation.compiled()(lambda x: 2 * x)
+    for rows in (X, X[1:]):
+        compilation.compile_ahead(double, rows)
+    for rows in (X, X[1:]):
+        assert_close(double(rows), 2 * rows, 0)
+
+
 def test_xla_knows_the_gpu_options_and_the_users_own_stand(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert jax.jit(lambda x: x, compiler_options=compiler.options("light"))(1) == 1
