@@ -37,8 +37,8 @@ class Cost:
         """The loss on all the data, which is `bits` of length 0."""
         return self(embed, params, ())
 
-    def estimate(self, embed: Embed, params: Any, draws: int) -> Array:
-        bits = np.random.default_rng(0).integers(2**32, size=(_ESTIMATE_BATCHES, draws), dtype=np.uint32)
+    def estimate(self, embed: Embed, params: Any, draws: int, batches: int = _ESTIMATE_BATCHES) -> Array:
+        bits = np.random.default_rng(0).integers(2**32, size=(batches, draws), dtype=np.uint32)
         return jax.lax.map(lambda row: self(embed, params, row), jnp.asarray(bits)).mean()
 
 

@@ -22,8 +22,8 @@ from jaxml.maurer._objective import Terms
 _POINTS_A_BATCH = 512
 _PAIRS_A_BATCH = 1024
 _PAIRS_A_CHUNK = 20_000
-# Above this many labelled rows, the reported objective is a mean over random batches of the second size.
-_ALL_PAIRS_ROWS, _ESTIMATE_ROWS = 20_000, 2048
+# Above this many labelled rows, the reported objective is a mean over so many random batches.
+_ALL_PAIRS_ROWS, _ESTIMATE_BATCHES = 20_000, 64
 # Up to so many dimensions all are whitened. Beyond, the leading axes of a sample are brought down to the rest.
 _WHITENED, _LEADING_AXES, _SAMPLE_ROWS = 256, 64, 512
 _WHITENING_NUMBERS = 2**22
@@ -46,7 +46,7 @@ class PairCost(Cost):
 
     def total(self, embed: Embed, params: Any) -> Array:
         if isinstance(self.pairs, LabelledPairs) and len(self.pairs) > padded_size(_ALL_PAIRS_ROWS):
-            return self.estimate(embed, params, self.pairs.draws(_ESTIMATE_ROWS))
+            return self.estimate(embed, params, self.pairs.draws(_POINTS_A_BATCH), _ESTIMATE_BATCHES)
         return self(embed, params, ())
 
 
