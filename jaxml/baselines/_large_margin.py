@@ -3,13 +3,13 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxml import distances
 from jaxml._model.metric import embed
 from jaxml._runtime.functions import Function
+from jaxml._runtime.numerics import ones_where
 from jaxml._runtime.padding import pad_zeros
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import to_host
@@ -17,26 +17,12 @@ from jaxml._solvers.classmates import neighbors_by_class
 from jaxml._space.examples import Examples
 
 
-@jax.custom_jvp
 def _hinges(reach: Array, squares: Array, weights: Array) -> Array:
-    """Σⱼ Σₗ weights[l] [reach[i, j] - squares[i, l]]₊ for each i."""
-    return jnp.sum(sum(jnp.maximum(each[:, None] - squares, 0) for each in reach.T) * weights, axis=1)
-
-
-@functools.partial(_hinges.defjvp, symbolic_zeros=True)
-def _hinges_jvp(primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-    # By hand, because automatic differentiation keeps a table of its own for each j.
-    reach, squares, weights = primals
-    is_zero = [isinstance(each, jax.custom_derivatives.SymbolicZero) for each in tangents]
-    active = [jnp.where(each[:, None] > squares, weights[None], 0) for each in reach.T]
+    """Σⱼ Σₗ weights[i, l] [reach[i, j] - squares[i, l]]₊ for each i."""
+    # As linear terms over the active pairs, so that the gradient needs one table for all j.
+    active = [ones_where(each[:, None] > squares) * weights for each in reach.T]
     impostors = jnp.stack([each.sum(axis=1) for each in active], axis=1)
-    factors = zip((impostors, -sum(active)), tangents, is_zero, strict=False)
-    change = sum(
-        ((factor * tangent).sum(axis=1) for factor, tangent, zero in factors if not zero), jnp.zeros_like(reach[:, 0])
-    )
-    if not is_zero[2]:
-        change += jax.jvp(functools.partial(_hinges.fun, reach, squares), primals[2:], tangents[2:])[1]
-    return _hinges(*primals), change
+    return (impostors * reach).sum(axis=1) - (sum(active) * squares).sum(axis=1)
 
 
 def _large_margin(
@@ -45,8 +31,8 @@ def _large_margin(
     """`exist` is false where a class is too small to give that many `targets`."""
     queries, exist = z[rows], exist[rows]
     pulls = jnp.sum((queries[:, None] - z[targets[rows]]) ** 2, axis=-1)
-    squares = jnp.where(codes[rows, None] == codes, jnp.inf, distances.squared_euclidean(queries, z))
-    pushes = _hinges(jnp.where(exist, 1 + pulls, 0), squares, weights)
+    strangers = ones_where(codes[rows, None] != codes) * weights
+    pushes = _hinges(jnp.where(exist, 1 + pulls, 0), distances.squared_euclidean(queries, z), strangers)
     return (1 - push) * (exist * pulls).sum(axis=1) + push * pushes
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
-from jaxml import distances, learn
+from jaxml import learn
 from jaxml._model.metric import Metric
-from jaxml._runtime.numerics import ones_where
+from jaxml._runtime.numerics import constant, dot, ones_where, typical_row
 from jaxml.learn._row_loss import on_embeddings, with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -17,9 +17,11 @@ __all__ = ["fit", "objective"]
 
 def _odds(z: Array, weights: Array, rows: Array) -> Array:
     """How likely each of `rows` is to draw each other row, up to a factor."""
-    others = (rows[:, None] != jnp.arange(len(z))) & (weights > 0)
-    squares = distances.squared_euclidean(z[rows], z) + jnp.where(others, 0, jnp.inf)
-    return weights * jnp.exp(lax.stop_gradient(squares).min(axis=1, keepdims=True) - squares)
+    columns = (z - constant(typical_row(z))).T  # A common offset would cancel catastrophically.
+    # Of -‖a - b‖² = 2 a·b - ‖b‖² - ‖a‖², the last term is part of the factor.
+    scores = dot(2 * columns[:, rows].T, columns) - ((columns**2).sum(axis=0) + jnp.where(weights > 0, 0, jnp.inf))
+    scores += jnp.where(rows[:, None] == jnp.arange(len(z)), -jnp.inf, 0)
+    return weights * jnp.exp(scores - constant(scores).max(axis=1, keepdims=True))
 
 
 def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:

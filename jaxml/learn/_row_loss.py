@@ -1,20 +1,23 @@
 """A loss for each row against all the others, in memory linear in their number."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._inputs import labels
-from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.blocks import block_rows, sum_rows, with_settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.numerics import as_float
 from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.tracing import broadcasting
 from jaxml._solvers import optimizers
 from jaxml._solvers.training import pick
 from jaxml.learn._objective import Cost, Embed, Objective
@@ -36,6 +39,37 @@ def _summed(shared: Any, counted: Array, rows: Array) -> Array:
     if jnp.shape(values) != rows.shape:
         raise ValueError(f"A RowLoss must return one number for each of its rows, got shape {jnp.shape(values)}.")
     return jnp.sum(counted * weights[rows] * values)
+
+
+def _summed_with_slopes(moving: tuple[int, ...], shared: Any, counted: Array, rows: Array) -> Any:
+    leaves, structure = jax.tree.flatten(shared)
+
+    def total(moved: dict[int, Array]) -> Array:
+        merged = [moved.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return _summed(jax.tree.unflatten(structure, merged), counted, rows)
+
+    return jax.value_and_grad(total)({index: leaves[index] for index in moving})
+
+
+def _sum_blocks(block: int, shared: Any, rows: Array, summand: Any = _summed) -> Any:
+    return sum_rows(summand, shared, rows, width=len(shared[1]), least=block)
+
+
+_in_one_pass = jax.custom_jvp(lambda block, shared, rows: _sum_blocks(block, shared, rows), nondiff_argnums=(0,))
+
+
+@functools.partial(_in_one_pass.defjvp, symbolic_zeros=True)
+def _in_one_pass_jvp(block: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Each block's gradient is taken with its value. Otherwise its table would be computed twice, or kept.
+    (shared, rows), changes = primals, jax.tree.leaves(tangents[0])
+    moving = tuple(
+        index
+        for index, change in enumerate(changes)
+        if not isinstance(change, jax.custom_derivatives.SymbolicZero) and change.dtype.kind == "f"
+    )
+    with broadcasting():
+        value, slopes = _sum_blocks(block, shared, rows, with_settings(_summed_with_slopes, (moving,)))
+        return value, sum(((slopes[index] * changes[index]).sum() for index in moving), jnp.zeros_like(value))
 
 
 @compiled()
@@ -74,7 +108,9 @@ class _RowCost(Cost):
         codes = None if self.codes is None else self.codes[: self.rows]
         rows = pick(bits, self.count) if len(bits) else jnp.arange(len(z))
         shared = (self.function, z, codes, weights, *(() if params is None else (params,)))
-        total = sum_rows(_summed, shared, rows, width=len(z), least=self.block) / weights.sum()
+        # A user's function may close over what is being differentiated, which a derivative of our own would miss.
+        plain = self.rows is not None or block_rows(len(rows), len(z), self.block) == len(rows)
+        total = (_sum_blocks if plain else _in_one_pass)(self.block, shared, rows) / weights.sum()
         return total * self.count.astype(total.dtype) / len(rows) if len(bits) else total
 
 

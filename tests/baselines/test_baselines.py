@@ -80,6 +80,21 @@ def test_lmnn_reports_its_objective_and_ends_near_the_optimum(push):
     )
 
 
+@pytest.mark.parametrize("module", [lmnn, nca])
+def test_a_descent_in_blocks_and_its_derivatives_equal_those_in_one(module, x64, monkeypatch):
+    def outcome(x, weights):
+        return module.fit(x, Y, key=KEY, sample_weight=weights, max_steps=3, tol=0).objective
+
+    arguments = X.astype(float), np.linspace(0.5, 2, len(X))
+    whole = jax.value_and_grad(outcome, (0, 1))(*arguments)
+    monkeypatch.setattr("jaxml._runtime.blocks._CPU_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr("jaxml._runtime.blocks._ACCELERATOR_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr("jaxml.learn._row_loss._ROWS_A_BLOCK", 25)
+    in_blocks = jax.value_and_grad(outcome, (0, 1))(*arguments)
+    for found, expected in zip(jax.tree.leaves(in_blocks), jax.tree.leaves(whole), strict=True):
+        assert_close(found, expected, 1e-8)
+
+
 def test_in_nca_a_weight_scales_a_rows_error_and_its_odds_of_being_drawn():
     weights = np.linspace(0.1, 3, len(X))
     fit = nca.fit(X, Y, key=KEY, sample_weight=weights, max_steps=1, tol=0)
