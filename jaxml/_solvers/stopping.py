@@ -38,6 +38,8 @@ class Rule(NamedTuple):
     """The standard error, relative to the objective, that a window must get below before it can stall."""
     exacting: bool
     """Whether even a tiny objective must be near its optimum, as a regularised one can be."""
+    enough: float = 0.0
+    """For an objective whose least value is 0: the share of the first one at which to stop, level or not."""
 
 
 def rule(annealed: bool, max_steps: int, tol: float, chunk: int, exacting: bool = False) -> Rule:
@@ -111,6 +113,9 @@ def after(seen: Progress, values: Any, moved: Any, count: Any, rule: Rule, sampl
         ),
     )
     judged = _by_plateaus(seen, rule)
+    if rule.enough:
+        reached = seen.latest <= rule.enough * seen.first
+        judged = judged._replace(stalls=xp.where(reached, rule.stalls, judged.stalls).astype("int32"))
     return _by_cycles(seen, judged, rule) if rule.exacting and rule.annealed and rule.tol else judged
 
 

@@ -1,6 +1,7 @@
 """Metric learning for kernel regression."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -10,7 +11,9 @@ from jaxml import learn
 from jaxml._inputs import arrays
 from jaxml._model.metric import Metric
 from jaxml._runtime.numerics import dot
+from jaxml._solvers import stopping
 from jaxml.baselines.nca import _odds
+from jaxml.learn._row_loss import EachRow
 from jaxml.typing import Anchors, Features, Kernel, Numbers, Rows
 
 __all__ = ["fit"]
@@ -19,6 +22,18 @@ __all__ = ["fit"]
 def _squared_error(z: Array, targets: Array, weights: Array, rows: Array) -> Array:
     table, targets = _odds(z, weights, rows), targets - targets[0]  # A large offset would swamp the errors.
     return jnp.sum((dot(table, targets) / table.sum(axis=1, keepdims=True) - targets[rows]) ** 2, axis=1)
+
+
+class _Regression(EachRow):
+    name, rate = "MLKR", 0.4
+
+    def batch_size(self, space: learn.Space) -> int:
+        return 128
+
+    def rule(self, annealed: bool, batch_size: int | None, max_steps: int | None, tol: float | None) -> stopping.Rule:
+        """With no regulariser, the last of the error is mostly removed by memorising rows."""
+        rule = super().rule(annealed, batch_size, max_steps, tol)
+        return rule._replace(enough=rule.tol)
 
 
 def fit(
@@ -46,6 +61,8 @@ def fit(
 
     Args:
         y: One real target a row, or several. For classes, pass `virtual_points.classes(y)`.
+        batch_size: By default 128.
+        tol: It also stops once the error is this share of its first value. Lower it for nearly noiseless targets.
 
     Returns:
         A `DescentFit`.
@@ -67,7 +84,8 @@ def fit(
     )  # fmt: skip
     if len(space) < 2:
         raise ValueError("MLKR predicts each row from the others, so one sample is not enough.")
+    loss: Any = _Regression(_squared_error)
     return learn.minimize(
-        learn.RowLoss(_squared_error), space, key=key, rank=rank, init=init, optimizer=optimizer,
+        loss, space, key=key, rank=rank, init=init, optimizer=optimizer,
         batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
     )  # fmt: skip

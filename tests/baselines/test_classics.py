@@ -96,6 +96,14 @@ def test_mlkr_reports_the_leave_one_out_error_and_finds_the_column_that_matters(
     assert fit.objective < 0.02 * targets.var()
 
 
+def test_mlkr_stops_once_its_error_is_a_share_tol_of_the_first():
+    targets = np.sin(2 * X[:, 0])
+    first = mlkr.fit(X, targets, key=KEY, max_steps=1, tol=0).history[0]
+    for tol in (0.1, 0.05):
+        fit = mlkr.fit(X, targets, key=KEY, tol=tol)
+        assert fit.converged and fit.history[-1] <= tol * first < min(fit.history[:-1])
+
+
 def test_drawn_pairs_are_of_their_kind_and_cover_all():
     data = Spanned.from_labels(X[:8], [0, 1, 2, 0, 1, 0, 3, 1], KEY, {}, SpaceOptions)
     pairs = data.draw_pairs(2000, KEY)
