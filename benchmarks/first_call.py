@@ -116,7 +116,7 @@ def main():
     if "first" in options.parts:
         rows = []
         for name in names:
-            found = results.measure(f"first/{name}", first_calls, name, release, 1 if options.quick else 3)
+            found = results.measure(f"first/{name}", first_calls, name, release, 1 if options.quick else 7)
             before = np.median(found["release"]["seconds"]) if release else None
             cells = [
                 harness.spread(side["seconds"])
