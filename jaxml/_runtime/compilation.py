@@ -63,7 +63,7 @@ def _in_mode(mode: str) -> Iterator[None]:
 
 
 def without_waiting() -> contextlib.AbstractContextManager[None]:
-    """For a run of calls on NumPy arrays, whose caller waits for the last. Each overlaps the one before."""
+    """For untraced calls on NumPy arrays, whose caller waits for the last. Each overlaps the one before."""
     return _in_mode("unwaited")
 
 
@@ -143,7 +143,7 @@ class _Program:
             self._begun, self._compiling = True, compiling
 
     def __call__(self, call: _Call, *arrays: Any) -> Any:
-        if under_transform(arrays):
+        if _mode.get() != "unwaited" and under_transform(arrays):
             return self.nested(call, *arrays)
         self._begun = True
         if self._compiling is not None:
@@ -186,7 +186,7 @@ def _dispatch(function: Callable[..., Any], statics: dict[str, Any], arguments: 
         tuple(statics.items()),
         structure,
         shapes,
-        jax.config.values["jax_enable_x64"],
+        jax.dtypes.canonicalize_dtype(float),
         accelerator_path(),
     )
     # JAX may read a NumPy array after returning. A small one is copied, and a large one waited for.

@@ -76,9 +76,8 @@ def _count_strip(z: Array, codes: Array, n: Array, frame: tuple[Array, Array], s
         products = dot(2 * left, right.T)
         squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - products
         squares = distances.squared_euclidean(a, b) if z.shape[1] <= FEW_COLUMNS else squares
-        bins = 2 * jnp.clip(_bits(jnp.where(jnp.isnan(squares), jnp.inf, squares)) - lowest, 0, _BINS - 1) + (
-            a_codes[:, None] != b_codes
-        )
+        levels = jnp.maximum(jnp.clip(_bits(squares) - lowest, 0, _BINS - 1), jnp.isnan(squares) * (_BINS - 1))
+        bins = 2 * levels + (a_codes[:, None] != b_codes)
         counted = (a_rows[:, None] < b_rows) & a_fresh[:, None] & b_fresh & (b_rows < n)
         return counts.at[jnp.where(counted, bins, 2 * _BINS).ravel()].add(1, mode="promise_in_bounds")
 
@@ -103,6 +102,6 @@ def of_labelled(z: Any, codes: Any, progress: bool | None) -> Tally:
     frame, counts = _frame(z), np.zeros((_BINS, 2), np.int64)
     for strip in bar("pairs", progress, range(strips)):
         counts += np.asarray(_count_strip(z, codes, n, frame, strip))
-    used = np.flatnonzero(counts.any(axis=1))
+    used = np.flatnonzero(counts[:, 0] | counts[:, 1])
     edges = ((used + int(frame[1])).astype(np.int32) << _DROPPED_BITS).view(np.float32)
     return Tally(np.sqrt(np.where(used == 0, 0, edges)), *counts[used].T)
