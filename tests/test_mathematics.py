@@ -15,7 +15,7 @@ from sklearn.metrics import pairwise
 from sklearn.preprocessing import normalize
 
 from jaxml import distances, kernels, losses, maurer, regularizers
-from jaxml._runtime.numerics import lower_dot, outer_gram
+from jaxml._runtime.numerics import lower_dot, outer_gram, principal_axes
 from jaxml.baselines import lmnn, nca
 from tests.helpers import assert_close, blobs, paper_gamma
 
@@ -190,3 +190,11 @@ def test_triplet_and_contrastive_losses_equal_loops():
     assert np.isfinite(
         jax.grad(lambda z: losses.supervised_contrastive_loss(z, y) + losses.triplet_loss(z, z, z))(0 * z)
     ).all()
+
+
+@pytest.mark.parametrize("shape", [(520, 600), (600, 520)])
+def test_a_few_principal_axes_of_many_equal_the_svds(shape):
+    rows = np.random.default_rng(0).normal(size=shape)
+    (values, axes), (_, singular, right) = principal_axes(rows, 5), np.linalg.svd(rows)
+    np.testing.assert_allclose(values, singular[:5] ** 2)
+    np.testing.assert_allclose(np.abs(right[:5] @ axes), np.eye(5), atol=1e-8)

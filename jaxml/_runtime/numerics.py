@@ -145,8 +145,11 @@ def _jittered_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any
 
 
 def _ordered_eigh(matrix: Array) -> tuple[Array, Array]:
-    xp = namespace(matrix)
-    values, vectors = (each[..., ::-1] for each in xp.linalg.eigh(matrix))
+    return _largest_first(*namespace(matrix).linalg.eigh(matrix))
+
+
+def _largest_first(values: AnyArray, vectors: AnyArray) -> tuple[AnyArray, AnyArray]:
+    xp, values, vectors = namespace(vectors), values[..., ::-1], vectors[..., ::-1]
     # An eigenvector's sign is arbitrary and differs between backends.
     return values, vectors * xp.sign(xp.take_along_axis(vectors, xp.abs(vectors).argmax(axis=0)[None], axis=0))
 
@@ -171,11 +174,21 @@ def eigh(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
     return _ordered_eigh(matrix) if namespace(matrix) is np else _differentiable_eigh(matrix)
 
 
+def _leading(matrix: AnyArray, count: int) -> tuple[AnyArray, AnyArray]:
+    """At least the first `count` of `eigh`. On the host, a few of many cost far less than all."""
+    if namespace(matrix) is jnp or len(matrix) < max(2 * _PANEL, 4 * count) or not np.isfinite(matrix).all():
+        return eigh(matrix)
+    from scipy import linalg
+
+    found = linalg.eigh(matrix, subset_by_index=(len(matrix) - count, len(matrix) - 1), check_finite=False)
+    return _largest_first(*found) if len(found[0]) == count else eigh(matrix)  # LAPACK can drop tied values.
+
+
 def principal_axes(rows: AnyArray, rank: int) -> tuple[AnyArray, AnyArray]:
     """The leading eigenvalues and vectors of `rows.T @ rows`, by the smaller Gram matrix. There may be fewer."""
     if rows.shape[1] <= len(rows):
-        values, vectors = eigh(outer_gram(rows.T))
+        values, vectors = _leading(outer_gram(rows.T), rank)
         return namespace(rows).maximum(values[:rank], 0), vectors[:, :rank]
-    xp, (values, vectors) = namespace(rows), eigh(outer_gram(rows))
+    xp, (values, vectors) = namespace(rows), _leading(outer_gram(rows), rank)
     lengths = xp.sqrt(xp.maximum(values[:rank], 1e-5 * nonzero(values[0])))
     return xp.maximum(values[:rank], 0), dot(rows.T, vectors[:, :rank] / lengths)

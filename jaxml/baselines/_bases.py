@@ -1,7 +1,5 @@
 """SCML's dictionary: Fisher discriminant directions of local regions."""
 
-import warnings
-
 import numpy as np
 
 _SCALES = (10, 20, 50)
@@ -33,18 +31,25 @@ def _discriminants(regions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return directions / np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-300)
 
 
+def _lloyd(x: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """k-means, where an empty cluster keeps its place. SciPy's would start BLAS threads that compete with NumPy's."""
+    for _ in range(_LLOYD_ROUNDS):
+        members = np.arange(len(centres))[:, None] == np.argmin(
+            np.sum(centres**2, axis=1) - x @ (2 * centres.T), axis=1
+        )
+        sizes = members.sum(axis=1, keepdims=True)
+        centres = np.where(sizes > 0, members @ x / np.maximum(sizes, 1), centres)
+    return centres
+
+
 def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """Up to `count` unit vectors, as columns, from regions of a few sizes around k-means centres."""
-    from scipy.cluster.vq import kmeans2
-
     x, codes = x.astype(np.float64), np.unique(codes, return_inverse=True)[1]
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     crowded = len(members) > _CLASSES_A_REGION
     per_region = min(min(len(members), _CLASSES_A_REGION) - 1, x.shape[1]) * len(_SCALES)
     seeds = x[random.choice(len(x), min(-(-count // per_region), len(x)), replace=False)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="One of the clusters is empty")  # It keeps its place, which is fine.
-        centres = kmeans2(x, seeds, iter=_LLOYD_ROUNDS, minit="matrix")[0]
+    centres = _lloyd(x, seeds)
     norms = np.sum(x**2, axis=1)
     bases: list[np.ndarray] = []
     block = 1 if crowded else max(_BLOCK_ELEMENTS // max(len(x), max(_SCALES) * len(members) * x.shape[1]), 1)

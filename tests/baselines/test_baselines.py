@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.cluster.vq import kmeans2
 from scipy.spatial.distance import cdist
 from sklearn.datasets import make_circles
 from sklearn.decomposition import KernelPCA
@@ -17,7 +18,7 @@ from jaxml import evaluate, kernels
 from jaxml._inputs import settings
 from jaxml._solvers.classmates import _by_all_pairs, _by_table, _by_trees
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
-from jaxml.baselines._bases import local_discriminants
+from jaxml.baselines._bases import _lloyd, local_discriminants
 from jaxml.baselines._grower import Grower
 from tests.helpers import KEY, assert_close, blobs, paper_gamma, standardized
 
@@ -149,6 +150,13 @@ def test_kernel_pca_equals_scikit_learn(x64, anchored):
     assert_close(z * np.sign(z[0] * expected[0]), expected, 1e-7)
     assert_close(kpca.fit(x, anchors=x if anchored else None, whiten=True).metric(x).std(axis=0), np.ones(18), 1e-6)
     assert_close(metric.spectrum().singular_values, np.ones(18), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:One of the clusters is empty")
+def test_centres_equal_scipys_even_where_one_is_empty():
+    x = X.astype(float)
+    seeds = np.vstack([x[:6], x[0] + 1e3])
+    assert_close(_lloyd(x, seeds), kmeans2(x, seeds, iter=10, minit="matrix")[0], 1e-10)
 
 
 def test_bases_are_fisher_discriminants():
