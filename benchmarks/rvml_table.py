@@ -141,7 +141,7 @@ def plot(cells, sets, path):
                     marker="o" if method in PAPER else "^sD"[index // 10],
                 )
         axes.set(title=name, xscale="log", xlabel="seconds to fit", ylabel="1-NN accuracy (%)")
-        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_locator=NullLocator())
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_locator=NullLocator())
     figure.legend(*grid.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     figure.savefig(path, dpi=80)
 
