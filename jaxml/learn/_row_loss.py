@@ -24,8 +24,8 @@ from jaxml.learn._objective import Cost, Embed, Objective
 from jaxml.learn._space import Space
 
 _ROWS_A_BLOCK = 256
-# A block's table against all the rows, and what its gradient makes of it.
-_TABLES = 8
+# A block's table against all the rows, and what its gradient makes of it, may take about half the memory.
+_TABLES = 20
 
 
 def _block_size(weights: Any) -> int:
