@@ -53,6 +53,13 @@ def ones_where(condition: Array) -> Array:
     return jnp.where(condition, 1.0, 0.0)
 
 
+def hashed(x: AnyArray) -> AnyArray:
+    """MurmurHash3's mixing of 32 bits: random numbers with no generator to compile."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
 def typical_row(x: AnyArray) -> AnyArray:
     """The median of three rows: among the data like a mean, and not moved by a wild value."""
     xp, (first, middle, last) = namespace(x), (x[len(x) * sixth // 6] for sixth in (1, 3, 5))
@@ -117,25 +124,27 @@ def cholesky(matrix: Array) -> Array:
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
+def first_jitter(diagonal: AnyArray) -> AnyArray:
+    """Enough for a Gram matrix's usual rounding errors. Rows of zeros, as padding has, do not change it."""
+    rows = nonzero((diagonal != 0).sum(dtype=diagonal.dtype))
+    return 4 * np.finfo(diagonal.dtype).eps * nonzero(abs(diagonal).sum() / rows**0.5)
+
+
 @jax.custom_jvp
 def jittered_cholesky(gram: Array) -> tuple[Array, Array]:
-    """The factor of `gram + jitter I`, and the jitter: the least that rounding errors allow.
-
-    Rows of zeros, as padding has, do not change it.
-    """
-    diagonal = jnp.abs(jnp.diagonal(gram))
-    level = jnp.finfo(gram.dtype).eps * nonzero(diagonal.sum() / nonzero((diagonal > 0).sum(dtype=gram.dtype)) ** 0.5)
+    """The factor of `gram + jitter I`, and the jitter: the least that rounding errors allow."""
+    first = first_jitter(jnp.diagonal(gram))
 
     def failed(state: tuple[Array, Array]) -> Array:
         factor, jitter = state
         # Past this the matrix is indefinite for real, and the caller reports the NaN.
-        return jnp.isnan(factor[-1, -1]) & (jitter < 1000 * level)
+        return jnp.isnan(factor[-1, -1]) & (jitter < 250 * first)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         jitter = 8 * state[1]
         return cholesky(add_diagonal(gram, jitter).T), jitter
 
-    return lax.while_loop(failed, attempt, (jnp.full_like(gram, jnp.nan), level / 2))
+    return lax.while_loop(failed, attempt, (jnp.full_like(gram, jnp.nan), first / 8))
 
 
 @jittered_cholesky.defjvp
@@ -176,7 +185,7 @@ def eigh(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 def _leading(matrix: AnyArray, count: int) -> tuple[AnyArray, AnyArray]:
     """At least the first `count` of `eigh`. On the host, a few of many cost far less than all."""
-    if namespace(matrix) is jnp or len(matrix) < max(2 * _PANEL, 4 * count) or not np.isfinite(matrix).all():
+    if namespace(matrix) is jnp or len(matrix) < max(3 * _PANEL, 4 * count) or not np.isfinite(matrix).all():
         return eigh(matrix)
     from scipy import linalg
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,13 +11,14 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxml._inputs import settings
 from jaxml._model import kernel as _kernel
-from jaxml._model.features import KernelColumns, Standardize, chain
+from jaxml._model.features import KernelColumns, Standardize, apply, chain
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.compilation import compiled, in_numpy
 from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero, ones_where, solve_lower_transposed
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import namespace, to_device
+from jaxml._runtime.tracing import accelerator_path, is_readable, namespace, to_device, to_host, under_transform
+from jaxml._space.host_factor import gaussian_factor
 
 # Anchored coordinates up to this size are kept, as one block. Larger ones are recomputed.
 _CACHE_ELEMENTS = 2**24
@@ -92,7 +94,7 @@ class Coordinates:
     def embed(self, operator: Array, index: Any = None) -> Array:
         rows = self.rows if index is None else take_rows(self.rows, index)
         if self.cached:
-            return dot(rows, self.scale * operator)
+            return self.scale * dot(rows, operator)
         return _embed_afresh(self.basis, rows, self.scale * operator)
 
     def model(self, operator: Array) -> tuple[Any, Array]:
@@ -131,12 +133,21 @@ def _to_coordinates(basis: Basis, rows: Array) -> Array:
 
 
 @compiled()
-def exact(kernel: _kernel.Kernel, scaler: Any, x: Array, counted: Array) -> Coordinates:
-    """Rows that are not `counted` get directions of their own, which the others never reach into."""
+def _exact(kernel: _kernel.Kernel, scaler: Any, x: Array, counted: Array) -> Coordinates:
     columns = columns_at(kernel, scaler, x)
     gram = _kernel.gram(kernel, columns.anchors, columns.anchors)
     factor, jitter = jittered_cholesky(gram * ones_where(counted)[:, None] * ones_where(counted))
     return Coordinates(Basis(scaler, columns), factor, columns.scale, jitter)
+
+
+def exact(kernel: Any, scaler: Any, x: Any, counted: Any) -> Coordinates:
+    """Rows that are not `counted` get directions of their own, which the others never reach into."""
+    if not (accelerator_path() or under_transform(kernel, scaler, x, counted)) and is_readable(x, counted):
+        rows = in_numpy(apply, scaler, x)
+        if found := gaussian_factor(to_host(kernel), rows, to_host(counted)):
+            (factor, jitter), (anchors, one) = jax.device_put(found), to_device((rows, rows.dtype.type(1)))
+            return Coordinates(to_device(Basis(scaler, KernelColumns(kernel, anchors, one))), factor, one, jitter)
+    return _exact(kernel, scaler, to_device(x), counted)
 
 
 def in_basis(basis: Basis, x: Any) -> Coordinates:

@@ -222,7 +222,7 @@ class Examples:
         x, codes, weights = self.padded(cubic=self.basis is None)
         if self.basis is not None:
             return _coordinates.in_basis(self.basis, x), codes, weights
-        found = _coordinates.exact(self.kernel, self.scaler, to_device(x), weights > 0)
+        found = _coordinates.exact(self.kernel, self.scaler, x, weights > 0)
         _coordinates.require_definite(self.kernel, found.rows)
         return found, codes, weights
 
