@@ -1,5 +1,6 @@
 """Regularisers: pure functions of an operator T, which may be stored either way round."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -7,6 +8,17 @@ from jaxtyping import Float
 from jaxml._runtime.numerics import as_float, dot, safe_sqrt
 
 __all__ = ["gram_norm", "squared_gram_norm", "trace"]
+
+
+@jax.custom_jvp
+def _squared_gram_norm(tall: Array) -> Array:
+    return jnp.sum(dot(tall.T, tall) ** 2)
+
+
+@_squared_gram_norm.defjvp
+def _squared_gram_norm_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    gram = dot(primals[0].T, primals[0])  # It is symmetric, which spares the gradient a product.
+    return jnp.sum(gram**2), jnp.sum(dot(primals[0], 4 * gram) * tangents[0])
 
 
 def gram_norm(operator: Float[Array, "d r"]) -> Float[Array, ""]:
@@ -45,8 +57,7 @@ def squared_gram_norm(operator: Float[Array, "d r"]) -> Float[Array, ""]:
         Jin, Wang and Zhou, Regularized Distance Metric Learning, NIPS 2009.
     """
     # Both Gram matrices have this norm, so form the smaller.
-    tall = as_float(operator if operator.shape[0] >= operator.shape[1] else operator.T)
-    return jnp.sum(dot(tall.T, tall) ** 2)
+    return _squared_gram_norm(as_float(operator if operator.shape[0] >= operator.shape[1] else operator.T))
 
 
 def trace(operator: Float[Array, "d r"]) -> Float[Array, ""]:
