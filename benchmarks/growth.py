@@ -32,6 +32,7 @@ class Job(NamedTuple):
     powers: tuple[int, int, int]
     """The powers of the rows, the columns and the classes that its arithmetic needs."""
     rows: int = 1000
+    arguments: Callable = lambda x, y: (x, y)
 
 
 def keyed(function, **options):
@@ -60,8 +61,8 @@ JOBS = {
     "rvml.search": Job(keyed(rvml.search), (3, 1, 1), 300),
     "maurer.fit": Job(keyed(maurer.fit), (2, 2, 1)),
     "maurer.fit, exact kernel": Job(keyed(maurer.fit, kernel=kernels.rbf), (3, 1, 1), 300),
-    "maurer.fit_pairs": Job(lambda x, y: maurer.fit_pairs(*_pairs(x, y), key=KEY), (1, 2, 1)),
-    "maurer.solve_convex": Job(lambda x, y: maurer.solve_convex(*_pairs(x, y), tol=1e-2), (1, 3, 1), 300),
+    "maurer.fit_pairs": Job(keyed(maurer.fit_pairs), (1, 2, 1), arguments=_pairs),
+    "maurer.solve_convex": Job(functools.partial(maurer.solve_convex, tol=1e-2), (1, 3, 1), 300, _pairs),
     "maurer.search, linear": Job(keyed(maurer.search, kernels=[None]), (2, 2, 1), 300),
     "adapt.fit": Job(keyed(adapt.fit), (3, 2, 1), 300),
     "adapt.fit_pairs": Job(lambda x, y: adapt.fit_pairs(x, np.roll(x, y.max() + 1, axis=0), key=KEY), (2, 2, 0), 500),
@@ -89,7 +90,7 @@ JOBS = {
 
 def warm_seconds(job, shape):
     """The second call's, unless the first is so long that compilation is lost in it."""
-    data = equal_classes(*shape).values()
+    data = job.arguments(*equal_classes(*shape).values())
     for _ in range(2):
         started = time.perf_counter()
         jax.block_until_ready(job.run(*data))
@@ -107,7 +108,7 @@ def growth(name):
 
 def under_limit(name, kind):
     """In a process of its own. It prints the memory that it holds with its data, and later how the job ended."""
-    data = equal_classes(*LARGE_SHAPES[kind]).values()
+    data = JOBS[name].arguments(*equal_classes(*LARGE_SHAPES[kind]).values())
     print(psutil.Process().memory_info().rss, flush=True)
     try:
         jax.block_until_ready(JOBS[name].run(*data))

@@ -47,7 +47,8 @@ class Optimizer:
 # Their rate is applied afterwards, as a traced number, so one program serves every rate.
 # The constant is under the root, which keeps derivatives through a descent finite.
 UNIT_ADAM = Optimizer(optax.adam(1.0, b2=0.99, eps=0.0, eps_root=1e-24), "adam", built_in=True)
-# Like it, with one second moment for a whole matrix, so that steps keep the gradient's direction.
+UNIT_NADAM = Optimizer(optax.nadam(1.0, b2=0.99, eps=0.0, eps_root=1e-24), "nadam", built_in=True)
+# Like Adam, with one second moment for a whole matrix, so that steps keep the gradient's direction.
 _NOVOGRAD = optax.chain(optax.scale_by_novograd(b1=0.9, b2=0.99, eps=0.0, eps_root=1e-24), optax.scale(-0.1))
 UNIT_NOVOGRAD = Optimizer(_NOVOGRAD, "novograd", built_in=True)
 _known = Recent()

@@ -1,4 +1,4 @@
-"""Weighted sets of same and different pairs, listed or implied by labels, and batches drawn from them."""
+"""Weighted sets of same and different pairs, listed or implied by labels, and their means."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxml import distances
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.numerics import dot, nonzero, ones_where, segment_sum
-from jaxml._runtime.padding import pad_rows, pad_zeros
+from jaxml._runtime.numerics import dot, ones_where, segment_sum
+from jaxml._runtime.padding import pad_zeros
 from jaxml._runtime.placement import gather
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import is_traced
@@ -48,9 +48,6 @@ class ListedPairs:
     def mean(self, cost: Cost, z: Array) -> Array:
         return dot(self.weights, cost(self.squared_distances(z), self.same))
 
-    def draws(self, size: int) -> int:
-        return size
-
     def batch(self, bits: Array) -> tuple[Array, "ListedPairs"]:
         """The rows of a random batch, and its pairs among them, weighted to keep means unbiased."""
         count = jnp.asarray(len(self) if self.listed is None else self.listed)
@@ -85,7 +82,8 @@ class AllPairs:
 
     def mean(self, cost: Cost, z: Array) -> Array:
         shared = (cost, *gather((z, self), self.sharding))
-        return sum_rows(_block_cost, shared, z, self, width=len(self), least=64, sharding=self.sharding)
+        width = 4 * len(self)  # A row of each of the tables of distances, flags, weights and costs.
+        return sum_rows(_block_cost, shared, z, self, width=width, least=64, sharding=self.sharding)
 
 
 def _block_cost(shared: tuple[Cost, Array, AllPairs], counted: Array, z: Array, points: AllPairs) -> Array:
@@ -132,17 +130,10 @@ def all_pairs(labels: Any, weights: Any, dtype: Any, classes: ClassIndex | None 
 
 @pytree
 class LabelledPairs:
-    """All the pairs of a labelled set, with batches drawn in small groups of classmates.
-
-    With many classes, a uniform batch would hold too few same pairs. With a rare class, it would
-    hold too few different ones, so a class is drawn as often as its pairs weigh.
-    """
+    """All the pairs of a labelled set."""
 
     points: AllPairs
     classes: ClassIndex
-    copies: Array
-    """How often each row is in the pool. Classmates are there equally often."""
-    pool: Array
     masses: Array
     """The weight of the pairs that each row's class is in, shared among its rows."""
 
@@ -157,22 +148,10 @@ class LabelledPairs:
 
         own = by_class(points.weights)
         masses = points.same_factors * (own - points.weights) + points.different_factors * (points.weights.sum() - own)
-        masses = by_class(masses) / classes.size.astype(dtype)
-        copies = xp.maximum(xp.round(n * masses), 1).astype("int32")
-        rows = xp.arange(n, dtype="int32")
-        pool = (
-            pad_rows(np.repeat(rows, copies), 2 * n)
-            if xp is np
-            else jnp.repeat(rows, copies, total_repeat_length=2 * n)
-        )
-        return LabelledPairs(points, classes, copies, pool, masses)
+        return LabelledPairs(points, classes, by_class(masses) / classes.size.astype(dtype))
 
     def __len__(self) -> int:
         return len(self.points)
-
-    def padded(self, size: int) -> "LabelledPairs":
-        padded = pad_zeros(dataclasses.replace(self, pool=None), size)  # type: ignore[arg-type]
-        return dataclasses.replace(padded, pool=pad_zeros(self.pool, 2 * size))
 
     def row_weights(self) -> Array:
         return self.masses * (self.points.weights > 0)
@@ -183,29 +162,6 @@ class LabelledPairs:
 
     def mean(self, cost: Cost, z: Array) -> Array:
         return self.points.mean(cost, z)
-
-    def draws(self, size: int) -> int:
-        return size + 1
-
-    def batch(self, bits: Array) -> tuple[Array, AllPairs]:
-        """The rows of a random batch, and its pairs, weighted to keep means unbiased."""
-        size, points, dtype = len(bits) - 1, self.points, self.points.weights.dtype
-        group = 4 if size % 4 == 0 and size > 4 else 2 - size % 2
-        draws, pooled = bits[1:].reshape(-1, group), self.copies.sum()
-        rows = self.pool[pick(draws, pooled)]
-        grouped = jnp.hstack([rows[:, :1], self.classes.classmates(rows[:, :1], draws[:, 1:])])
-        # A lone group would never give a different pair, so it is left ungrouped half the time.
-        rows = (grouped if size > group else jnp.where(bits[0] % 2 == 0, grouped, rows)).ravel()
-        linked = (1.0 if size > group else 0.5) * size * (group - 1)
-        # Pair (i, j) is expected in the batch `chance[j]` times as often as these say of i.
-        chance = self.copies[rows].astype(dtype) / pooled.astype(dtype)
-        by_chance = (size * (size - 1) - linked) * chance
-        as_classmates = linked / nonzero(self.classes.size[rows]).astype(dtype)
-        same, different = (
-            points.same_factors[rows] / (by_chance + as_classmates),
-            points.different_factors[rows] / by_chance,
-        )
-        return rows, AllPairs(points.labels[rows], rows, points.weights[rows] / chance, same, different)
 
 
 Pairs = ListedPairs | LabelledPairs

@@ -12,7 +12,11 @@ from jaxml._runtime.tracing import namespace
 ANNEALING = 0.3
 MOST_STEPS = 2**31 - 2**20
 _PATIENCE = 5
+# The steps between two looks at the objective, unless a method has a reason for others.
+CHUNK = 25
 _NOISY_CHUNKS = 4
+# A descent that has taken long moves slowly, so a shorter chunk's window grows to this share of the steps.
+_WINDOW_SHARE = 12
 # Rows differ widely in a loss such as LMNN's, so a window's mean is this rough even when descent goes well.
 _NOISE = 0.2
 # Below this share of the first objective, or of 1, the data are separated, and what is left is the regulariser's.
@@ -40,6 +44,11 @@ class Rule(NamedTuple):
     """Whether even a tiny objective must be near its optimum, as a regularised one can be."""
     enough: float = 0.0
     """For an objective whose least value is 0: the share of the first one at which to stop, level or not."""
+
+    @property
+    def span(self) -> int:
+        """The unit of waiting, which a short chunk does not shorten."""
+        return max(self.chunk, CHUNK)
 
 
 def rule(annealed: bool, max_steps: int, tol: float, chunk: int, exacting: bool = False) -> Rule:
@@ -132,12 +141,14 @@ def _by_plateaus(seen: Progress, rule: Rule) -> Progress:
     xp, window, value = namespace(seen.latest), seen.window, _mean(seen.window)
     size = xp.maximum(abs(value), 1e-3 * abs(seen.first))
     updated = (window.moves >= rule.chunk) | ((seen.period > 0) & (window.steps // rule.chunk >= seen.period))
+    if rule.chunk < CHUNK:
+        updated &= window.steps >= xp.minimum(seen.steps // _WINDOW_SHARE, CHUNK)
     # Steps too small to get anywhere also gain little, and that is not convergence.
     flat = seen.best - value <= rule.tol * xp.minimum(size, abs(seen.first - value))
     yardstick = size if rule.exacting else xp.maximum(size, abs(seen.first - value))
     precise = xp.sqrt(window.scatter) <= rule.noise * yardstick * window.steps.astype(size.dtype)
     # Noise is no plateau. If it lasts, the rate is cut in case that is its cause, but the stall does not count.
-    lasting = rule.annealed & (window.steps >= xp.maximum(_NOISY_CHUNKS * rule.chunk, seen.steps // 2))
+    lasting = rule.annealed & (window.steps >= xp.maximum(_NOISY_CHUNKS * rule.span, seen.steps // 2))
     closed = updated & (~flat | precise | lasting)
     stalls = xp.where(closed & ~flat & (not rule.annealed), 0, seen.stalls + (closed & flat & precise))
     return seen._replace(
@@ -164,7 +175,7 @@ def _by_cycles(seen: Progress, judged: Progress, rule: Rule) -> Progress:
         & (value < _SEPARATED * xp.maximum(seen.first, 1))
     )
     renewed = entered | (ended & ~level)
-    end = seen.steps + xp.minimum(xp.maximum(seen.steps, _CYCLE_CHUNKS * rule.chunk), rule.max_steps - seen.steps)
+    end = seen.steps + xp.minimum(xp.maximum(seen.steps, _CYCLE_CHUNKS * rule.span), rule.max_steps - seen.steps)
     following = Cycle(seen.steps, end, xp.where(entered, xp.inf, xp.minimum(value, cycle.before)).astype(value.dtype))
     cycle = Cycle(*(xp.where(renewed, new, old) for new, old in zip(following, cycle, strict=True)))
     left, length = cycle.end - seen.steps, xp.maximum(cycle.end - cycle.start, 1)

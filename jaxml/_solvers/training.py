@@ -36,6 +36,10 @@ class Problem:
     loss: Callable[[Any, Array], Array]
     """From the weights and a batch's random integers."""
 
+    def draw(self, key: Array, first_step: Any, count: int) -> Any:
+        """The integers of `count` steps."""
+        return random_bits(key, first_step, (count, self.draws))
+
     def stretch(self, tree: Any) -> Any:
         """A symmetric preconditioner, for the default optimiser."""
         return tree
@@ -70,7 +74,8 @@ def _choose(condition: Array, a: Any, b: Any) -> Any:
 
 
 @compiled(("shape",), effort="light")
-def _draw(key: Array, steps: Array, shape: tuple[int, int]) -> Array:
+def random_bits(key: Array, steps: Array, shape: tuple[int, int]) -> Array:
+    """The generator is slow to optimise, so it is a program of its own."""
     return jax.random.bits(jax.random.fold_in(key, steps), shape, jnp.uint32)
 
 
@@ -112,10 +117,8 @@ def _take_steps(
 def _run_chunk(
     run: _Run, seen: Progress, problem: Problem, key: Any, optimizer: Optimizer, rule: Rule, reversible: bool = False
 ) -> tuple[_Run, Progress]:
-    # The generator is slow to optimise, so it is a program of its own.
-    shape, left = (rule.chunk, problem.draws), rule.max_steps - seen.steps
-    bits = _draw(key, seen.steps, shape) if problem.draws else np.zeros(shape, np.uint32)
-    count = left.clip(max=rule.chunk).astype("int32")
+    bits = problem.draw(key, seen.steps, rule.chunk) if problem.draws else np.zeros((rule.chunk, 0), np.uint32)
+    count = (rule.max_steps - seen.steps).clip(max=rule.chunk).astype("int32")
     run, *steps = _take_steps(run, problem, bits, count, seen.rate, optimizer, reversible)
     with np.errstate(all="ignore"):
         values, moved = to_host(jax.tree.map(lax.stop_gradient, steps) if reversible else steps)

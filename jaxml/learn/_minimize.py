@@ -203,7 +203,7 @@ def minimize(
         max_steps: By default 5000.
         tol: The relative gain below which descent has levelled off: 0.02 with batches, else 0.001. With 0 it
             runs all `max_steps`, and `jax.grad` works through it.
-        callback: Called with the fit so far after each chunk of about 25 steps. True stops the descent.
+        callback: Called with the fit so far after each chunk of steps, usually 10 or 25. True stops the descent.
         progress: None shows a bar on long jobs that someone watches, True always, False never.
 
     Returns:

@@ -33,12 +33,15 @@ class Cost:
     def __call__(self, embed: Embed, params: Any, bits: Any) -> Array:
         raise TypeError(f"{type(self).__name__} is not callable.")
 
+    def draw(self, key: Array, first_step: Any, count: int) -> Any:
+        return training.random_bits(key, first_step, (count, self.draws))
+
     def total(self, embed: Embed, params: Any) -> Array:
         """The loss on all the data, which is `bits` of length 0."""
         return self(embed, params, ())
 
-    def estimate(self, embed: Embed, params: Any, draws: int, batches: int = _ESTIMATE_BATCHES) -> Array:
-        bits = np.random.default_rng(0).integers(2**32, size=(batches, draws), dtype=np.uint32)
+    def estimate(self, embed: Embed, params: Any, draws: int) -> Array:
+        bits = np.random.default_rng(0).integers(2**32, size=(_ESTIMATE_BATCHES, draws), dtype=np.uint32)
         return jax.lax.map(lambda row: self(embed, params, row), jnp.asarray(bits)).mean()
 
 
@@ -47,8 +50,8 @@ class Objective:
 
     name: ClassVar[str] = "The descent"
     rank: ClassVar[int] = 128
-    optimizer: ClassVar[optimizers.Optimizer] = optimizers.UNIT_ADAM
-    rate: ClassVar[float] = 0.1
+    optimizer: optimizers.Optimizer = optimizers.UNIT_ADAM
+    rate: float = 0.1
     """The default optimiser's, relative to the size of what it moves."""
     bounded: ClassVar[bool] = True
     """Whether the loss may stay small while the weights explode."""
@@ -72,7 +75,7 @@ class Objective:
 
     def rule(self, annealed: bool, batch_size: int | None, max_steps: int | None, tol: float | None) -> stopping.Rule:
         tol = (1e-3 if batch_size is None else 0.02) if tol is None else tol
-        return stopping.rule(annealed, 5000 if max_steps is None else max_steps, tol, 25)
+        return stopping.rule(annealed, 5000 if max_steps is None else max_steps, tol, stopping.CHUNK)
 
     def ranks(self, rank: int | None, space: Space) -> tuple[int, int]:
         """The rank to learn, and the columns to return."""
@@ -126,6 +129,9 @@ class SpaceProblem(training.Problem):
     @property
     def draws(self) -> int:
         return self.cost.draws
+
+    def draw(self, key: Array, first_step: Any, count: int) -> Any:
+        return self.cost.draw(key, first_step, count)
 
     def split(self, weights: Any) -> tuple[Array, Any]:
         return weights if self.has_params else (weights, None)

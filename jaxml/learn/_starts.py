@@ -7,17 +7,19 @@ from jax import Array
 
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
+from jaxml._runtime.blocks import block_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot, nonzero, principal_axes, weighted_mean
+from jaxml._runtime.numerics import dot, hashed, nonzero, principal_axes, weighted_mean
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import namespace, to_host
+from jaxml._runtime.tracing import namespace, to_host, under_transform
 from jaxml._solvers.ridge import solve_rows
 from jaxml.learn._space import Space
 
-_SAMPLE_ROWS = 1024
+_SAMPLE_ROWS, _CLASS_ROWS = 1024, 4096
+_OWN_SHARE = 0.5
 
 
 def check_rank(rank: int | None, default: int, space: Space) -> tuple[int, int]:
@@ -81,6 +83,34 @@ def mixtures(space: Space, key: Array, rank: int) -> Any:
     """Random mixtures of the rows, scaled so that distances are near 1."""
     sample = centred_sample(space, 512)
     return at_spread(_mixtures(sample, settings.key_bits(key), rank), sample, 1.0)
+
+
+@compiled(("rank",), portable=True)
+def _factors(groups: Array, weights: Array, bits: Array, rank: int) -> Array:
+    xp = namespace(groups, weights, bits)
+    columns = hashed(xp.arange(rank, dtype="uint32") + hashed(hashed(bits[:1]) ^ bits[-1:]))
+    shared, own = (
+        (hashed(hashed(each.astype("uint32"))[:, None] ^ columns) >> 8).astype(weights.dtype) / 2**24
+        for each in (groups, ~xp.arange(len(groups)))
+    )
+    factors = shared + _OWN_SHARE * own
+    return (factors - weighted_mean(factors, weights)) * (weights / weights.sum())[:, None]
+
+
+@compiled(portable=True)
+def _mixed(rows: Array, factors: Array, total: Any) -> Array:
+    return total + dot(rows.T, factors)
+
+
+def class_mixtures(space: Space, groups: Any, key: Array, rank: int) -> Any:
+    """Random mixtures of the class means, at any scale. Each row adds some of its own, to reach full rank."""
+    index = space._sample(_CLASS_ROWS)
+    total: Any = np.zeros((space._coordinates.dimension, rank), space._weights.dtype)
+    factors = _factors(*take_rows((groups, space._weights), index), settings.key_bits(key), rank)
+    size = len(index) if under_transform(factors, space._coordinates) else block_rows(len(index), space.dimension, 512)
+    for block in np.split(np.arange(len(index)), range(size, len(index), size)):
+        total = _mixed(space._at(index[block]), take_rows(factors, block), total)
+    return total
 
 
 def warm(init: Any, space: Space, rank: int | None) -> Any:

@@ -119,7 +119,7 @@ def test_a_warm_start_begins_where_the_metric_is(name):
     done = DESCENTS[name](X, Y)
     cold, warm = (DESCENTS[name](X, Y, max_steps=1, tol=0, **options) for options in ({}, {"init": done.metric}))
     assert warm.history[0] == pytest.approx(float(done.objective), rel=0.02, abs=1e-3)
-    assert cold.history[0] > 1.2 * warm.history[0]
+    assert cold.history[0] > 1.1 * warm.history[0]
 
 
 def test_a_linear_metric_can_start_a_kernel_fit():

@@ -9,7 +9,6 @@ import pytest
 from sklearn.datasets import load_wine
 
 from jaxml import Status, evaluate, kernels, losses, maurer, regularizers
-from jaxml._solvers.pairs import LabelledPairs
 from tests.helpers import KEY, assert_close, assert_same_distances, blobs, random_pairs
 
 X, Y = blobs()
@@ -62,23 +61,6 @@ def test_labelled_objective_is_all_pairs_loss():
     assert_close(
         maurer.objective(weights, (X, np.array(list("abc"))[Y]), lam=0.1, regularizer=regularizers.trace), expected
     )
-
-
-@pytest.mark.parametrize("size", [2, 3, 8])
-def test_batches_are_unbiased_with_uneven_classes_and_weights(size):
-    y, weights = np.repeat([0, 1, 2, 3], [12, 5, 2, 1]), np.linspace(0.5, 2, 20)
-    pairs = jax.device_put(LabelledPairs.of(y, weights, np.float32))
-    same, products = y[:, None] == y, np.outer(weights, weights) * (1 - np.eye(20))
-    expected = products / np.where(same, 2 * products[same].sum(), 2 * products[~same].sum())
-
-    def table(bits):
-        rows, batch = pairs.batch(bits)
-        return jax.numpy.zeros((20, 20)).at[rows[:, None], rows].add(batch.against(batch)[1])
-
-    found = np.asarray(jax.jit(lambda: jax.vmap(table)(jax.random.bits(KEY, (40_000, size + 1))).mean(axis=0))())
-    by_class = np.eye(4)[y]
-    assert_close(by_class.T @ found @ by_class, by_class.T @ expected @ by_class, 0.03)
-    assert not found.diagonal().any()
 
 
 def test_one_pair_a_step_with_plain_sgd():

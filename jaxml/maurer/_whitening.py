@@ -1,0 +1,74 @@
+"""Whitened, correlated columns and a kernel's leading directions no longer set the pace of a descent."""
+
+import dataclasses
+
+import numpy as np
+from jax import Array
+
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.numerics import dot, nonzero, principal_axes, safe_sqrt, weighted_mean
+from jaxml._runtime.padding import pad_rows, pad_zeros, size_for
+from jaxml._runtime.placement import take_rows
+from jaxml._runtime.tracing import is_traced
+from jaxml._solvers.pairs import LabelledPairs, Pairs
+from jaxml.learn import Space
+from jaxml.learn._objective import Stretch
+from jaxml.maurer._objective import Terms
+
+# Up to so many dimensions all are whitened. Beyond, the leading axes of a sample are brought down to the rest.
+_WHITENED, _LEADING_AXES, _SAMPLE_ROWS = 256, 64, 512
+_WHITENING_NUMBERS = 2**22
+_REACH = 10
+# Leading axes that need shrinking by no more than this are not worth the time that it takes in each step.
+_MILD = 0.25
+
+
+@compiled(("axes",), portable=True)
+def _whitening(rows: Array, others: Array | None, weights: Array, ridge: Array, axes: int) -> Stretch:
+    """From the differences of listed pairs, or else from points, two of which differ by twice their variance."""
+    differences = 2**0.5 * (rows - weighted_mean(rows, weights)) if others is None else rows - others
+    shares = weights / weights.sum()
+
+    def whitening(shares: Array) -> Stretch:
+        values, vectors = principal_axes(differences * safe_sqrt(shares)[:, None], axes)
+        floor = ridge + 1e-7 * values[0] + values[-1] * (len(values) < rows.shape[1]) + 1e-30
+        return Stretch(vectors, (values + floor) ** -0.5 - floor**-0.5, floor**-0.5)
+
+    if axes < rows.shape[1]:
+        return whitening(shares)
+    # A rare row, alone in its direction, would be thrown far by each step. It counts for more, to damp that.
+    reach = (whitening(shares)(differences.T) ** 2).sum(axis=0)
+    return whitening(shares * (reach / (_REACH * nonzero(dot(shares, reach)))).clip(min=1))
+
+
+@compiled(portable=True)
+def _unless_mild(stretch: Stretch) -> Stretch:
+    return dataclasses.replace(stretch, extra=stretch.extra * (stretch.extra.min() < (_MILD - 1) * stretch.rest))
+
+
+@compiled(portable=True)
+def twice(stretch: Stretch, operator: Array) -> Array:
+    """Times the inverse covariance, as in a discriminant analysis. The scale is arbitrary, and kept in range."""
+    unit = Stretch(stretch.axes, stretch.extra / stretch.rest, stretch.rest**0)
+    return unit(unit(operator))
+
+
+def of(pairs: Pairs, terms: Terms, space: Space) -> Stretch:
+    dimension = space._coordinates.dimension
+    small = space.dimension <= _WHITENED
+    index = sample_index(len(pairs), _WHITENING_NUMBERS // dimension if small else _SAMPLE_ROWS)
+    weights = take_rows(pairs.row_weights() if isinstance(pairs, LabelledPairs) else pairs.weights, index)
+    index, weights = pad_rows(index, size := size_for(index, weights)), pad_zeros(weights, size)
+    if isinstance(pairs, LabelledPairs):
+        rows, others = space._at(index), None
+    else:
+        rows, others = map(space._at, take_rows((pairs.left, pairs.right), index))
+    ridge = terms.strength * (terms.margin[0] * terms.margin[1]) ** 0.5
+    axes = dimension if small else _LEADING_AXES
+    return _whitening(rows, others, weights + np.float32(1e-30), ridge, axes)
+
+
+def for_steps(stretch: Stretch, space: Space) -> Stretch | None:
+    stretch = stretch if space.dimension <= _WHITENED else _unless_mild(stretch)
+    return stretch if is_traced(stretch) or stretch.extra.any() else None
