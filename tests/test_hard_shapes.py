@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
+from scipy.spatial.distance import cdist
 
-from jaxml import evaluate, kernels, rvml
+from jaxml import TooLargeError, adapt, baselines, evaluate, kernels, rvml
 from tests.helpers import assert_close, blobs
 from tests.learners import LEARNERS
 
@@ -39,6 +40,35 @@ def test_wide_stream_is_refused(monkeypatch):
     monkeypatch.setenv("JAXML_MEMORY_GB", "1")
     with pytest.raises(MemoryError, match="anchors="):
         LEARNERS["rvml_stream"](np.eye(50, 30_000), np.arange(50) % 2)
+
+
+KEY = jax.random.key(0)
+COPY_WIDE_ROWS = {
+    "A linear fit on": (0.01, rvml.fit),
+    "A fit to 8000 classes or targets": (0.1, lambda x, y: rvml.fit(x, y, targets="transport")),
+    "A kernel on 100 × 8000": (0.01, lambda x, y: rvml.fit(x, y, kernel=kernels.rbf)),
+    "A kernel on 100 ×": (0.01, lambda x, y: rvml.fit(x, y, kernel=kernels.rbf, anchors=10, key=KEY)),
+    "Growing trees": (0.1, lambda x, y: baselines.gblmnn.fit(x, y, key=KEY)),
+    "Adapting 100": (0.1, lambda x, y: adapt.fit(x, y, key=KEY)),
+    "Adapting 200": (0.1, lambda x, y: adapt.fit_pairs(x, x[::-1], key=KEY)),
+    "A search among": (0.01, evaluate.knn_accuracy),
+}
+
+
+@pytest.mark.parametrize("message", COPY_WIDE_ROWS)
+def test_copies_of_wide_rows_are_refused_before_any_work(message, monkeypatch, compilations):
+    """The rows take 3 MB and their Gram matrix next to nothing. It is their copies that pass the limit."""
+    limit, job = COPY_WIDE_ROWS[message]
+    monkeypatch.setenv("JAXML_MEMORY_GB", str(limit))
+    with pytest.raises(TooLargeError, match=message):
+        job(np.random.default_rng(0).standard_normal((100, 8000), np.float32), np.arange(100) % 10)
+    assert not compilations
+
+
+def test_long_lists_of_wide_neighbours_are_searched_a_few_queries_at_a_time():
+    x = np.random.default_rng(0).standard_normal((60, 20_000), np.float32)
+    expected = np.sort(cdist(x, x), axis=1)[:, 1:41]
+    assert_close(evaluate.knn_search(x, k=40)[0], expected, 1e-5)
 
 
 def test_sparse_100_by_5000_equals_dense():

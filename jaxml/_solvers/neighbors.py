@@ -14,6 +14,7 @@ from jaxml import distances
 from jaxml._inputs import settings
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import FEW_COLUMNS, AnyArray, dot, nonzero, typical_row
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
 from jaxml._runtime.tracing import accelerator_path, namespace
@@ -25,6 +26,8 @@ _SPARE_IN_HALF = 16
 # In a gallery of so few numbers, a shortlist takes longer to compile than it saves.
 _TINY = 2**12
 _HALF_RANGE = 2.0**14
+# A block has up to so many queries to keep its product efficient, if their shortlists stay within so many numbers.
+_EFFICIENT_QUERIES, _SHORTLISTED = 64, 2**23
 
 
 class _Gallery(NamedTuple):
@@ -151,7 +154,9 @@ def nearest(
     codes of queries and gallery and a flag, it gets only rows of its own class, or only others.
     Where too few rows are left, the distance is infinite.
     """
-    count, n = len(queries), len(gallery)
+    count, (n, d) = len(queries), gallery.shape
+    need = (4 * n + count) * d * gallery.dtype.itemsize
+    require_memory(need, f"A search among {n} × {d} rows", "Reduce the columns, or pass a sample of the rows.")
     size = size_for(queries, gallery, excluded, allowed, classes)
     room = size_for(gallery, queries, excluded, allowed, classes)
     if classes is not None:
@@ -179,10 +184,10 @@ def _nearest(queries: Any, gallery: Any, k: int, excluded: Any, allowed: Any, cl
     wanted, codes, same = classes or (None, None, None)
     codes = None if codes is None else jnp.pad(codes, (0, padding))
     shared = _Gallery(gallery, allowed, codes, same, centre, jnp.vstack([2 * centred.T, penalty]), half)
-    width = max(len(gallery), k * gallery.shape[1])
-    squares, index = map_rows(
-        with_settings(_search_block, (k,)), shared, queries, excluded, wanted, width=width, least=64
-    )
+    shortlisted = k * gallery.shape[1]
+    width, fewest = max(len(gallery), shortlisted), max(min(_SHORTLISTED // shortlisted, _EFFICIENT_QUERIES), 1)
+    block = with_settings(_search_block, (k,))
+    squares, index = map_rows(block, shared, queries, excluded, wanted, width=width, least=fewest)
     return squares, jnp.minimum(index, n - 1)
 
 

@@ -162,14 +162,20 @@ class Examples:
         return to_host(_kernel.with_width(self.given_kernel, self.scaler, x, weights))
 
     def _require_room(self) -> None:
-        """Check `anchors`, and refuse an exact kernel fit that is too large before any work is done."""
+        """Check `anchors`, and refuse a kernel fit that is too large before any work is done."""
         if self.given_kernel is None and self.anchors is not None:
             raise ValueError("anchors= needs kernel=: a linear fit has no Gram matrix to approximate.")
         if isinstance(self.anchors, str):
             settings.choice(self.anchors, "anchors", ("auto",))
-        if self.given_kernel is not None and self.anchors is None:
-            n, way_out = len(self.x), 'Pass anchors=1000, or anchors="auto", for a low-rank kernel.'
+        if self.given_kernel is None:
+            return
+        n, d = self.x.shape
+        if self.anchors is None:
+            way_out = 'Pass anchors=1000, or anchors="auto", for a low-rank kernel.'
             require_memory(_anchors.exact_bytes(n, self.x.dtype), f"An exact kernel fit on {n} rows", way_out)
+        if not _kernel.is_named(self.given_kernel, _kernel.PRECOMPUTED):
+            held = 5 * n if self.anchors is None else 7 * min(n, SAMPLE_ROWS)
+            require_memory(held * d * self.x.dtype.itemsize, f"A kernel on {n} × {d}", "Reduce the columns first.")
 
     def _counted(self, positions: Any) -> Any:
         """The rows at these places among those of positive weight. Traced ones are spread over them."""

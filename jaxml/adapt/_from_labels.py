@@ -139,6 +139,8 @@ def fit(
         why_kept = "the classes have too few rows to hold some out"
     if why_kept:
         folds, weights = [(sample, {"known": sample})], {"known": 1.0}
+    maps = 0 if why_kept else (len(folds) + 1) * (len(_LINEAR) + len(KERNEL_LEARNERS) * (not linear))
+    _linear_maps.require_room(len(rows), rows.shape[1], arrays.float_type(rows), maps)
     search = _Search(rows, codes, key, linear, folds, weights)
     search.try_input()
     stages = [functools.partial(search.try_linear, name) for name in _LINEAR]

@@ -21,7 +21,7 @@ from jaxml.typing import Labels, Rows
 
 _HELD, _ENOUGH_GROUPS = 2048, 30
 _DOCUMENTS_A_BATCH = 1024
-_HASHED_ROWS = 4096
+_HASHED_NUMBERS = 2**21
 # Held-out scores hardly tell the decays apart, so this one wins unless another is clearly better.
 _PREFERRED = _linear_maps.contrastive_name(0.02)
 
@@ -52,7 +52,8 @@ class _Matches(NamedTuple):
 
 def _hashes(x: Any) -> np.ndarray:
     odd = np.random.default_rng(0).integers(2**63, size=2 * x[0].size, dtype=np.uint64) * 2 + 1
-    blocks = (np.array(x[start : start + _HASHED_ROWS], float, order="C") for start in range(0, len(x), _HASHED_ROWS))
+    size = max(_HASHED_NUMBERS // x[0].size, 1)
+    blocks = (np.array(x[start : start + size], float, order="C") for start in range(0, len(x), size))
     return np.concatenate([arrays.flat(block).view(np.uint32).astype(np.uint64) @ odd for block in blocks])
 
 
@@ -97,6 +98,8 @@ def _fit(
     groups = labels.encode(matches.hashes[1] if groups is None else groups, sides[0], "groups", first_name).codes
     few = (count := int((groups := np.asarray(groups)).max()) + 1) < LEAST_CLASSES
     folds, contest = [sample_index(n, _HELD)] if few else _held_out(groups, key), Contest({"held": 1.0})
+    maps = (len(folds) + 1) * (len(WHITENINGS) + 2) * (not few)
+    _linear_maps.require_room(len(sides) * n, sides[0][0].size, arrays.float_type(sides[0]), maps)
     tests = [matches.gathered(rows) for rows in folds]
     for rows, (*_, allowed) in zip(folds, tests, strict=True):
         if len(sides) == 3:  # A triplet names its own negative, and its group's other rows may well be matches.

@@ -28,6 +28,12 @@ _MOST_COLUMNS = 1024
 _AXES_ROWS = 2048
 
 
+def require_room(n: int, d: int, dtype: np.dtype, maps: int) -> None:
+    """For the principal axes, and for the `maps` that a search holds at once."""
+    size = (10 * min(n, _AXES_ROWS) + maps * min(n, d, _MOST_COLUMNS)) * d * dtype.itemsize
+    require_memory(size, f"Adapting {n} × {d}", "Reduce the columns first.")
+
+
 def whitening_name(weight: float) -> str:
     return f"whitening({weight:g})"
 
@@ -51,8 +57,6 @@ class LinearMaps:
         self.dtype, self._linear, self._axes = arrays.float_type(sample), linear, None
         self._shift = Shift.by(sample.mean(axis=0, dtype=float))
         if sample.shape[1] > _MOST_COLUMNS:
-            size = 10 * min(len(sample), _AXES_ROWS) * sample.shape[1] * self.dtype.itemsize
-            require_memory(size, f"Finding the principal axes of {sample.shape[1]} columns", "Reduce them first.")
             rows = self.centred(sample[sample_index(len(sample), _AXES_ROWS)])
             values, axes = principal_axes(rows / nonzero(np.abs(rows).max()), _MOST_COLUMNS)
             self._axes = np.asarray(axes[:, : max(np.sum(values > 1e-5 * values[0]), 1)])

@@ -7,11 +7,18 @@ import numpy as np
 
 from jaxml._model.forest import Tree, leaf_of
 from jaxml._runtime.extras import needs_extra
+from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import nonzero, segment_sum
 
 # Splits are chosen on a random projection of wider targets, which keeps their geometry at less cost.
 _SKETCH_COLUMNS = 16
 _BINS = 64
+
+
+def require_room(n: int, d: int, depth: int) -> None:
+    """XGBoost keeps a histogram for each node, column and target, and sketches each column's quantiles."""
+    size = d * (16 * _BINS * min(d, _SKETCH_COLUMNS) * min(2**depth, n) + 36 * min(n, 2048) + 8 * n)
+    require_memory(size, f"Growing trees of depth {depth} on {n} × {d}", "Reduce the columns, or pass a smaller depth.")
 
 
 class Grower:

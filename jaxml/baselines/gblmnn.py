@@ -23,7 +23,7 @@ from jaxml._solvers.status import Status
 from jaxml._space import examples as _examples
 from jaxml._space.scaling import already_warned
 from jaxml.baselines import lmnn
-from jaxml.baselines._grower import Grower
+from jaxml.baselines._grower import Grower, require_room
 from jaxml.baselines._large_margin import row_loss, target_neighbors
 from jaxml.learn._row_loss import mean_over_rows
 from jaxml.typing import Features, Label, Labels, Numbers, Rows
@@ -90,6 +90,7 @@ def fit(
     shared: dict[str, Any] = {"standardize": standardize, "features": features, "sample_weight": sample_weight}
     shared["unlabeled"] = unlabeled
     examples = _examples.check(x, y, **shared)
+    require_room(len(examples.x), examples.x.shape[1], depth)
     scaled, (_, codes, weights) = np.asarray(whole(embed(examples.scaler, examples.x))), examples.padded()
     grower, n = Grower(scaled, depth, settings.host_generator(key), np.asarray(weights[: len(scaled)])), len(scaled)
     with already_warned():

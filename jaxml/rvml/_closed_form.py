@@ -33,6 +33,15 @@ SOLVERS = (*_solve.SOLVERS, "cg")
 _CHOLESKY_FROM = 512
 
 
+def _require_room_for(examples: Examples, basis: Basis | None, targets: int) -> None:
+    """For the right-hand sides and the weights, which in a linear fit have a row for each column."""
+    n, d = examples.x.shape
+    rows = 8 * (min(n, d) if examples.given_kernel is None else n if basis is None else basis.width(examples.x))
+    rows += 2 * d * (examples.given_kernel is None and d > n)
+    job = f"A fit to {targets} classes or targets"
+    require_memory(rows * targets * examples.x.dtype.itemsize, job, "Use fewer features or anchors=.")
+
+
 def check(
     x: Any, y: Any, targets: Any, solver: str, intercept: bool = False, rank: int | None = None, **shared: Any
 ) -> tuple[Examples, Any, Form]:
@@ -44,6 +53,8 @@ def check(
     examples = _examples.check(x, y, labelled=y is not None or not _targets.are_given(targets), **shared)
     if examples.given_kernel is None:
         _solve.require_linear_room(*examples.x.shape, examples.x.dtype)  # type: ignore[call-arg]
+        if isinstance(targets, str) and targets == "transport":
+            _require_room_for(examples, None, examples.x.shape[1])
     if solver == "cg" and examples.anchors is None:
         raise ValueError('solver="cg" is for a kernel with anchors=.')
     form = Form.of(examples.standardize, solver, intercept, rank)
@@ -104,8 +115,7 @@ def _solved(examples: Examples, targets: Targets, lam: Any, form: Form) -> tuple
     """The feature map, the solution, and whether an iterative solver reached its tolerance."""
     n, d = examples.x.shape
     basis = examples.basis if examples.given_kernel is not None else Basis(examples.rough_scaler) if d <= n else None
-    size = 8 * (n if basis is None else basis.width(examples.x)) * targets.width * examples.x.dtype.itemsize
-    require_memory(size, f"A fit to {targets.width} classes or targets", "Use fewer features or anchors=.")
+    _require_room_for(examples, basis, targets.width)
     if basis is None:
         return *_in_the_dual(examples, targets, lam, form), True
     if basis.columns is not None:

@@ -34,7 +34,8 @@ class Form(NamedTuple):
 
 
 def require_linear_room(n: int, d: int, dtype: Any) -> None:
-    size = 4 * min(n, d) ** 2 * np.dtype(dtype).itemsize
+    """A wide fit also holds copies of all its rows."""
+    size = (4 * min(n, d) ** 2 + 5 * n * d * (d > n)) * np.dtype(dtype).itemsize
     require_memory(
         size, f"A linear fit on {n} × {d}", "Reduce the columns, or pass kernel=kernels.linear with anchors=."
     )
