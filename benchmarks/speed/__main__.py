@@ -43,7 +43,7 @@ def beside_release(row, now, then):
 def main():
     arguments = harness.parser(__doc__)
     arguments.add_argument("--rows", nargs="+", choices=ROWS)
-    arguments.add_argument("--metric-learn-python", help="a Python with metric-learn 0.7.0 and scikit-learn 1.7.2")
+    arguments.add_argument("--metric-learn-python", help="a Python with metric-learn 0.7.0, scikit-learn 1.7.2, psutil")
     arguments.add_argument("--release", type=Path, help="a checkout of an earlier jaxml, to time as well")
     options = arguments.parse_args()
     results, compared, alone, released = harness.Results("speed", options), [], [], []

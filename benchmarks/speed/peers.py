@@ -122,6 +122,10 @@ def cross_validate(x, y, gamma, **_):
 
 def transport(x, y, landmarks):
     import ot
+    import torch
+
+    # XLA flushes subnormal numbers. Left in, they slow POT's Sinkhorn several times over on Intel processors.
+    torch.set_flush_denormal(True)
 
     def run():
         a, b = (np.full(len(each), 1 / len(each), np.float32) for each in (x, landmarks))
