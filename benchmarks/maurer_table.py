@@ -9,6 +9,7 @@ from scipy import ndimage
 from tqdm.auto import tqdm
 
 from benchmarks import harness, published
+from benchmarks.speed import peers
 from jaxml import datasets, evaluate, kernels, maurer, regularizers
 
 # No two of these become alike under rotation.
@@ -94,10 +95,19 @@ def search(task):
     return record | {"learned": scores(found.metric(x_test), y_test)}
 
 
+def printed_loop(task):
+    """Where the paper's own algorithm stands after its 10⁶ steps."""
+    run, objective = peers.printed_loop(*TASKS[task]()[:2], steps=10**6)
+    _, operator = result = run()
+    values = np.linalg.svd(operator, compute_uv=False)
+    return {"objective": float(objective(result)), "singular_values": np.round(values.tolist(), 2).tolist()}
+
+
 def main():
     arguments = harness.parser(__doc__)
     arguments.add_argument("--tasks", nargs="+", choices=TASKS)
     arguments.add_argument("--search", action="store_true", help="compare maurer.search with maurer.fit instead")
+    arguments.add_argument("--loop", action="store_true", help="show the spectrum of the paper's loop instead")
     options = arguments.parse_args()
     results, rows = harness.Results("maurer", options), []
     tasks = options.tasks or (["att_faces"] if options.quick else list(TASKS))
@@ -107,6 +117,10 @@ def main():
         except ValueError as error:
             print(f"Skipping {task}: {error}")
             tasks.remove(task)
+    if options.loop:
+        for task in tasks:
+            print(task, results.measure(f"{task}/loop", printed_loop, task))
+        return
     if options.search:
         for task in tasks:
             both = (

@@ -44,7 +44,7 @@ def cell(record, clock):
 
 def main():
     arguments = harness.parser(__doc__)
-    arguments.add_argument("--metric-learn-python", required=True, help="with metric-learn 0.7.0, scikit-learn 1.7.2")
+    arguments.add_argument("--metric-learn-python", required=True, help="a Python as in docs/speed.md")
     options = arguments.parse_args()
     results, python = harness.Results("metric_learn", options), options.metric_learn_python
     sets, rows = SETS[: 1 if options.quick else None], []

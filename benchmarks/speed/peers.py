@@ -121,14 +121,13 @@ def cross_validate(x, y, gamma, **_):
 
 
 def transport(x, y, landmarks):
+    """In float64. In float32 POT works on subnormal numbers, which are inexact, and slow on Intel processors."""
     import ot
-    import torch
 
-    # XLA flushes subnormal numbers. Left in, they slow POT's Sinkhorn several times over on Intel processors.
-    torch.set_flush_denormal(True)
+    x, landmarks = np.float64(x), np.float64(landmarks)
 
     def run():
-        a, b = (np.full(len(each), 1 / len(each), np.float32) for each in (x, landmarks))
+        a, b = (np.full(len(each), 1 / len(each)) for each in (x, landmarks))
         return ot.da.sinkhorn_lpl1_mm(a, y, b, euclidean_distances(x, landmarks), 2.0, 10.0)
 
     return run, lambda plan: sum(

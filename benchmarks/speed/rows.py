@@ -52,7 +52,7 @@ ROWS = {
     "folds": Row("`cross_validate` on svmguide1, the peer's γ and folds", svmguide1, "cross_validate",
                  "best fold mean %", "cross_validate", "KernelRidge + 1-NN"),
     "transport": Row("Transport on letter, the peer's landmarks", with_landmarks, "transport", "marginal error",
-                     "transport", "POT", serial=True),
+                     "transport", "POT"),
     "knn": Row("1-NN on letter", letter, "nearest", "1-NN %", "nearest", "scikit-learn", operations=_NEAREST),
     "faiss": Row("The same", letter, "nearest", "1-NN %", "faiss_nearest", "faiss", operations=_NEAREST),
     "retrieval": Row("`retrieval_scores`, 20000 × 32 in 10 classes", _RETRIEVAL, "retrieval", "MAP@R",
