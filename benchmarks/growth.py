@@ -94,7 +94,7 @@ def warm_seconds(job, shape):
     for _ in range(2):
         started = time.perf_counter()
         jax.block_until_ready(job.run(*data))
-        if (seconds := time.perf_counter() - started) > 8:
+        if (seconds := time.perf_counter() - started) > 60:
             break
     return round(seconds, 4)
 
