@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml import losses, regularizers
 from jaxml._inputs import settings
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows
@@ -22,7 +23,8 @@ from jaxml.maurer._objective import Terms
 _POINTS_A_BATCH = 512
 _PAIRS_A_BATCH = 1024
 _PAIRS_A_CHUNK = 20_000
-# Batches that sweep labelled rows are so steady that a descent can be judged sooner.
+# Batches that sweep labelled rows are so steady that a descent can be judged sooner. That holds for the default
+# objective. Under `trace`, for one, weak directions take longer to fade than so short a look allows.
 _SWEEP_CHUNK, _SWEEP_RATE = 10, 0.35
 # Above this many labelled rows, the reported objective is a mean over so many random batches.
 _ALL_PAIRS_ROWS, _ESTIMATE_BATCHES = 20_000, 64
@@ -114,7 +116,8 @@ class PairObjective(Objective):
         span = stopping.CHUNK
         if batch_size is not None:  # The rule compares means over chunks, which need enough pairs to be steady.
             span = max(span, _PAIRS_A_CHUNK // (batch_size * (batch_size - 1) // 2 if self.labelled else batch_size))
-        chunk = _SWEEP_CHUNK if annealed and self.labelled and (batch_size or 0) >= _POINTS_A_BATCH else span
+        usual = self.terms.loss.is_exactly(losses.hinge) and self.terms.regularizer.is_exactly(regularizers.gram_norm)
+        chunk = _SWEEP_CHUNK if usual and annealed and self.labelled and (batch_size or 0) >= _POINTS_A_BATCH else span
         tol = (1e-4 if batch_size is None else 2e-2) if tol is None else tol
         return stopping.rule(annealed, 800 * span if max_steps is None else max_steps, tol, chunk, exacting=True)
 

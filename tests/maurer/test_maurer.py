@@ -8,7 +8,7 @@ import optax
 import pytest
 from sklearn.datasets import load_wine
 
-from jaxml import Status, evaluate, kernels, losses, maurer, regularizers
+from jaxml import Status, datasets, evaluate, kernels, losses, maurer, regularizers
 from tests.helpers import KEY, assert_close, assert_same_distances, blobs, random_pairs
 
 X, Y = blobs()
@@ -107,6 +107,16 @@ def test_own_loss_and_regularizer():
         fit.objective,
         losses.all_pairs_loss(fit.metric(X), Y, loss=logistic) + 0.01 / 60**0.5 * abs(fit.metric.weights).sum(),
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Maurer did not converge")
+def test_under_the_trace_a_descent_on_batches_ends_near_lbfgs_on_all_pairs():
+    x, y = datasets.glyphs("ABCDEFGHJKLM", 50, key=KEY, scale=False)
+    options = {"key": KEY, "kernel": kernels.normalized_rbf, "regularizer": regularizers.trace, "lam": 1e-3, "rank": 32}
+    fit, best = maurer.fit(x, y, **options), maurer.fit(x, y, optimizer=optax.lbfgs(), max_steps=400, **options)
+    assert fit.converged
+    assert fit.objective < 1.02 * best.objective
 
 
 def test_recomputed_anchor_coordinates_equal_cached_ones(monkeypatch):
