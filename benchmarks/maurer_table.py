@@ -97,8 +97,11 @@ def search(task):
 
 def printed_loop(task):
     """Where the paper's own algorithm stands after its 10⁶ steps."""
+    from threadpoolctl import threadpool_limits
+
     run, objective = peers.printed_loop(*TASKS[task]()[:2], steps=10**6)
-    _, operator = result = run()
+    with threadpool_limits(1):  # Its products are too small to share.
+        _, operator = result = run()
     values = np.linalg.svd(operator, compute_uv=False)
     return {"objective": float(objective(result)), "singular_values": np.round(values.tolist(), 2).tolist()}
 

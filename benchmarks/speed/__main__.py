@@ -27,7 +27,7 @@ def describe(row, ours, peer, rate):
     if peer is None:
         return [*own, f"{row.quality} {ours['quality']:.4g}", f"{ours['peak_gb']:.2f}", share]
     theirs, digits = np.median(peer["later"]), 7 if row.quality == "area" else 4
-    cold, ratio = f"{theirs / np.median(ours['firsts']):.3g}×", f"{theirs / warm:.3g}×"
+    cold, ratio = f"{theirs / np.median(ours['firsts']):.3g}×", f"{theirs / warm:.3g}×" * bool(own[-1])
     quality = f"{row.quality} {ours['quality']:.{digits}g} / {peer['quality']:.{digits}g}"
     named = f"{row.peer_title} ({peer['threads']}): {harness.spread(peer['later'])}"
     return [*own, named, cold, ratio, quality, f"{ours['peak_gb']:.2f} / {peer['peak_gb']:.2f}", share]

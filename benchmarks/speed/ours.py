@@ -95,6 +95,14 @@ def _baseline(module, x, y, x_test, y_test, **_):
     return ready(module.fit, x, y, key=KEY, standardize=False), accuracy(x, y, x_test, y_test)
 
 
+def _in_float64(module, x, y, x_test, y_test, **_):
+    """As the peers of LMNN and NCA work, whatever they are given."""
+    jax.config.update("jax_enable_x64", True)
+    return _baseline(module, np.float64(x), y, np.float64(x_test), y_test)
+
+
+lmnn_float64 = functools.partial(_in_float64, baselines.lmnn)
+nca_float64 = functools.partial(_in_float64, baselines.nca)
 lmnn = functools.partial(_baseline, baselines.lmnn)
 nca = functools.partial(_baseline, baselines.nca)
 scml = functools.partial(_baseline, baselines.scml)

@@ -19,7 +19,7 @@ class Row(NamedTuple):
     serial: bool = False
     """Whether the peer was found to be faster on one thread than on two."""
     in_release: bool = True
-    """False where c231036 runs out of memory."""
+    """False where c231036 runs out of memory, or another row already times it."""
 
 
 def _anchored(n, m):
@@ -61,8 +61,14 @@ ROWS = {
     "auc": Row("Pair ROC area of 10000 × 32", lambda: clusters(10**4, 32), "pair_auc", "area", "pair_auc",
                "pdist + roc_auc_score", operations=32e8, serial=True),
     "lmnn": Row("LMNN on svmguide1", svmguide1, "lmnn", "1-NN %", "lmnn", "metric-learn"),
+    "lmnn-float64": Row("The same, in float64", svmguide1, "lmnn_float64", "1-NN %", "lmnn", "metric-learn",
+                        in_release=False),
     "nca": Row("NCA on svmguide1", svmguide1, "nca", "1-NN %", "nca", "scikit-learn", serial=True),
+    "nca-float64": Row("The same, in float64", svmguide1, "nca_float64", "1-NN %", "nca", "scikit-learn", serial=True,
+                       in_release=False),
     "nca-isolet": Row("NCA on isolet", isolet, "nca", "1-NN %", "nca", "scikit-learn"),
+    "nca-isolet-float64": Row("The same, in float64", isolet, "nca_float64", "1-NN %", "nca", "scikit-learn",
+                              in_release=False),
     "scml": Row("SCML on svmguide1", svmguide1, "scml", "1-NN %", "scml", "metric-learn"),
     "scml-splice": Row("SCML on splice", splice, "scml", "1-NN %", "scml", "metric-learn"),
     "stream-small": Row("RVML stream, 10⁶ × 100, `lam=1e-3`", lambda: clusters(10**5, 100, batches=10), "stream",
