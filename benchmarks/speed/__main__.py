@@ -19,15 +19,14 @@ from benchmarks.speed.rows import ROWS
 
 def describe(row, ours, peer, rate):
     warm, share = np.median(ours["later"]), ""
-    if row.operations:
+    has_warm_time = ours["later"] != ours["firsts"]  # A long job is not repeated.
+    if row.operations and has_warm_time:
         share = f"{row.operations / warm / rate:.0%}"
-    own = [row.title, harness.spread(ours["firsts"]), harness.spread(ours["later"])]
-    if ours["later"] == ours["firsts"]:  # It was too long to repeat.
-        own[-1] = share = ""
+    own = [row.title, harness.spread(ours["firsts"]), harness.spread(ours["later"]) if has_warm_time else ""]
     if peer is None:
         return [*own, f"{row.quality} {ours['quality']:.4g}", f"{ours['peak_gb']:.2f}", share]
     theirs, digits = np.median(peer["later"]), 7 if row.quality == "area" else 4
-    cold, ratio = f"{theirs / np.median(ours['firsts']):.3g}×", f"{theirs / warm:.3g}×" * bool(own[-1])
+    cold, ratio = f"{theirs / np.median(ours['firsts']):.3g}×", f"{theirs / warm:.3g}×" if has_warm_time else ""
     quality = f"{row.quality} {ours['quality']:.{digits}g} / {peer['quality']:.{digits}g}"
     named = f"{row.peer_title} ({peer['threads']}): {harness.spread(peer['later'])}"
     return [*own, named, cold, ratio, quality, f"{ours['peak_gb']:.2f} / {peer['peak_gb']:.2f}", share]
@@ -43,7 +42,7 @@ def beside_release(row, now, then):
 def main():
     arguments = harness.parser(__doc__)
     arguments.add_argument("--rows", nargs="+", choices=ROWS)
-    arguments.add_argument("--metric-learn-python", help="a Python with metric-learn 0.7.0, scikit-learn 1.7.2, psutil")
+    arguments.add_argument("--metric-learn-python", help="a Python as in docs/speed.md")
     arguments.add_argument("--release", type=Path, help="a checkout of an earlier jaxml, to time as well")
     options = arguments.parse_args()
     results, compared, alone, released = harness.Results("speed", options), [], [], []
