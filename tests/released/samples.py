@@ -20,6 +20,8 @@ KEY, Y = jax.random.key(0), np.arange(18) % 3
 X = np.float32(np.sin(np.arange(54.0) ** 2).reshape(18, 3) + Y[:, None] * [2, 0, -1])
 PAIRS = X, np.roll(X, 3, axis=0)[np.r_[0:9, 10:18, 9]], np.arange(18) < 9
 V = np.eye(3, dtype=np.float32)[Y]
+_TOPICS = np.float32(np.sin(np.arange(360.0) ** 2).reshape(120, 3))
+MATCHES = _TOPICS, _TOPICS[:, ::-1] * np.float32([1, -2, 1])
 SMALL = {"SCML": {"num_bases": 4}, "LocalSCML": {"num_bases": 4}, "GBLMNN": {"num_trees": 2, "depth": 2}}
 SMALL |= {"SCMLTriplets": {"num_bases": 4}, "Adapter": {"new_classes": 0, "linear": True}}
 
@@ -35,6 +37,12 @@ def crowding(z, codes, weights, rows):
 
 def scaled_pairs(z, codes, scale):
     return losses.all_pairs_loss(scale * z, codes)
+
+
+def crowded():
+    """Matches on which the correction for hubs won in 953e0a7."""
+    random = np.random.default_rng(0)
+    return np.float32(random.normal(size=(300, 16)) + random.normal(size=(2, 300, 16)) * np.repeat([0.2, 1.0], 8))
 
 
 def estimator(name):
@@ -79,6 +87,9 @@ def samples():
         "get_metric": estimator("RVML").get_metric(),
         "adapt": adapt.fit(X, Y, key=KEY, new_classes=0),
         "adapt_pairs": adapt.fit_pairs(X, X[:, ::-1] + X, key=KEY),
+        "adapt_two_sided": adapt.fit_pairs(*MATCHES, key=KEY, sides="both", linear=True),
+        "adapt_queries": adapt.fit_pairs(*MATCHES, key=KEY, sides="queries"),
+        "adapt_hubs": adapt.fit_pairs(*crowded(), key=KEY, relevant=np.arange(300), sides="both"),
         "maurer_search": maurer.search(X, Y, key=KEY, kernels=[kernels.rbf], margins=[1.0], lams=[0.01], rank=2),
         "maurer_stream_from_fit": maurer.fit(X, Y, key=KEY, kernel=kernels.rbf, rank=2),
         "minimize": learn.minimize(scaled_pairs, learn.space(X, Y), params=1.0),
@@ -94,6 +105,7 @@ def samples():
         "statistics_of_labels": rvml.Statistics.of(X, y=np.array(list("abc"))[Y]),
         "retrieval_by_class": evaluate.retrieval_scores(X, Y, full_map=True, by_class=True),
         "ranking": evaluate.ranking_scores(X, X + 1, k=2),
+        "ranking_by_query": evaluate.ranking_scores(X, X + 1, k=(1, 3), by_query=True),
         "few_shot": evaluate.few_shot_accuracy(X, Y, key=KEY, ways=2, episodes=5),
         "sklearn_partial_fit": jaxml.sklearn.RVML(lam=0.1).partial_fit(X, Y),
     } | {f"sklearn_{name}": estimator(name) for name in jaxml.sklearn.__all__}
@@ -109,6 +121,10 @@ def use(name, sample):
         return [*moved, resumed.steps, *sample.metric.distance(X[0], X[1:4])]
     if name.startswith("sklearn"):
         return [*sample.pair_distance(np.stack([X[:3], X[4:7]], axis=1)), sample.result_.objective]
+    if name in ("adapt_two_sided", "adapt_queries", "adapt_hubs"):
+        queries, documents = (side[:3] for side in (crowded() if name == "adapt_hubs" else MATCHES))
+        table = sample.metric.pairwise(queries, documents)
+        return [*table.ravel(), *sample.document_metric(documents[0]), sample.metric.threshold, sample.after]
     if name == "maurer":
         return [maurer.risk_bound(sample, X, Y).value, maurer.certify(sample, X, Y).objective, *sample.margin]
     if name.startswith("space"):
@@ -132,6 +148,7 @@ def use(name, sample):
         "statistics_of_labels": lambda: sample.update(X[:2], y=["c", "d"]).fit(0.1).metric.distance(X[0], X[1:4]),
         "retrieval_by_class": lambda: [*sample, sample.mean_average_precision, *sample.by_class[1]],
         "ranking": lambda: list(sample),
+        "ranking_by_query": lambda: [sample.mrr, sample.ndcg_at_k[3], *sample.by_query.mrr[:3]],
         "few_shot": lambda: list(sample),
     }
     return uses[name]()

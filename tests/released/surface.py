@@ -1,5 +1,6 @@
 """Lists the public surface. As a program it prints the JSON that a release records in this folder."""
 
+import enum
 import importlib
 import inspect
 import json
@@ -56,7 +57,9 @@ def members(name, cls):
 def surface():
     found = {}
     for name, value in public_names():
-        found[name] = [] if inspect.isclass(value) and issubclass(value, Exception) else parameters(value)
+        # Python makes the signatures of these, and each version makes another. An enum's members are listed below.
+        made_by_python = inspect.isclass(value) and issubclass(value, Exception | enum.Enum)
+        found[name] = [] if made_by_python else parameters(value)
         if inspect.isclass(value):
             found.update(members(name, value))
     for module in modules():

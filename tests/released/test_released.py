@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from sklearn.base import BaseEstimator, clone
 
+import jaxml
 from tests.released.samples import use
 from tests.released.surface import surface
 
@@ -58,3 +59,10 @@ def test_pickles_open_and_work(path):
         sample = jax.tree.map(lambda leaf: leaf, sample)
     sample = pickle.loads(pickle.dumps(sample))
     np.testing.assert_allclose(np.float64(list(use(path.stem, sample))), expected[path.stem], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/*.safetensors")), ids=lambda path: path.stem)
+def test_a_saved_metric_with_two_sides_opens_as_its_pickle_does(path):
+    pickled = pickle.loads(path.with_suffix(".pickle").read_bytes()).metric
+    queries, documents = np.random.default_rng(0).normal(size=(2, 5, *pickled.input_shape))
+    np.testing.assert_array_equal(jaxml.load(path).pairwise(queries, documents), pickled.pairwise(queries, documents))
