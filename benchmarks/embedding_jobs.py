@@ -17,7 +17,7 @@ from jaxml import adapt, datasets, evaluate
 def sides_of(fit, *arguments, **options):
     """What embeds each side, and the record of the fit."""
     metric, record = timed(functools.partial(fit, key=KEY, **options), *arguments)
-    return metric, metric._documents or metric, record
+    return metric, metric.documents, record
 
 
 def baseline(rows, rank):

@@ -41,3 +41,11 @@ def test_an_impossible_request_is_named():
     with pytest.raises(ValueError, match="ways is 2, but y has only 1 classes of at least 16 rows"):
         sampling.episode(KEY, Y, ways=2)
     assert (jax.jit(sampling.balanced_batch)(KEY, Y) == -1).all()
+
+
+def test_the_first_of_very_many_classes_or_rows_are_not_favoured():
+    keys, numbers = jax.random.split(KEY, 40_000), np.arange(40_000)
+    for y, classes, each in ((numbers, 8, 1), (0 * numbers, 1, 8)):
+        draw = functools.partial(sampling.balanced_batch, y=y, classes=classes, each=each)
+        count = int((jax.jit(jax.vmap(draw))(keys) < 8).sum())
+        assert stats.poisson(64).ppf(0.001) < count < stats.poisson(64).ppf(0.999)

@@ -17,7 +17,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A
 from jaxml._runtime.placement import place, row_sharding, whole
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, is_traced, namespace, under_transform
+from jaxml._runtime.tracing import is_readable, is_traced, namespace, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 
 Y = TypeVar("Y")
@@ -58,6 +58,8 @@ def _on_host(y: object, name: str) -> np.ndarray:
         array = np.asarray(y, dtype=object)
     elif array.dtype.kind == "f" and hasattr(y, "isna") and hasattr(y, "astype") and np.isnan(array).any():
         array = np.asarray(y.astype(object))
+    elif array.dtype.kind == "T":  # NumPy's strings of variable width can hold a missing value.
+        array = array.astype(object)
     return _vector(array, name)
 
 
@@ -214,22 +216,37 @@ def flags(y: object, name: str = "y") -> np.ndarray:
 
 
 def comparable(y: object, x: Sized, x_name: str = "x") -> AnyArray:
-    """For pure functions: a vector that is equal where the labels are."""
+    """For pure functions: a vector that is equal where the labels are. Pass it to `nan_unless_classes` too."""
     if is_traced(y) and not isinstance(y, jax.Array):
         y = jnp.asarray(y)
-    if isinstance(y, jax.Array):
+    if isinstance(y, jax.Array) and not (jnp.issubdtype(y.dtype, jnp.floating) and is_readable(y)):
         codes: AnyArray = _vector(y, "y")
-    elif (array := arrays.to_numpy(y, "y")).dtype.kind == "f":
-        codes = _unique(_vector(array, "y"))[1]
     else:
         codes = _unique(values(y))[1]
     arrays.same_length(x, x_name, codes, "y")
     return codes
 
 
+def nan_unless_classes(result: jax.Array, codes: AnyArray) -> jax.Array:
+    """Traced labels cannot be refused, so one that is missing or fractional makes `result` NaN."""
+    if not jnp.issubdtype(codes.dtype, jnp.floating):
+        return result
+    return result * jnp.where((codes % 1 == 0).all(), 1, jnp.nan)
+
+
+def require_flags(same: AnyArray) -> None:
+    """Refuse anything but booleans, 1 / 0 or +1 / -1, if the values can be read."""
+    if same.dtype != bool and same.size and is_readable(same):
+        given = np.atleast_1d(same)
+        if (other := ~np.isin(given, (1, -1 if given.min() < 0 else 0))).any():
+            where = arrays.place(np.argwhere(other)[0])
+            raise ValueError(f"same must hold booleans, or +1 and -1, but has {given[other][0]} at {where}.")
+
+
 def comparable_flags(same: object) -> AnyArray:
     """For pure functions: a vector that is positive for same pairs."""
-    return _vector(same if isinstance(same, jax.Array) else arrays.to_numpy(same, "same"), "same")
+    require_flags(given := _vector(same if isinstance(same, jax.Array) else arrays.to_numpy(same, "same"), "same"))
+    return given
 
 
 def known_count(encoded: Labels) -> int:
@@ -241,7 +258,9 @@ def known_count(encoded: Labels) -> int:
 def encode_together(a: object, a_name: str, b: object, b_name: str) -> tuple[AnyArray, AnyArray]:
     """Codes that agree between two sets of labels."""
     if is_traced(a, b):
-        return _vector(jnp.asarray(a), a_name), _vector(jnp.asarray(b), b_name)
+        sides = (a, a_name), (b, b_name)
+        first, second = (_vector(jnp.asarray(y if is_traced(y) else values(y, name)), name) for y, name in sides)
+        return first, second
     a, b = values(a, a_name), values(b, b_name)
     if (a.dtype.kind in "US") != (b.dtype.kind in "US"):
         raise ValueError(f"{a_name} and {b_name} must both be text or both be numbers.")
@@ -271,12 +290,8 @@ def same_flags(same: object, x: Sized, x_name: str) -> AnyArray:
     """Booleans, from booleans, 1 / 0 or +1 / -1."""
     flags = _vector(whole(arrays.numbers(same, "same")), "same")
     arrays.same_length(x, x_name, flags, "same")
-    if is_readable(flags):
-        flags = np.asarray(flags)
-        if (other := ~np.isin(flags, (1, -1 if flags.min() < 0 else 0))).any():
-            row = np.argmax(other)
-            raise ValueError(f"same must hold booleans, or +1 and -1, but has {flags[row]} at row {row}.")
-    return flags > 0
+    require_flags(flags)
+    return to_host(flags) > 0
 
 
 def require_both_kinds(same: AnyArray) -> Flag:

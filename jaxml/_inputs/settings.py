@@ -1,6 +1,5 @@
 """Checks on hyperparameters and other small arguments."""
 
-import numbers
 from collections.abc import Collection
 
 import jax
@@ -60,10 +59,22 @@ def split_margin(margin: Margin, *, per_pair: bool = False) -> tuple[ArrayLike, 
     return margin, margin
 
 
-def share(value: object, name: str) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
-        raise ValueError(f"{name} must lie strictly between 0 and 1, got {value!r}.")
-    return float(value)
+def share(value: object, name: str, dtype: DTypeLike = float) -> tuple[AnyArray, Flag]:
+    """A scalar strictly between 0 and 1, and whether it is one."""
+    message = f"{name} must lie strictly between 0 and 1, got {value!r}."
+    try:
+        found, valid = number(value, name, dtype)
+    except ValueError:
+        raise ValueError(message) from None
+    return found, valid & require(found < 1, message)
+
+
+def positive(value: ArrayLike, name: str) -> ArrayLike:
+    """For a pure function's setting, of any shape. A traced one cannot be refused, so it is NaN where it is bad."""
+    if is_traced(value):
+        return jnp.where(jnp.asarray(value) > 0, value, jnp.nan)
+    require(np.all(np.asarray(value) > 0), f"{name} must be positive, got {value}.")
+    return value
 
 
 def count(value: object, name: str, least: int = 1) -> int:
@@ -77,7 +88,7 @@ def count(value: object, name: str, least: int = 1) -> int:
 
 
 def choice(value: object, name: str, options: Collection[object]) -> None:
-    if not isinstance(value, str | bool | None) or value not in options:
+    if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
 

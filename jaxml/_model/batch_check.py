@@ -1,4 +1,4 @@
-"""A check that warns if an encoder's output for one row depends on the rest of its batch.
+"""Checks that warn if a user's function gives a row an output that depends on the rest of its batch.
 
 Rows are embedded in blocks, and blocks are padded. That is harmless only if each row is mapped on its own.
 """
@@ -7,16 +7,19 @@ import weakref
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable
+from jaxml._runtime.tracing import is_readable, under_transform
 from jaxml._runtime.types import AnyArray
 
 # The difference allowed, relative to the largest output. It is well above half precision's rounding error.
 _TOLERANCE = 0.03
+_TRIAL_QUERIES = 8
 
 _checked: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
 
@@ -54,4 +57,26 @@ def warn_if_batch_matters(
             f"The output of {encoders[0].name} for one row depends on the other rows of its batch, so distances "
             "will depend on how rows are batched and padded. Put the model in evaluation mode, with batch "
             "normalisation frozen and dropout off, or use fixed statistics in place of the batch's."
+        )
+
+
+@compiled()
+def _first_row(dissimilarity: Function, queries: jax.Array, gallery: jax.Array) -> jax.Array:
+    return jnp.atleast_1d(dissimilarity(queries, gallery))[0].astype(float)
+
+
+def warn_if_queries_matter(dissimilarity: Function, queries: AnyArray, gallery: AnyArray) -> None:
+    """Warn if a query's dissimilarities differ between a batch of other queries and a batch of its own copies."""
+    if not dissimilarity.user_supplied or not is_readable(queries, gallery) or under_transform():
+        return
+    spread = np.linspace(0, len(queries) - 1, _TRIAL_QUERIES).astype(np.int32)
+    found = [_first_row(dissimilarity, take_rows(queries, rows), gallery) for rows in (spread, 0 * spread)]
+    if not is_readable(found):  # It closes over a tracer.
+        return
+    mixed, alone = np.asarray(found)
+    scale = np.abs(mixed).max(where=np.isfinite(mixed), initial=0)
+    if not np.allclose(alone, mixed, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
+        warn(
+            f"The values of {dissimilarity.name} for one query depend on the other queries, which reach it in padded "
+            "blocks. Compute whatever it needs of all the queries beforehand, and let it close over that."
         )

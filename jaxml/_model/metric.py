@@ -44,7 +44,7 @@ class Metric(FeatureMap):
     """A learned distance: the Euclidean distance between embeddings `features(x) @ weights`.
 
     Every method takes raw inputs. If `adapt` made one map for queries and another for documents, then calling the
-    metric embeds queries, and its methods take queries as `a` and documents as `b`.
+    metric embeds queries, `documents` embeds documents, and its methods take queries as `a` and documents as `b`.
 
     Attributes:
         features: This can be any callable on a batch, including another `Metric`.
@@ -66,6 +66,10 @@ class Metric(FeatureMap):
     """If queries and documents have a map each, this one embeds documents: the second of any two arguments."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.features, Metric) and self.features._documents is not None:  # Both sides go on.
+            documents = Metric(self.features._documents, self.weights, self.threshold)
+            object.__setattr__(self, "_documents", self._documents or documents)
+            object.__setattr__(self, "features", self.features._queries)
         if callable(self.features):  # JAX also builds instances around placeholders.
             object.__setattr__(self, "features", maps.as_feature_map(self.features))
 
@@ -88,6 +92,15 @@ class Metric(FeatureMap):
             raise ValueError(f"matrix must have shape (features, rank), got {weights.shape}.")
         return Metric(Chain(()), to_device(arrays.floats(weights)), 1.0, weights.shape[:1])
 
+    @property
+    def documents(self) -> "Metric":
+        """The metric that embeds documents. It is this one, unless `adapt` made a map for each side."""
+        return self._documents or self
+
+    @property
+    def _queries(self) -> "Metric":
+        return self if self._documents is None else dataclasses.replace(self, _documents=None)
+
     def __call__(self, x: Rows) -> Array:
         """Embed a batch of examples, or a single one."""
         return released(self._embed(x, "x"))
@@ -104,7 +117,7 @@ class Metric(FeatureMap):
             require_memory(
                 size / (1 if (on := row_sharding(rows)) is None else on.num_devices), job, "Embed them in batches."
             )
-        z = embed(self if self._documents is None else dataclasses.replace(self, _documents=None), rows)
+        z = embed(self._queries, rows)
         return z[0] if single else z
 
     def _apply(self, x: Array) -> Array:
@@ -119,7 +132,7 @@ class Metric(FeatureMap):
 
     def distance(self, a: Rows, b: Rows) -> Array:
         """The distance from each `a[i]` to `b[i]`. Either side may be a single example."""
-        za, zb = self._embed(a, "a"), (self._documents or self)._embed(b, "b")
+        za, zb = self._embed(a, "a"), self.documents._embed(b, "b")
         arrays.paired(za, zb)
         return released(_norm_of_difference(za, zb))
 
@@ -135,7 +148,7 @@ class Metric(FeatureMap):
 
     def _both(self, a: Rows, b: Rows | None) -> tuple[AnyArray, AnyArray]:
         za = whole(self._embed(a, "a"))
-        zb = za if b is None else whole((self._documents or self)._embed(b, "b"))
+        zb = za if b is None and self._documents is None else whole(self.documents._embed(a if b is None else b, "b"))
         za, zb = (z.reshape(-1, z.shape[-1]) for z in (za, zb))
         require_matrix_room(za, zb)
         return za, zb
@@ -147,7 +160,8 @@ class Metric(FeatureMap):
     def with_threshold(self, threshold: ArrayLike) -> "Metric":
         """The same metric with another threshold, such as one from `evaluate.calibrate_threshold`."""
         threshold, _ = settings.number(threshold, "threshold", self.weights.dtype, zero_ok=True)
-        return dataclasses.replace(self, threshold=threshold)
+        documents = self._documents and self._documents.with_threshold(threshold)
+        return dataclasses.replace(self, threshold=threshold, _documents=documents)
 
     def normalized(self) -> "Metric":
         """The metric whose embeddings are this one's at unit length, so that d² = 2 - 2 cosine.
@@ -160,7 +174,9 @@ class Metric(FeatureMap):
             [0.0, 1.0]
         """
         identity = np.eye(self.weights.shape[1], dtype=self.weights.dtype)
-        return Metric(chain(self, Normalize()), to_device(identity), 1.0, self.input_shape)
+        documents = self._documents and self._documents.normalized()
+        features = chain(self._queries, Normalize())
+        return Metric(features, to_device(identity), 1.0, self.input_shape, _documents=documents)
 
     def blend(self, other: "Metric", share: ArrayLike) -> "Metric":
         """The metric with d² = (1 - share) d₁² + share d₂²: the two embeddings side by side.
@@ -188,10 +204,14 @@ class Metric(FeatureMap):
         squares = to_host((self.threshold, other.threshold))
         threshold = safe_sqrt((1 - share) * squares[0] ** 2 + share * squares[1] ** 2)
         shape = max(shapes, key=len, default=None)
-        return Metric(SideBySide((self, other)), to_device(safe_sqrt(weights)), to_device(threshold), shape)
+        documents = (self._documents or other._documents) and self.documents.blend(other.documents, share)
+        features = SideBySide((self._queries, other._queries))
+        return Metric(features, *to_device((safe_sqrt(weights), threshold)), shape, _documents=documents)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """A linear metric as plain arrays, for serving without JAX.
+
+        Like a call of the metric, it embeds queries. For the other side, use `documents.affine()`.
 
         Returns:
             `matrix` and `offset`, such that the embedding of flat rows is `x @ matrix + offset`. They are
@@ -221,6 +241,7 @@ class Metric(FeatureMap):
         For a linear metric, a and b are raw inputs. Otherwise they are the output of the last
         nonlinear map: an encoder's features, or a kernel's columns.
         """
+        require_one_side(self, "matrix")
         factor = linear_part(to_host(self))[1]
         size = len(factor) ** 2 * factor.dtype.itemsize
         require_memory(size, f"A {len(factor)} × {len(factor)} matrix", "Call the metric for embeddings instead.")
@@ -232,6 +253,7 @@ class Metric(FeatureMap):
         After `normalized`, T is the map before the scaling to unit length. A `blend` has one only if both parts are
         linear. It is then on the scaled inputs if they share their scaling, and otherwise on the raw ones.
         """
+        require_one_side(self, "spectrum")
         if (inner := _before_normalizing(self)) is not None:
             return inner.spectrum()
         return spectrum_of(*_operator(self, "spectrum"))
@@ -255,6 +277,14 @@ class Metric(FeatureMap):
 
     def __repr__(self) -> str:
         return describe("Metric", features=_path(self), weights=self.weights, threshold=self.threshold)
+
+
+def require_one_side(metric: object, name: str) -> None:
+    if isinstance(metric, Metric) and metric._documents is not None:
+        raise ValueError(
+            f"{name} needs one map, and this metric has one for queries and another for documents. "
+            "Pick one: Metric(metric.features, metric.weights) embeds queries, and metric.documents embeds documents."
+        )
 
 
 def _before_normalizing(metric: Metric) -> Metric | None:

@@ -4,6 +4,7 @@ import functools
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -43,3 +44,15 @@ def _identity_jvp(message: str, forward_ok: bool, primals: tuple[Array], tangent
 def refusing_derivative(tree: T, message: str, forward_ok: bool = False) -> T:
     """`tree`, such that differentiating through it raises `message`: in reverse mode alone if `forward_ok`."""
     return jax.tree.map(lambda x: _identity(x, message, forward_ok) if x.dtype.kind == "f" else x, tree)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def refusing_factor(inputs: list[Array], message: str) -> Array:
+    """1. What is multiplied by it raises `message` when it is differentiated in any of the `inputs`."""
+    return jnp.ones((), jnp.float32)
+
+
+@refusing_factor.defjvp
+def _factor_jvp(message: str, primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Array, Array]:
+    change = sum(each.sum().astype(jnp.float32) for each in tangents[0] if jnp.issubdtype(each.dtype, jnp.floating))
+    return refusing_factor(primals[0], message), _marked.bind(change, message=message, forward_ok=False)

@@ -10,6 +10,9 @@ from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray
 from jaxml._solvers.sweeps import shuffled
 
+# A draw takes only a shuffle's first places. Their chance of staying put, 2 ** -rounds, must be far below 1 / classes.
+_ROUNDS = 32
+
 
 class Classes(NamedTuple):
     """Where the rows of each class are. Every array has one entry a row, so that the labels may be traced."""
@@ -41,7 +44,7 @@ def draw(
     """
     seeds = hashed(hashed(episodes[:, None] + hashed(key_bits[0])) ^ key_bits[-1])
     way, slot = jnp.arange(ways, dtype=jnp.uint32), jnp.arange(slots, dtype=jnp.uint32)
-    chosen = shuffled(way, usable, seeds)
+    chosen = shuffled(way, usable, seeds, _ROUNDS)
     starts, sizes = classes.starts[chosen][..., None], classes.sizes[chosen][..., None]
-    places = shuffled(slot % sizes, sizes, hashed(hashed(seeds) + way)[..., None])
+    places = shuffled(slot % sizes, sizes, hashed(hashed(seeds) + way)[..., None], _ROUNDS)
     return jnp.asarray(classes.order[starts + places]), jnp.asarray(sizes)

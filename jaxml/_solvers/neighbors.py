@@ -147,6 +147,12 @@ def _search_block(
     return lax.while_loop(lambda carry: carry[0].any(), search_again, start)[1]
 
 
+def require_room(gallery: AnyArray, queries: int) -> None:
+    n, d = gallery.shape
+    need = (4 * n + queries) * d * gallery.dtype.itemsize
+    require_memory(need, f"A search among {n} × {d} rows", "Reduce the columns, or pass a sample of the rows.")
+
+
 def nearest(
     queries: AnyArray,
     gallery: AnyArray,
@@ -161,9 +167,8 @@ def nearest(
     codes of queries and gallery and a flag, it gets only rows of its own class, or only others.
     Where too few rows are left, the distance is infinite. The distances carry no derivative.
     """
-    count, (n, d) = len(queries), gallery.shape
-    need = (4 * n + count) * d * gallery.dtype.itemsize
-    require_memory(need, f"A search among {n} × {d} rows", "Reduce the columns, or pass a sample of the rows.")
+    count, n = len(queries), len(gallery)
+    require_room(gallery, count)
     size = size_for(queries, gallery, excluded, allowed, classes)
     room = size_for(gallery, queries, excluded, allowed, classes)
     if classes is not None:

@@ -20,7 +20,7 @@ from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import accelerator_path, to_device
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import least_dissimilar, nearest
+from jaxml._solvers.neighbors import least_dissimilar, nearest, require_room
 
 _BLOCK_NEIGHBOURS = 2**21
 _BLOCK_KEYS = 2**21
@@ -52,9 +52,11 @@ class _KeyedGallery:
     """
 
     def __init__(self, gallery: np.ndarray) -> None:
-        self._centre = typical_row(gallery)
-        centred = gallery.astype(float) - self._centre
-        self._scorer = np.vstack([-2 * centred.T, np.sum(centred**2, axis=1), np.ones(len(gallery))])
+        require_room(gallery, 0)
+        self._centre, self._scorer = typical_row(gallery), np.ones((len(gallery), gallery.shape[1] + 2)).T
+        centred = np.subtract(gallery, self._centre, out=self._scorer[:-2].T, dtype=float)
+        self._scorer[-2] = np.einsum("ij,ij->i", centred, centred)
+        centred *= -2
         self._numbers, self._mask = np.arange(len(gallery)), (1 << len(gallery).bit_length()) - 1
 
     def ranked(self, queries: np.ndarray, depth: int, excluded: AnyArray | None) -> Ranked:

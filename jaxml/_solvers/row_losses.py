@@ -102,4 +102,5 @@ def on_embeddings(function: Callable[..., Array], z: Array, y: object) -> Array:
     """The objective as a pure function."""
     z = whole(as_float(z))
     codes = whole(labels.comparable(y, z, "z"))
+    z = labels.nan_unless_classes(z, codes)
     return mean_over_rows(Function.of(function, "loss"), z, codes, np.ones(len(z), z.dtype))

@@ -21,11 +21,11 @@ from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._solvers.pairs import AllPairs, ClassIndex, LabelledPairs
 
-# Each round halves the chance that two places still move together.
+# Each round halves the chance that a place has not moved. A pass takes every row in any case, so a few rounds will do.
 _ROUNDS = 12
 
 
-def shuffled(places: AnyArray, count: AnyArray, seed: AnyArray) -> AnyArray:
+def shuffled(places: AnyArray, count: AnyArray, seed: AnyArray, rounds: int = _ROUNDS) -> AnyArray:
     """Where a random order of `count` things puts some of them: Hoang, Morris and Rogaway's swap-or-not shuffle."""
     xp = namespace(places, count, seed)
 
@@ -37,9 +37,9 @@ def shuffled(places: AnyArray, count: AnyArray, seed: AnyArray) -> AnyArray:
 
     state = one_round(0, (places, seed))  # This gives the places their final shape.
     if xp is np:
-        return functools.reduce(lambda state, turn: one_round(turn, state), range(1, _ROUNDS), state)[0]
+        return functools.reduce(lambda state, turn: one_round(turn, state), range(1, rounds), state)[0]
     # Unrolled, the rounds can take XLA minutes to fuse.
-    return lax.fori_loop(1, _ROUNDS, one_round, state)[0]
+    return lax.fori_loop(1, rounds, one_round, state)[0]
 
 
 def _distinct_pairs(slots: AnyArray | int, rows: AnyArray) -> AnyArray:

@@ -5,6 +5,7 @@ the logarithm of the ratio of the distances to neighbours j + 1 and j is exponen
 Levina and Bickel's estimate of dimension (NIPS 2004). A gap must be far wider than that.
 """
 
+import contextlib
 import math
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 from jaxml._inputs import arrays
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import constant, dot, nonzero, segment_sum, typical_row
-from jaxml._runtime.progress import warn
+from jaxml._runtime.progress import silenced, warn
 from jaxml._runtime.tracing import is_traced, namespace
 from jaxml._runtime.types import AnyArray
 from jaxml._solvers.neighbors import nearest
@@ -28,6 +29,9 @@ _LEAST_ORIGINALS = 16
 _PREVALENT = 0.2
 _PROBES, _COLUMNS, _BLOCK_NUMBERS = 512, 64, 2**21
 _TABLE_ROWS, _MOST_ROWS = 4096, 2**17
+# A few rows are compared with far more neighbours, to tell whether there are more copies than the search can find.
+_WIDE_PROBES, _MOST_COPIES = 16, 2048
+_NAME_THEM = "Held-out scores may then be too high. Name the copies with groups=, in adapt, cross_validate or a search."
 
 
 def _blocks(x: AnyArray) -> list[AnyArray]:
@@ -54,9 +58,9 @@ def _sketch(x: AnyArray) -> AnyArray:
     return xp.concatenate(list(blocks))
 
 
-def _neighbours(z: AnyArray, rows: np.ndarray, allowed: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _neighbours(z: AnyArray, rows: np.ndarray, allowed: AnyArray, k: int) -> tuple[AnyArray, AnyArray]:
     """The squared distances and numbers of the `allowed` rows nearest to each of `rows`, in order."""
-    k = min(_NEIGHBOURS, len(z) - 1)
+    k = min(k, len(z) - 1)
     if is_traced(z, allowed) or len(rows) > _TABLE_ROWS:
         return nearest(z[rows], z, k, rows.astype(np.int32), allowed)
     norms, found = np.where(allowed, (z**2).sum(axis=1), np.inf), []  # NumPy is done before a search has compiled.
@@ -73,12 +77,14 @@ def _neighbours(z: AnyArray, rows: np.ndarray, allowed: AnyArray) -> tuple[AnyAr
     return squares, index
 
 
-def _first_near_copy(z: AnyArray, rows: np.ndarray, distinct: AnyArray, most: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """For each of `rows`, the least number among it and its near copies, and whether it has any.
+def _first_near_copy(
+    z: AnyArray, rows: np.ndarray, distinct: AnyArray, most: AnyArray, k: int = _NEIGHBOURS
+) -> tuple[AnyArray, AnyArray]:
+    """For each of `rows`, the least number among it and its near copies, and their count, if that is below `k`.
 
     Row i and its copies may be at most `most[i]` rows.
     """
-    squares, index = _neighbours(z, rows, distinct)
+    squares, index = _neighbours(z, rows, distinct, k)
     xp, places = namespace(z, distinct, most), np.arange(1, squares.shape[1])
     squares, index = xp.asarray(squares), xp.asarray(index)
     steps, real = xp.diff(xp.log(xp.clip(squares, 1e-30, 1e30)), axis=1) / 2, xp.isfinite(squares[:, 1:])
@@ -90,7 +96,7 @@ def _first_near_copy(z: AnyArray, rows: np.ndarray, distinct: AnyArray, most: An
     first = xp.minimum(linked.min(axis=1), rows)
     if len(rows) == len(z):  # One row of a cluster may see a wider cluster than the others do. They must follow it.
         first = xp.minimum(first[linked].min(axis=1), first)
-    return first, count[:, 0] > 0
+    return first, count[:, 0]
 
 
 def _first_equal(x: AnyArray, z: AnyArray, counted: AnyArray) -> AnyArray:
@@ -100,6 +106,11 @@ def _first_equal(x: AnyArray, z: AnyArray, counted: AnyArray) -> AnyArray:
     _, first, place = np.unique(hashes(x)[counted], return_index=True, return_inverse=True)
     own[counted] = own[counted][first[place]]
     return own
+
+
+def already_named(groups: object) -> contextlib.AbstractContextManager[None]:
+    """A user who passes `groups` needs no advice to do so."""
+    return contextlib.nullcontext() if groups is None else silenced("Some rows")
 
 
 def originals(
@@ -124,13 +135,18 @@ def originals(
 
     # Comparing all the rows takes quadratic time, so a sample first shows whether that is needed.
     probes = sample_index(len(x), _PROBES)
-    near, has_copy = _first_near_copy(z, probes, distinct, most)
+    near, counts = _first_near_copy(z, probes, distinct, most)
+    has_copy = counts > 0
+    if not is_traced(z, most) and (reach := min(int(most.max()), _MOST_COPIES)) > _NEIGHBOURS:
+        counts = _first_near_copy(z, sample_index(len(x), _WIDE_PROBES), distinct, most, reach + 1)[1]
+        if np.mean(counts >= _NEIGHBOURS) >= _PREVALENT:
+            warn(f"Some rows seem to have {_NEIGHBOURS} near copies or more, too many to find them all. {_NAME_THEM}")
     repeated = segment_sum(counted.astype("int32"), equal, len(x))[equal] > 1
     prevalent = (has_copy | repeated[probes]).sum() >= _PREVALENT * counted[probes].sum()
     wanted = has_copy.any() & (prevalent | (not only_if_prevalent))
     if len(probes) < len(x):
         if len(x) > _MOST_ROWS and not is_traced(wanted) and wanted:
-            warn("Some rows are near copies of others, in too large a set to find them all: pass groups= to name them.")
+            warn(f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
         searched = len(x) <= _MOST_ROWS and (is_traced(wanted) or wanted)
         near = xp.where(wanted, _first_near_copy(z, own, distinct, most)[0], own) if searched else own
     first = xp.asarray(near)[equal]

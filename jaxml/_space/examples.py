@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
-from jaxml._model.metric import Metric, embed
+from jaxml._model.metric import Metric, embed, require_one_side
 from jaxml._model.result import Fit
 from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
@@ -242,7 +242,7 @@ def admit(front: Chain, x: AnyArray, name: str, input_shape: tuple[int, ...], dt
 
 
 def _check_gram(x: AnyArray, standardize: bool | str, features: Features | None) -> None:
-    if standardize is True or features is not None:
+    if standardize not in ("auto", False) or features is not None:
         raise ValueError("A precomputed kernel takes neither standardize=True nor features=: x is its Gram matrix.")
     if x.shape != (len(x), len(x)):
         raise ValueError(
@@ -289,6 +289,7 @@ def check(
     encoded = labels.encode(y, x, num_classes=num_classes) if labelled else None
     front = Chain(())
     if features is not None:
+        require_one_side(features, "features=")
         front = chain(as_feature_map(features))
         x = arrays.rows(features(x) if isinstance(features, Metric) else embed(front, x), "features(x)")
     dtype, kept = arrays.float_type(x), None

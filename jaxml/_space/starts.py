@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import arrays, settings
-from jaxml._model.metric import Metric
+from jaxml._model.metric import Metric, require_one_side
 from jaxml._runtime.blocks import block_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
@@ -122,6 +122,7 @@ def warm_start(init: object, space: Space, rank: int | None) -> AnyArray:
     this space's rows.
     """
     if isinstance(init, Metric):
+        require_one_side(init, "init=")
         index, raw = space._raw
         z = arrays.cast(to_host(init._embed(raw, "For init=, x")), space.dtype)
         rows, weights, size = space._padded_at(index), take_rows(space._weights, index), size_for(z, cubic=True)

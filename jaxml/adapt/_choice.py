@@ -1,11 +1,12 @@
 """Choosing among candidates by their held-out scores, and reporting the choice."""
 
+import dataclasses
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxml._inputs import settings
-from jaxml._model.features import Chain
+from jaxml._inputs import arrays, settings
+from jaxml._model.features import Chain, Shift
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
 from jaxml._runtime.limits import require_memory
@@ -47,7 +48,9 @@ class AdaptedFit(Fit):
     choice: str = static()
     """The winner's name, which is "input" or "pca" if nothing was clearly better."""
     before: float = static()
-    """The held-out score of the input or, with `rank=`, of its principal components."""
+    """The held-out score of the input or, with `rank=`, of its principal components. Judged queries search the whole
+    corpus. Labelled rows and listed matches search only what is held out with them, so they score higher than all
+    the data together would."""
     after: float = static()
     """The winner's. It was chosen by that score, so it is a little optimistic."""
     trials: tuple[Trial, ...] = static()
@@ -56,17 +59,21 @@ class AdaptedFit(Fit):
     @property
     def document_metric(self) -> Metric:
         """What embeds documents. It is `metric` itself, unless `sides=` led to a map for each side."""
-        return self.metric._documents or self.metric
+        return self.metric.documents
 
     def __repr__(self) -> str:
         return describe("Fit", choice=self.choice, before=self.before, after=self.after, metric=self.metric)
 
 
-def identity(width: int, dtype: np.dtype) -> Metric:
-    require_memory(
-        3 * width**2 * dtype.itemsize, f"A metric that keeps all {width} columns", "Reduce the columns first."
-    )
-    return Metric.linear(np.eye(width, dtype=dtype))
+def identity(rows: np.ndarray) -> Metric:
+    """The metric that keeps such rows as they are, less any offset so large that their float type would blur them."""
+    width, dtype = rows[0].size, arrays.float_type(rows)
+    size = 3 * width**2 * dtype.itemsize
+    require_memory(size, f"A metric that keeps all {width} columns", "Reduce the columns first.")
+    metric, offset = Metric.linear(np.eye(width, dtype=dtype)), arrays.large_offset(rows)
+    if offset is None or not arrays.is_blurred(rows, dtype):
+        return metric
+    return dataclasses.replace(metric, features=Shift.by(offset))
 
 
 class Contest(Generic[T]):

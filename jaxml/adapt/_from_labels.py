@@ -83,7 +83,7 @@ class _Search:
 
     def try_input(self) -> None:
         tables = [closeness(z := self._x[rows], z) for *_, rows in self._held]
-        self._enter(INPUT, tables, lambda _: _choice.identity(self._x.shape[1], arrays.float_type(self._x)))
+        self._enter(INPUT, tables, lambda _: _choice.identity(self._x))
 
     def try_linear(self, name: str) -> None:
         self._enter(name, self._tables(recipe := functools.partial(_linear, name)), recipe)
@@ -174,7 +174,8 @@ def fit(
     labels.require_two_classes(codes)
     labels.require_same_pairs(codes)
     weights = {kind: weight for kind, weight in (("new", share), ("known", 1 - share)) if weight}
-    originals = np.asarray(copies.originals(rows, codes))
+    with copies.already_named(groups):
+        originals = np.asarray(copies.originals(rows, codes))
     folds = list(class_folds(codes, set(weights), KERNEL_ROWS, settings.host_generator(key), originals, sources))
     weights = {kind: weight for kind, weight in weights.items() if all(kind in held for _, held in folds)}
     sample, why_kept = samples.with_pairs(sample_index(len(rows), _THRESHOLD_ROWS), codes, None), ""

@@ -27,6 +27,11 @@ def _checked(named: dict[str, Rows], key: Array, sides: str, rank: int | None) -
         )
     for index in range(1 if sides == "shared" else 2, len(found)):
         arrays.same_layout(found[index - 1], names[index - 1], found[index], names[index])
+    if sides == "queries" and arrays.is_blurred(found[1], arrays.float_type(found[1])):
+        raise ValueError(
+            f'sides="queries" leaves {names[1]} as they are, but they lie so far from 0 that float32 would blur them. '
+            "Subtract their mean from both sides first."
+        )
     _choice.check_rank(rank, min(x[0].size for x in found))
     return found
 

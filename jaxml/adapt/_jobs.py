@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +16,22 @@ from jaxml import evaluate
 from jaxml._inputs import arrays
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
-from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
+from jaxml._runtime.padding import pad_rows, padded_size
 from jaxml._runtime.types import AnyArray
 from jaxml._space import copies
 from jaxml._space.held_out import closeness
 from jaxml.adapt._linear_maps import DECAYS
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 Embed = Callable[[np.ndarray], AnyArray]
 Scorer = Callable[[Embed, Embed], np.ndarray]
 """From what embeds queries and what embeds documents, a score for each held-out case. Their mean is the job's score."""
 
-_DOCUMENTS_PER_BATCH, _PAIRS_PER_BATCH, _QUERIES_PER_BATCH, _CORPUS_TO_SCORE = 1024, 2048, 256, 8192
+_DOCUMENTS_PER_BATCH, _PAIRS_PER_BATCH, _QUERIES_PER_BATCH = 1024, 2048, 256
+# Every candidate embeds the corpus, so a larger one is sampled.
+CORPUS_TO_SCORE = 2**15
 _NEWTON_STEPS = 12
 
 
@@ -50,6 +55,10 @@ class Job(abc.ABC):
     def alike(self, pairs: np.ndarray) -> np.ndarray:
         """Those that count as matches, for the closed forms."""
         return pairs
+
+    def to_score(self, held: np.ndarray, most: int) -> np.ndarray:
+        """The pairs behind at most so many cases, out of shuffled ones."""
+        return held[:most]
 
     def is_enough(self, pairs: np.ndarray) -> bool:
         """Whether they can be trained on, or scored."""
@@ -111,8 +120,12 @@ class Matches(Job):
             allowed &= np.tile((own[:, None] != own) | np.eye(len(held), dtype=bool), 2)
 
         def reciprocal_ranks(first: Embed, second: Embed) -> np.ndarray:
+            """As in `ranking_scores`, a tie gives the mean over its orders."""
             close = closeness(first(queries), second(documents))
-            return 1 / np.sum((close >= close.diagonal()[:, None]) & allowed, axis=1)
+            own = close.diagonal()[:, None]
+            ahead, through = (np.sum(found & allowed, axis=1) for found in (close > own, close >= own))
+            harmonic = np.append(0, np.cumsum(1 / np.arange(1, len(documents) + 1)))
+            return (harmonic[through] - harmonic[ahead]) / np.maximum(through - ahead, 1)
 
         return reciprocal_ranks, own
 
@@ -120,14 +133,26 @@ class Matches(Job):
 class Judgements(Job):
     """The pairs are a query's relevant documents, and the rest of the corpus is not. It is scored by nDCG@10."""
 
-    def _among(self, pairs: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The pairs' queries, their documents with the `others`, and the table of grades."""
-        queries, documents = np.unique(self.left[pairs]), np.union1d(self.right[pairs], others)
-        grades = np.zeros((len(queries), len(documents)), np.float32)
-        grades[np.searchsorted(queries, self.left[pairs]), np.searchsorted(documents, self.right[pairs])] = self.values[
-            pairs
-        ]
-        return queries, documents, grades
+    @functools.cached_property
+    def _grades(self) -> "csr_array":
+        from scipy.sparse import csr_array
+
+        return csr_array((self.values, (self.left, self.right)), (len(self.queries), len(self.documents)))
+
+    @functools.cached_property
+    def _own_copies(self) -> "csr_array":
+        """Marks the documents that are copies of a query. Unless they are judged, they are no answers to it."""
+        from scipy.sparse import eye_array
+
+        kinds = np.unique(np.append(copies.hashes(self.queries), copies.hashes(self.documents)), return_inverse=True)[1]
+        of_kind = eye_array(len(kinds), format="csr")[kinds]
+        equal = of_kind[: len(self.queries)] @ of_kind[len(self.queries) :].T
+        return equal > (self._grades > 0)
+
+    def to_score(self, held: np.ndarray, most: int) -> np.ndarray:
+        """One pair for each query. The first pairs alone would favour the queries that have many."""
+        queries, first_pairs = np.unique(self.left[held], return_index=True)
+        return held[first_pairs[sample_index(len(queries), most)]]
 
     def batch_size(self, pairs: np.ndarray) -> int:
         return len(pairs) * _QUERIES_PER_BATCH // max(len(np.unique(self.left[pairs])), _QUERIES_PER_BATCH)
@@ -136,31 +161,39 @@ class Judgements(Job):
         asked = random.permutation(np.unique(self.left[pairs]))[:_QUERIES_PER_BATCH]
         chosen = random.permutation(pairs[np.isin(self.left[pairs], asked)])[: 2 * _DOCUMENTS_PER_BATCH]
         others = random.choice(len(self.documents), min(len(self.documents), _DOCUMENTS_PER_BATCH), replace=False)
-        queries, documents, grades = self._among(chosen, others)
+        queries, documents = np.unique(self.left[chosen]), np.union1d(self.right[chosen], others)
         # Padding gives the batches few shapes. Its queries have no target, and its documents are not counted.
-        rows, columns = padded_size(len(queries), cubic=False), -(-len(documents) // 512) * 512
-        targets = pad_zeros(pad_zeros(grades.T / grades.sum(axis=1), columns).T, rows)
-        a, b = self.queries[pad_rows(queries, rows)], self.documents[pad_rows(documents, columns)]
-        return arrays.flat(a), arrays.flat(b), (targets, np.arange(columns) < len(documents))
+        shape = padded_size(len(queries), cubic=False), -(-len(documents) // 512) * 512
+        targets, counted = np.zeros(shape, np.float32), np.zeros(shape, bool)
+        places = np.searchsorted(queries, self.left[chosen]), np.searchsorted(documents, self.right[chosen])
+        targets[places] = self.values[chosen]
+        # A query's other relevant documents, which were not chosen or are held out, must not count against it.
+        spared = (self._grades[queries] + self._own_copies[queries])[:, documents].toarray() > 0
+        counted[: len(queries), : len(documents)] = ~spared
+        a, b = self.queries[pad_rows(queries, shape[0])], self.documents[pad_rows(documents, shape[1])]
+        targets /= nonzero(targets.sum(axis=1, keepdims=True))
+        return arrays.flat(a), arrays.flat(b), (targets, counted | (targets > 0))
 
     @staticmethod
     def loss(a: Array, b: Array, known: object, temperature: Array) -> Array:
         targets, counted = jax.tree.leaves(known)
-        return (
-            optax.softmax_cross_entropy(jnp.where(counted, dot(a / temperature, b.T), -1e9), targets).sum()
-            / targets.sum()
-        )
+        logits = jnp.where(counted, dot(a / temperature, b.T), -1e9)
+        return optax.softmax_cross_entropy(logits, targets).sum() / targets.sum()
 
     def scorer(self, held: np.ndarray, clusters: np.ndarray) -> tuple[Scorer, np.ndarray]:
-        queries, documents, grades = self._among(held, sample_index(len(self.documents), _CORPUS_TO_SCORE))
+        queries, first_pairs = np.unique(self.left[held], return_index=True)
+        documents = np.union1d(self._grades[queries].indices, sample_index(len(self.documents), CORPUS_TO_SCORE))
         a, b = arrays.flat(self.queries[queries]), arrays.flat(self.documents[documents])
+        relevant, exclude = (table[queries][:, documents] for table in (self._grades, self._own_copies))
 
         def ndcg(first: Embed, second: Embed) -> np.ndarray:
-            scores = evaluate.ranking_scores(first(a), second(b), relevant=grades, by_query=True, progress=False)
+            scores = evaluate.ranking_scores(
+                first(a), second(b), relevant=relevant, exclude=exclude, by_query=True, progress=False
+            )
             assert scores.by_query is not None
             return scores.by_query.ndcg_at_k
 
-        return ndcg, clusters[held[np.unique(self.left[held], return_index=True)[1]]]
+        return ndcg, clusters[held[first_pairs]]
 
 
 def _standardized(values: Array) -> Array:

@@ -18,7 +18,7 @@ from jaxml._runtime.tracing import to_device
 from jaxml._space.starts import widened
 from jaxml.adapt import _choice
 from jaxml.adapt._candidates import MOMENT_ROWS
-from jaxml.adapt._jobs import Job
+from jaxml.adapt._jobs import Job, Judgements
 from jaxml.adapt._linear_maps import STEPS, LinearMaps, descend, principal, whitener
 
 _HUB_ROWS, _HUB_NEIGHBOURS = 8192, 3
@@ -82,16 +82,25 @@ class PairMaps:
         return self.job.rows(np.sort(settings.host_generator(self.key).permutation(pairs)[: MOMENT_ROWS // 2]))
 
     @functools.cached_property
+    def _typical(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows that stand for each side. Of a corpus, the judged documents are only a part."""
+        queries, documents = self._sample(self.pairs)
+        if isinstance(self.job, Judgements):
+            queries = queries[np.sort(arrays.distinct_rows(queries)[0])]
+            documents = arrays.flat(self.job.documents[sample_index(len(self.job.documents), MOMENT_ROWS // 2)])
+        return queries, documents
+
+    @functools.cached_property
     def _matched(self) -> tuple[np.ndarray, np.ndarray]:
         return self._sample(self.job.alike(self.pairs))
 
     @functools.cached_property
     def _pooled(self) -> LinearMaps:
-        return LinearMaps(np.concatenate(self._sample(self.pairs)), self.linear)
+        return LinearMaps(np.concatenate(self._typical), self.linear)
 
     @functools.cached_property
     def _apart(self) -> tuple[LinearMaps, LinearMaps]:
-        queries, documents = self._sample(self.pairs)
+        queries, documents = self._typical
         return LinearMaps(queries, self.linear), LinearMaps(documents, self.linear)
 
     @functools.cached_property
@@ -107,9 +116,9 @@ class PairMaps:
     def kept(self) -> Maps:
         """The input or, with a rank, its principal components."""
         if self.rank is None:
-            metric = _choice.identity(self.job.documents[0].size, arrays.float_type(self.job.documents))
+            metric = _choice.identity(self.job.documents)
         else:
-            metric = principal(np.concatenate(self._sample(self.pairs)), self.rank)
+            metric = principal(np.concatenate(self._typical), self.rank)
         return Maps(metric, metric)
 
     def identity(self, sides: int) -> Start:
@@ -126,7 +135,7 @@ class PairMaps:
 
     def cosine(self) -> Start:
         """The principal components, at unit length."""
-        rows = self._pooled.directions(np.concatenate(self._sample(self.pairs)))
+        rows = self._pooled.directions(np.concatenate(self._typical))
         return Start(
             (self._pooled,), (widened(np.linalg.eigh(rows.T @ rows)[1][:, ::-1][:, : self.rank], self.rank or 0),)
         )
@@ -195,7 +204,7 @@ class PairMaps:
         whole = whole if inputs.axes is None else inputs.axes @ whole
         whole = whole + np.eye(len(whole)) if weight is None else whole
         offset = Shift.by(-(other.shift.offset + other.radius * change[-1] @ back))
-        documents = _choice.identity(back.shape[1], dtype)
+        documents = _choice.identity(self.job.documents)
         moved = chain(Metric(inputs.shift, whole.astype(dtype)), offset)
         return Maps(to_device(Metric(moved, documents.weights, 1.0, whole.shape[:1])), documents)
 

@@ -11,11 +11,12 @@ from jaxml import evaluate
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.progress import bar, silenced
+from jaxml._runtime.progress import bar, silenced, warn
+from jaxml._space import copies
 from jaxml._space.held_out import FOLDS, LEAST_CLASSES, Scores, pair_folds, pair_members
 from jaxml.adapt import _choice, _linear_maps
 from jaxml.adapt._choice import INPUT, LEAST_GAIN, PCA, AdaptedFit, Contest
-from jaxml.adapt._jobs import Job, Matches, Scored
+from jaxml.adapt._jobs import CORPUS_TO_SCORE, Job, Judgements, Matches, Scored
 from jaxml.adapt._linear_maps import WHITENINGS, contrastive_name, whitening_name
 from jaxml.adapt._pair_maps import Maps, PairMaps, Start
 
@@ -29,7 +30,10 @@ _ENOUGH_CASES = 300
 _AFTER_A_FIT = 4.0
 # The weight of a covariance beside a sphere, where the rows are to be shortened or the sides differ.
 _WEIGHTS = (0.2, 0.5, 0.8)
-_CALIBRATION_PAIRS = 20_000
+_CALIBRATION_PAIRS, _THRESHOLD_PAIRS = 20_000, 512
+# Rows are taken to recur, in future pairs too, if over this share of the pairs have a row that is in another pair.
+_RECURRING_SHARE = 0.1
+_HUBS = " + hubs"
 
 
 @dataclasses.dataclass
@@ -44,7 +48,6 @@ class PairSearch:
 
     def __post_init__(self) -> None:
         self._one_width = self.job.queries[0].size == self.job.documents[0].size
-        self._members = pair_members(self.job.queries, self.job.documents, self.job.left, self.job.right)
         self._fitted: dict[tuple[str, PairMaps], Maps] = {}
         self._scores: dict[tuple[str, int], Scores] = {}
 
@@ -53,23 +56,22 @@ class PairSearch:
 
     def _split(self, groups: np.ndarray | None) -> str:
         """Make the folds. Returns any reason why nothing can be held out."""
-        folds, clusters = pair_folds(self._members, groups, settings.host_generator(self.key))
-        folds, why_not = (
-            [
-                (trained, held[:_HELD])
-                for trained, held in folds
-                if self.job.is_enough(trained) and self.job.is_enough(held[:_HELD])
-            ],
-            "",
-        )
+        with copies.already_named(groups):
+            members = pair_members(self.job.queries, self.job.documents, self.job.left, self.job.right)
+        self._recurring = np.bincount(members.ravel())[members] > 1
+        self._rows_recur = self._recurring.any(axis=1).mean() > _RECURRING_SHARE
+        folds, clusters = pair_folds(members, groups, settings.host_generator(self.key))
+        folds, why_not = [(trained, self.job.to_score(held, _HELD)) for trained, held in folds], ""
+        folds = [fold for fold in folds if all(map(self.job.is_enough, fold))]
         if (count := clusters.max() + 1) < LEAST_CLASSES:
             why_not = f"{count} groups are too few to hold some out"
         elif not folds:
             why_not = "there are so few pairs, or shared rows link the pairs so closely, that none can be held out"
         if why_not:
-            folds = [(np.arange(len(clusters)), sample_index(len(clusters), _HELD))]
+            pairs = np.arange(len(clusters))
+            folds = [(pairs, self.job.to_score(settings.host_generator(self.key).permutation(pairs), _HELD))]
         self._folds = [(self._on(trained), *self.job.scorer(held, clusters)) for trained, held in folds]
-        self._first_is_full = len(folds[0][1]) == _HELD
+        self._first_held = folds[0][1]
         return why_not
 
     def _maps(self, name: str, recipe: Recipe, candidates: PairMaps) -> Maps:
@@ -152,10 +154,17 @@ class PairSearch:
     def _with_hubs(self, name: str, recipe: Recipe, candidates: PairMaps) -> Maps:
         """Where records recur from pair to pair, as in matching, a future pair's records will have been seen too."""
         seen = [candidates.pairs, candidates.pairs]
-        if isinstance(self.job, Scored):
-            recurring = np.bincount(self._members.ravel())[self._members] > 1
-            seen = [np.union1d(candidates.pairs, np.flatnonzero(side)) for side in recurring.T]
+        if self._rows_recur:
+            seen = [np.union1d(candidates.pairs, np.flatnonzero(side)) for side in self._recurring.T]
         return candidates.with_hubs(self._maps(name, recipe, candidates), seen)
+
+    def _can_test_hubs(self) -> bool:
+        """Hubs push a document away from all queries if training queries lie near it. In a fixed corpus, that favours
+        the held-out documents, whose queries were not trained on, and harms the answers that are asked for again.
+        """
+        if self.sides != "both" or self.linear or self.rank is not None:  # Hubs need unit rows, and add two columns.
+            return False
+        return isinstance(self.job, Scored) or (isinstance(self.job, Matches) and not self._rows_recur)
 
     def _run(self, folds: int, only_baseline: bool) -> str:
         name, recipe = self._baseline()
@@ -168,24 +177,33 @@ class PairSearch:
         usual = self._try_cca(usual) if self.sides == "both" else usual
         # Held-out scores hardly tell the decays apart, so the usual one wins unless another is clearly better.
         winner = self._contest.winner(usual)
-        if self.sides != "both" or self.linear or self.rank is not None:  # Hubs need unit rows, and add two columns.
+        if not self._can_test_hubs():
             return winner
         plain = whitening_name(0) if winner == INPUT else winner
-        self._enter(f"{plain} + hubs", functools.partial(self._with_hubs, plain, self._contest.recipes[plain]))
+        self._enter(plain + _HUBS, functools.partial(self._with_hubs, plain, self._contest.recipes[plain]))
         return self._contest.winner(winner)
 
     def _winner(self, why_not: str) -> str:
         clusters = self._folds[0][2]
         if len(clusters) >= _ENOUGH_CASES and len(np.unique(clusters)) >= _ENOUGH_CLUSTERS:
             winner = self._run(1, bool(why_not))
-            if self._first_is_full or self._contest.gain(winner) >= _CLEAR_GAIN:
+            if len(self._first_held) == _HELD or self._contest.gain(winner) >= _CLEAR_GAIN:
                 return winner
         return self._run(len(self._folds), bool(why_not))
 
-    def _threshold(self, winner: str, maps: Maps) -> float | None:
-        """For flags or grades: the best F1 on pairs that were not trained on, whose records recur as the data's do."""
-        if not isinstance(job := self.job, Scored):
-            return None
+    def _midway(self, winner: str, maps: Maps) -> float:
+        """Halfway between the RMS distances from a query to its match, and to the other pairs' documents."""
+        pairs = sample_index(len(self.job.left), _THRESHOLD_PAIRS)
+        if winner.endswith(_HUBS):  # The rows that a hub correction has stored are farther apart than new ones.
+            pairs, maps = self._first_held[:_THRESHOLD_PAIRS], self._fitted[winner, self._folds[0][0]]
+        a, b = (np.asarray(metric(rows), float) for metric, rows in zip(maps, self.job.rows(pairs), strict=True))
+        within = np.sum((a - b) ** 2, axis=1).mean()
+        overall = np.sum(a.var(axis=0) + b.var(axis=0) + (a.mean(axis=0) - b.mean(axis=0)) ** 2)
+        across = overall + (overall - within) / max(len(pairs) - 1, 1)
+        return float(within**0.5 + max(across, 0) ** 0.5) / 2
+
+    def _best_f1(self, job: Scored, winner: str, maps: Maps) -> float:
+        """The threshold with the best F1 on pairs that were not trained on, whose records recur as the data's do."""
         order = np.lexsort((settings.host_generator(self.key).random(len(job.values)), job.values))
         parts = [order[fold::FOLDS] for fold in range(FOLDS)][: 1 + _CALIBRATION_PAIRS * FOLDS // len(order)]
         found = []
@@ -195,6 +213,18 @@ class PairSearch:
             found.append(job.distances(held, *(self._contest.recipes[winner](self._on(trained)) if refit else maps)))
         same = job.values[np.concatenate(parts)] > 0.5
         return evaluate.calibrate_threshold(distances=np.concatenate(found), same=same, strategy="f_beta")
+
+    def _warn_of_limits(self, winner: str) -> None:
+        if isinstance(self.job, Judgements) and len(self.job.documents) > CORPUS_TO_SCORE:
+            warn(
+                f"The held-out queries searched their relevant documents and a sample of {CORPUS_TO_SCORE} of the "
+                f"{len(self.job.documents)}, so before and after are higher than nDCG@10 on the whole corpus."
+            )
+        if winner.endswith(_HUBS) and self._rows_recur:
+            warn(
+                "The correction for hubs won because records recur from pair to pair. Its gain and its threshold hold "
+                'only for records that are among these. If future pairs bring new ones, pass sides="shared".'
+            )
 
     def fit(self, groups: np.ndarray | None) -> AdaptedFit:
         job, why_not = self.job, self._split(groups)
@@ -207,8 +237,9 @@ class PairSearch:
             maps = self._contest.recipes[winner](
                 self._on(np.arange(len(job.left)), 2 if isinstance(job, Matches) and self.sides != "both" else 1)
             )
-            threshold = self._threshold(winner, maps)
-        sample = sample_index(len(job.left), 512)
+            threshold = self._best_f1(job, winner, maps) if isinstance(job, Scored) else self._midway(winner, maps)
+        self._warn_of_limits(winner)
+        sample = sample_index(len(job.left), _THRESHOLD_PAIRS)
         z = np.concatenate([np.asarray(metric(rows)) for metric, rows in zip(maps, job.rows(sample), strict=True)])
         frame = _choice.frame_of(job.queries.shape[1:], np.tile(np.arange(len(sample)), 2), z.dtype)
         fit = self._contest.result(winner, maps.queries, frame, z, why_not, threshold)

@@ -85,7 +85,7 @@ def fit(
     References:
         Kedem, Tyree, Weinberger, Sha and Lanckriet, Non-linear Metric Learning, NIPS 2012.
     """
-    settings.not_traced("GB-LMNN", x, y, key)
+    settings.not_traced("GB-LMNN", x, y, key, push, learning_rate, sample_weight)
     key, num_trees = settings.random_key(key), settings.count(num_trees, "num_trees")
     rate = float(settings.number(learning_rate, "learning_rate")[0])
     if settings.count(depth, "depth") > _MAX_DEPTH:

@@ -169,7 +169,7 @@ def fit(
     """
     linear = kernel in (None, kernels.linear) and anchors is None
     # Unscaled columns may differ in size by more than a Gram matrix of the rows can resolve.
-    least_rows, shape = 0 if standardize is False else _LINEAR_GRAM_ROWS, arrays.shape(x)
+    least_rows, shape = _LINEAR_GRAM_ROWS if standardize else 0, arrays.shape(x)
     by_columns = linear and len(shape) > 1 and shape[0] > max(least_rows, int(np.prod(shape[1:])))
     examples = _examples.check(
         x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key,

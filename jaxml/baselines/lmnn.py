@@ -3,20 +3,22 @@
 import dataclasses
 from collections.abc import Callable
 
-import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxml import learn
 from jaxml._inputs import arrays, settings
 from jaxml._model.kernel import PRECOMPUTED, is_named
 from jaxml._model.metric import Metric
+from jaxml._model.result import failed_unless
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.types import AnyArray
 from jaxml._solvers.row_losses import on_embeddings
+from jaxml._solvers.status import Status
 from jaxml._space import examples as _examples
 from jaxml._space import starts
 from jaxml._space.space import space_of, with_same_pairs
@@ -90,7 +92,7 @@ def fit(
     anchors: Anchors | None = None,
     rank: int | None = None,
     k: int = 3,
-    push: float = 0.5,
+    push: ArrayLike = 0.5,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     max_steps: int = 5000,
@@ -129,7 +131,7 @@ def fit(
     References:
         Weinberger and Saul, Distance Metric Learning for Large Margin Nearest Neighbor Classification, JMLR 10, 2009.
     """
-    key, k, push = settings.random_key(key), settings.count(k, "k"), settings.share(push, "push")
+    key, k, (share, valid) = settings.random_key(key), settings.count(k, "k"), settings.share(push, "push")
     examples = _examples.check(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
         sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
@@ -138,9 +140,10 @@ def fit(
     # A precomputed kernel has no input space but its own.
     precomputed = is_named(examples.kernel, PRECOMPUTED)
     targets, exist = space.pad(target_neighbors(examples, k, space.coordinates() if precomputed else None))
-    exact, smooth = (row_loss(targets, exist, np.asarray(push, space.dtype), each) for each in (False, True))
+    exact, smooth = (row_loss(targets, exist, share.astype(space.dtype), each) for each in (False, True))
     loss = _LargeMargin(exact, smooth, targets[:, 0], exist[:, 0])
-    return learn.minimize(
+    found = learn.minimize(
         loss, space, key=key, rank=rank, init=init,
         optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
     )  # fmt: skip
+    return failed_unless(valid, Status.BAD_INPUT, found)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxml import learn
 from jaxml._inputs import arrays
 from jaxml._model.metric import Metric
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.tracing import released, to_host
-from jaxml.baselines.nca import _neighbour_weights
+from jaxml.baselines.nca import _neighbour_weights, _penalty_weight
 from jaxml.typing import Anchors, Features, Kernel, Numbers, Rows
 
 __all__ = ["fit"]
@@ -25,20 +26,21 @@ _SAFE_EXPONENT = 10
 
 
 def _squared_error(z: Array, targets: Array, weights: Array, rows: Array) -> Array:
-    table, targets = (
-        _neighbour_weights(z, weights, rows),
-        targets - targets[0],
-    )  # Shift the targets, because a large common offset would cost precision in the residuals.
+    table = _neighbour_weights(z, weights, rows)
+    targets = targets - targets[0]  # A large common offset would cost precision in the residuals.
     return jnp.sum((dot(table, targets) / table.sum(axis=1, keepdims=True) - targets[rows]) ** 2, axis=1)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Regression(learn.RowLoss):
+    regularized: bool
+
     def defaults(self, space: learn.Space) -> learn.Defaults:
         return dataclasses.replace(super().defaults(space), name="MLKR", rate=0.4, batch_size=128)
 
     def stopping(self, batch_size: int | None, default_optimizer: bool) -> learn.Stopping:
         # Stop early: with no regulariser, further steps mostly reduce a small error by overfitting.
-        return dataclasses.replace(super().stopping(batch_size, default_optimizer), stop_near_zero=True)
+        return dataclasses.replace(super().stopping(batch_size, default_optimizer), stop_near_zero=not self.regularized)
 
 
 def fit(
@@ -49,6 +51,7 @@ def fit(
     kernel: Kernel | None = None,
     anchors: Anchors | None = None,
     rank: int | None = None,
+    lam: ArrayLike = 0.0,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     max_steps: int = 5000,
@@ -67,9 +70,10 @@ def fit(
 
     Args:
         y: Each row has one real target, or several. For classes, pass `virtual_points.classes(y)`.
+        lam: The penalty lam ‖T‖² is added to the error, as in `nca.fit`.
         batch_size: A step predicts this many rows, 128 by default.
-        tol: The descent stops when it levels off, or once the error falls to this share of its first value.
-            Lower it for nearly noiseless targets.
+        tol: The descent stops when it levels off, or, with no `lam`, once the error falls to this share of its
+            first value. Lower it for nearly noiseless targets.
 
     Returns:
         A `DescentFit`.
@@ -87,7 +91,7 @@ def fit(
     arrays.same_length(x, "x", targets, "y")
     if (offset := arrays.large_offset(targets)) is not None:  # Shifting the targets only reduces rounding error.
         targets = np.asarray(targets) - offset
-    unit = arrays.unit_of(targets, _SAFE_EXPONENT)
+    unit, weight = arrays.unit_of(targets, _SAFE_EXPONENT), _penalty_weight(lam)
     space = learn.space(
         x, targets=targets / unit, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
         features=features, sample_weight=sample_weight, progress=progress,
@@ -96,12 +100,13 @@ def fit(
         raise ValueError("MLKR predicts each row from the others, so one sample is not enough.")
 
     def in_own_units(fit: learn.DescentFit) -> learn.DescentFit:
-        objective, history = jax.tree.map(lambda each: released(to_host(each) * unit**2), (fit.objective, fit.history))
-        return dataclasses.replace(fit, objective=objective, history=history)
+        scaled = {"objective": fit.objective, "history": fit.history, "lam": fit.lam}
+        return dataclasses.replace(fit, **jax.tree.map(lambda each: released(to_host(each) * unit**2), scaled))
 
     watch = (lambda fit: callback(in_own_units(fit))) if callable(callback) else callback
     found = learn.minimize(
-        _Regression(_squared_error), space, key=key, rank=rank, init=init, optimizer=optimizer,
-        batch_size=batch_size, max_steps=max_steps, tol=tol, callback=watch, progress=progress,
+        _Regression(_squared_error, weight is not None), space, lam=None if weight is None else weight / unit**2,
+        key=key, rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
+        callback=watch, progress=progress,
     )  # fmt: skip
     return in_own_units(found)

@@ -5,10 +5,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxml import learn
+from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.numerics import constant, dot, ones_where, typical_row
+from jaxml._runtime.tracing import is_traced
+from jaxml._runtime.types import AnyArray
 from jaxml._solvers.row_losses import on_embeddings
 from jaxml._space.space import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
@@ -28,6 +32,12 @@ def _neighbour_weights(z: Array, weights: Array, rows: Array) -> Array:
 def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
     odds = _neighbour_weights(z, weights, rows)
     return (odds * ones_where(codes[rows, None] != codes)).sum(axis=1) / odds.sum(axis=1)
+
+
+def _penalty_weight(lam: ArrayLike) -> AnyArray | None:
+    """None for a plain 0, since that is the method as published, which has no λ."""
+    weight = jnp.asarray(lam) if is_traced(lam) else settings.number(lam, "lam", zero_ok=True)[0]
+    return weight if is_traced(weight) or weight else None
 
 
 def objective(z: Array, y: Labels) -> Array:
@@ -55,6 +65,7 @@ def fit(
     kernel: Kernel | None = None,
     anchors: Anchors | None = None,
     rank: int | None = None,
+    lam: ArrayLike = 0.0,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     max_steps: int = 5000,
@@ -75,6 +86,8 @@ def fit(
     Args:
         rank: The embedding has this many dimensions. The default is 128, or the feature space's dimension if that is
             less.
+        lam: The penalty lam ‖T‖² is added. Without it, a larger scale is usually better still, so the objective has
+            no minimum and the fit has no derivative.
         batch_size: Each step compares this many rows with all the others, 256 by default.
         sample_weight: A row's weight multiplies both its error and its odds of being drawn as a neighbour.
 
@@ -96,5 +109,6 @@ def fit(
     )  # fmt: skip
     return learn.minimize(
         learn.RowLoss(_soft_error), with_same_pairs(space), key=key, rank=rank, init=init, optimizer=optimizer,
-        batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
+        lam=_penalty_weight(lam), batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback,
+        progress=progress,
     )  # fmt: skip

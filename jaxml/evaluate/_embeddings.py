@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import arrays
+from jaxml._model.batch_check import warn_if_queries_matter
+from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._runtime.functions import Function
 from jaxml._runtime.placement import place, whole
@@ -103,11 +105,15 @@ def embeddings(
     if method is Metric.pairwise and isinstance(owner, Metric) and owner._documents is None:
         # The metric removes any offset before rounding.
         return _euclidean({name: owner._embed(arrays.rows(z, name), name) for name, z in named.items()})
+    is_ours = isinstance(owner, Metric | LocalMetric)
     if method is not None and dataclasses.is_dataclass(owner) and not jax.tree_util.all_leaves([owner]):
         # A metric's arrays should be inputs of the program, not constants in it.
         dissimilarity = jax.tree_util.Partial(method, owner)
     sets = _intact({name: whole(arrays.rows(z, name)) for name, z in named.items()})
-    return Embeddings(sets, all_finite(*sets), dissimilarity=Function.of(dissimilarity, "dissimilarity"))
+    function = Function.of(dissimilarity, "dissimilarity")
+    if not is_ours:
+        warn_if_queries_matter(function, sets[-1], sets[0])
+    return Embeddings(sets, all_finite(*sets), dissimilarity=function)
 
 
 def unsharded(labels: T) -> T:

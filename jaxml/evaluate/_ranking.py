@@ -10,6 +10,7 @@ from jax import lax
 from jaxml._inputs import arrays, judgements, settings
 from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.numerics import dot, nonzero
+from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe
@@ -64,7 +65,7 @@ class _JudgementTable(NamedTuple):
     def dense(self, shape: tuple[int, ...]) -> AnyArray:
         if self.documents is None:
             return self.grades
-        return jnp.zeros(shape, self.grades.dtype).at[jnp.arange(shape[0])[:, None], self.documents].add(self.grades)
+        return jnp.zeros(shape, self.grades.dtype).at[jnp.arange(shape[0])[:, None], self.documents].max(self.grades)
 
 
 def _listed(given: Judgements, name: str, shape: tuple[int, int]) -> tuple[_JudgementTable, Flag]:
@@ -77,8 +78,9 @@ def _listed(given: Judgements, name: str, shape: tuple[int, int]) -> tuple[_Judg
         grades[filled], numbers[filled] = sparse.data, sparse.indices
         return _JudgementTable(grades, numbers), True
     table = whole(arrays.numbers(given, name))
-    if table.shape == shape[:1] and table.dtype.kind in "iu":
-        return _JudgementTable(np.ones((shape[0], 1)), table[:, None]), (table.min() >= 0) & (table.max() < shape[1])
+    if judgements.lists_documents(table, shape):
+        table = arrays.flat(table)
+        return _JudgementTable(np.ones(table.shape), table), (table.min() >= 0) & (table.max() < shape[1])
     if table.shape != shape:
         raise judgements.wrong_shape(name, table.shape, shape)
     return _JudgementTable(table.astype(float), None), ((table >= 0) & jnp.isfinite(table)).all()
@@ -133,7 +135,8 @@ def _in_two_passes(
         highest[: len(row)] = np.sort(row)[::-1][: len(highest)]
     table, left = np.zeros((len(queries), 2 + 2 * len(cuts))), np.flatnonzero(counts)
     with bar("ranking", progress, total=len(left), unit=" queries") as shown:
-        for depth in (min(max(k + 1, _FIRST_DEPTH) + spare, len(documents)), len(documents)):
+        # A few depths let calls with different numbers of exclusions share a program.
+        for depth in (min(padded_size(k + 1 + spare, least=_FIRST_DEPTH), len(documents)), len(documents)):
             settled = np.full(len(queries), depth == len(documents))
             for rows, ranked in ranking.in_blocks(queries, documents, left, depth, None, z.dissimilarity):
                 values, found, excluded = np.asarray(ranked.values), (rows[:, None], np.asarray(ranked.rows)), None
@@ -162,6 +165,7 @@ def ranking_scores(
 ) -> Ranking:
     """Evaluate nearest-neighbour retrieval by MRR, recall@k and nDCG@k, as trec_eval defines them.
 
+    A query with no relevant document is left out and counted in `skipped`, where trec_eval would score it 0.
     Where documents tie, each score is averaged over all their possible orders, as in scikit-learn.
     Under a trace, every query ranks all the documents, which takes longer than an eager call on a large corpus.
 

@@ -221,9 +221,11 @@ def calibrate_threshold(
         distances: In place of `z` and `y`, a number for each listed pair that is smaller for more alike.
         same: Whether each listed pair is the same.
         strategy: What to maximise: "accuracy" or "f_beta".
-        beta: The weight of recall in "f_beta".
-        false_accept_rate: In place of `strategy`, the largest threshold that stays within this rate.
-        true_accept_rate: In place of `strategy`, the smallest threshold that reaches this rate.
+        beta: The weight of recall in "f_beta". At 0, only precision counts.
+        false_accept_rate: In place of `strategy`, accept as many same pairs as this rate allows, and no different
+            pair that is not needed for that.
+        true_accept_rate: In place of `strategy`, accept as few different pairs as this rate allows, and every same
+            pair that this costs nothing more.
 
     Returns:
         The threshold. Of several that are equally good, it is the smallest.
@@ -233,7 +235,7 @@ def calibrate_threshold(
         3.0
     """
     settings.choice(strategy, "strategy", ("accuracy", "f_beta"))
-    weight, valid_beta = settings.number(beta, "beta")
+    weight, valid_beta = settings.number(beta, "beta", zero_ok=True)
     most_false, valid_false = _rate(false_accept_rate, "false_accept_rate")
     least_true, valid_true = _rate(true_accept_rate, "true_accept_rate")
     if most_false is not None and least_true is not None:
@@ -246,14 +248,16 @@ def calibrate_threshold(
     slack = 2 * np.finfo(true_accepts.dtype).eps
     if most_false is not None:
         best = (false_accepts <= most_false * (1 + slack)).sum() - 1
+        best = (true_accepts < true_accepts[best]).sum()
     elif least_true is not None:
         best = (true_accepts < xp.where(least_true == 1, 1, least_true * (1 - slack))).sum()
+        best = (false_accepts <= false_accepts[best]).sum() - 1
     else:
         false_accepts = false_accepts * (tally.different.sum() / tally.same.sum() if pairs.listed else 1)
         if strategy == "accuracy":
             merit = true_accepts - false_accepts
         else:
-            merit = (1 + weight**2) * true_accepts / (weight**2 + true_accepts + false_accepts)
+            merit = (1 + weight**2) * true_accepts / nonzero(weight**2 + true_accepts + false_accepts)
         best = xp.argmax(merit >= merit.max() - 2 * slack)
     threshold, last = xp.asarray(_thresholds(tally.levels))[best], tally.levels[-1]
     above_all = last + nonzero(abs(last) / 1000)  # A metric's threshold must be finite.

@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxml._runtime import versions
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.derivatives import refusing_factor
 from jaxml._runtime.numerics import dot, hashed, nonzero
 from jaxml._runtime.tracing import own_trace, varying_like
 from jaxml._solvers import optimizers
@@ -29,11 +30,20 @@ Vectors = Callable[[Array], Array]
 _LBFGS = optimizers.Optimizer(optax.lbfgs(memory_size=20), "lbfgs for polishing")
 _MOST_POLISHING_STEPS, _MOST_ITERATIONS = 2000, 1000
 # The polished point is an optimum if scaling the weights by 1 + ε could change the objective by at most this times ε.
-_STATIONARY = 0.01
+# In float32, a line search can no longer see its gains from about a third of that.
+_STATIONARY = 0.05
 # It is the optimum that the descent found if it is within these shares of that one's objective and weights.
 _MOST_GAIN, _MOST_MOVE = 0.5, 0.5
 # The linear solve aims for the first relative residual, and has failed above the second.
 _RESIDUAL, _WORST_RESIDUAL = 1e-3, 0.03
+# A solve that fails is tried again with this many times the damping, up to so many times in all.
+_RAISE, _ATTEMPTS = 4.0, 6
+# The Hessian is checked by a step of this share of the weights, and may be off by the second share.
+_PROBE, _MOST_CURVATURE_ERROR = 1e-3, 1.0
+_NO_SECOND_DERIVATIVE = (
+    "The optimum of a descent has only a first derivative here. For a second, take differences of the first, "
+    "or pass tol=0 to differentiate a fixed number of steps."
+)
 
 
 def _polished(objective: Vectors, start: Array) -> tuple[Array, Array]:
@@ -90,17 +100,57 @@ def _without_rotations(objective: Vectors, at: Array, shape: tuple[int, int]) ->
     return project
 
 
-def _solve(apply: Vectors, right: Array, usable: Array) -> Array:
-    """Conjugate gradients, whose result is NaN if they fail or the system is not `usable`."""
+def _solve(hessian: Vectors, right: Array, damping: Array, is_true: Callable[[Array], Array], usable: Array) -> Array:
+    """Conjugate gradients, whose result is NaN if they fail, or if the system is not `usable` or `is_true` denies it.
 
-    def solve(apply: Vectors, right: Array) -> Array:
+    Polishing leaves some slope, so along nearly flat directions the Hessian may be slightly negative. The damping is
+    then raised until it covers that.
+    """
+
+    def solve(_: Vectors, right: Array) -> Array:
         unit = nonzero(abs(right).max())
         right = right / unit
-        found = jax.scipy.sparse.linalg.cg(apply, right, tol=_RESIDUAL, maxiter=usable * _MOST_ITERATIONS)[0]
-        solved = jnp.linalg.norm(apply(found) - right) <= _WORST_RESIDUAL * jnp.linalg.norm(right)
-        return jnp.where(usable & solved, unit * found, jnp.nan)
 
-    return lax.custom_linear_solve(apply, right, solve, symmetric=True)
+        def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            found, solved = _conjugate_gradients(lambda v: hessian(v) + damping * _RAISE ** carry[0] * v, right)
+            return carry[0] + 1, found, solved
+
+        first = varying_like((jnp.zeros((), right.dtype), right, jnp.array(False)), damping, right)
+        _, found, solved = lax.while_loop(lambda carry: usable & ~carry[2] & (carry[0] < _ATTEMPTS), attempt, first)
+        return jnp.where(solved & is_true(found), unit * found, jnp.nan)
+
+    return lax.custom_linear_solve(lambda v: hessian(v) + damping * v, right, solve, symmetric=True)
+
+
+def _conjugate_gradients(apply: Vectors, right: Array) -> tuple[Array, Array]:
+    """The solution, and whether it is one. Unlike JAX's own, it stops at the first sign of negative curvature."""
+
+    def unfinished(carry: tuple[Array, ...]) -> Array:
+        count, _, residual, _, definite = carry
+        return definite & (count < _MOST_ITERATIONS) & (jnp.linalg.norm(residual) > _RESIDUAL * jnp.linalg.norm(right))
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, found, residual, direction, _ = carry
+        pushed, energy = apply(direction), dot(residual, residual)
+        length = energy / dot(direction, pushed)
+        residual = residual - length * pushed
+        following = residual + dot(residual, residual) / energy * direction
+        return count + 1, found + length * direction, residual, following, length > 0
+
+    first = varying_like((jnp.int32(0), 0 * right, right, right, jnp.array(True)), apply(right))
+    _, found, residual, _, definite = lax.while_loop(unfinished, step, first)
+    return found, definite & (jnp.linalg.norm(residual) <= _WORST_RESIDUAL * jnp.linalg.norm(right))
+
+
+def _has_its_curvature(objective: Vectors, hessian: Vectors, at: Array, direction: Array) -> Array:
+    """Whether the Hessian agrees with a difference of gradients along `direction`.
+
+    Automatic differentiation sees no curvature at a corner, such as a hinge's, and a step across the corner does.
+    """
+    step = _PROBE * jnp.linalg.norm(at) * direction / nonzero(jnp.linalg.norm(direction))
+    ahead, behind = lax.map(jax.grad(objective), jnp.stack([at + step, at - step]))
+    claimed, seen = dot(step, hessian(step)), dot(step, ahead - behind) / 2
+    return abs(seen - claimed) <= _MOST_CURVATURE_ERROR * claimed
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -139,9 +189,12 @@ def _optimum_jvp(
         # Other directions may be flat too, such as the scale under a loss on cosines. A little damping covers them.
         damping = jnp.finfo(at.dtype).eps ** 0.6 * jnp.linalg.norm(hessian(_scattered(len(at), at.dtype)))
         gain, push = jax.jvp(lambda data: jax.value_and_grad(objective)(at, data), (data,), (tangents[0],))[1]
-        change = _solve(lambda v: project(hessian(project(v))) + damping * v, project(push), usable)
+        is_true = functools.partial(_has_its_curvature, objective, hessian, at)
+        change = _solve(lambda v: project(hessian(project(v))), project(push), damping, is_true, usable)
+        # All the above holds the data fixed, so a derivative of this derivative would miss most of its terms.
+        once = refusing_factor(primals[0], _NO_SECOND_DERIVATIVE).astype(at.dtype)
         # The gradient in the weights is 0, so their change does not move the objective.
-        moved = weights_at(-project(change)), gain * jnp.where(usable, 1, jnp.nan)
+        moved = weights_at(-once * project(change)), gain * jnp.where(usable, once, jnp.nan)
         return _optimum(loss, *primals), moved
 
 

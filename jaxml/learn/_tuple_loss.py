@@ -21,6 +21,7 @@ from jaxml.typing import Numbers, Rows
 
 # Beyond so many tuples, a descent in batches reports its objective on a sample of this size.
 _ESTIMATE_TUPLES = 2**16
+_LARGEST_USUAL_TUPLE = 4
 
 
 @pytree
@@ -56,6 +57,11 @@ class TupleLoss(Objective):
         if members.ndim != 2 or members.dtype.kind not in "iu":
             raise ValueError(
                 f"tuples must hold integer row numbers of shape (m, k), got {members.dtype} {members.shape}."
+            )
+        if len(members) <= _LARGEST_USUAL_TUPLE < members.shape[1]:
+            raise ValueError(
+                f"tuples must have a row for each tuple, but looks like {len(members)} vectors with one entry for each "
+                f"of {members.shape[1]} tuples. Pass np.column_stack(tuples)."
             )
         in_range = (members.min() >= 0) & (members.max() < len(space))
         self.valid = settings.require(in_range, f"tuples must hold row numbers from 0 to {len(space) - 1}.")

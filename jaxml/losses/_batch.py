@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml import distances
 from jaxml._inputs import arrays, labels
 from jaxml._runtime.numerics import as_float, dot, nonzero, unit_rows
 from jaxml.typing import Labels
@@ -30,7 +31,7 @@ def embeddings(z: Array, name: str = "z") -> Array:
 
 def codes_together(a: Labels, a_name: str, b: Labels, b_name: str) -> tuple[Array, Array]:
     """Vectors that are equal where the labels are. Labels that are on a device stay there."""
-    if isinstance(a, jax.Array) and isinstance(b, jax.Array):
+    if all(isinstance(y, jax.Array) and y.dtype.kind in "biu" for y in (a, b)):
         return jnp.asarray(labels.comparable(a, a)), jnp.asarray(labels.comparable(b, b))
     first, second = labels.encode_together(a, a_name, b, b_name)
     return jnp.asarray(first), jnp.asarray(second)
@@ -48,8 +49,18 @@ def comparisons(z: Array, y: Labels, memory: Memory | None) -> Comparisons:
         arrays.same_length(more, "memory[0]", more_codes, "memory[1]")
         arrays.same_width(rows, "z", more, "memory")
         others, all_codes = jnp.concatenate([rows, more]), jnp.concatenate([codes, more_codes])
-    same = codes[:, None] == all_codes
+    rows, same = labels.nan_unless_classes(rows, all_codes), codes[:, None] == all_codes
     return Comparisons(rows, others, same & ~jnp.eye(len(rows), len(others), dtype=bool), ~same)
+
+
+def squared_distances(rows: Array, others: Array) -> Array:
+    """From the batch to itself and the memory. Rounding grows with the distance from the centre of the second argument
+    of `squared_euclidean`, so that is always the batch: a memory may be mostly unused slots, far from everything.
+    """
+    within = distances.squared_euclidean(rows, others[: len(rows)])
+    if len(others) == len(rows):
+        return within
+    return jnp.hstack([within, distances.squared_euclidean(others[len(rows) :], rows).T])
 
 
 def cosines(a: Array, b: Array) -> Array:

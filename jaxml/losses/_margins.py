@@ -4,20 +4,32 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml._inputs import settings
+from jaxml._inputs import labels, settings
 from jaxml._runtime.numerics import as_float, ones_where
+from jaxml._runtime.tracing import is_traced
 from jaxml.typing import Margin
 
 
 def _aligned(a: Array, b: Array) -> tuple[Array, Array]:
     """A column and a vector of one length go entry by entry, where broadcasting would make a table."""
-    return a[:, 0] if a.shape == (*b.shape, 1) and b.ndim == 1 else a, b[:, 0] if b.shape == (
-        *a.shape,
-        1,
-    ) and a.ndim == 1 else b
+    if b.ndim == 1 and a.shape == (len(b), 1):
+        return a[:, 0], b
+    if a.ndim == 1 and b.shape == (len(a), 1):
+        return a, b[:, 0]
+    return a, b
+
+
+def _signs(same: ArrayLike) -> tuple[Array, Array]:
+    """1 for same pairs, and 1 for different ones. A traced value that is no flag gives NaN."""
+    given = same if isinstance(same, Array) else jnp.asarray(same) if is_traced(same) else np.asarray(same)
+    labels.require_flags(given)
+    flags = jnp.asarray(given > 0)
+    scale = 1 if given.dtype == bool else jnp.where((given == 0) | (abs(given) == 1), 1, jnp.nan)
+    return ones_where(flags) * scale, ones_where(~flags)
 
 
 def hinge(t: ArrayLike, margin: ArrayLike = 1.0) -> Array:
@@ -37,7 +49,7 @@ def hinge(t: ArrayLike, margin: ArrayLike = 1.0) -> Array:
     References:
         Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
-    return jax.nn.relu(1 - as_float(t) / margin)
+    return jax.nn.relu(1 - as_float(t) / settings.positive(margin, "margin"))
 
 
 def smooth_hinge(t: ArrayLike, margin: ArrayLike = 1.0, width: ArrayLike = 0.5) -> Array:
@@ -55,7 +67,7 @@ def smooth_hinge(t: ArrayLike, margin: ArrayLike = 1.0, width: ArrayLike = 0.5) 
         >>> smooth_hinge(jnp.array([-1.0, 0.75, 2.0])).tolist()
         [1.75, 0.0625, 0.0]
     """
-    violation = hinge(t, margin)
+    violation, width = hinge(t, margin), settings.positive(width, "width")
     return jnp.where(violation < width, violation**2 / (2 * width), violation - width / 2)
 
 
@@ -97,7 +109,9 @@ def pair_loss(
         >>> pair_loss(jnp.array([0.5, 0.5]), jnp.array([True, False]), margin=(1.0, 0.5)).tolist()
         [0.5, 2.0]
     """
-    slack, same = _aligned(1 - as_float(squared_distances), as_float(same) > 0)
-    pairs = jnp.broadcast_shapes(slack.shape, same.shape)
-    same_margin, different_margin = settings.split_margin(margin, per_pair=not pairs or pairs[-1] <= 2)
-    return loss(slack * (ones_where(same) * (1 / same_margin) - ones_where(~same) * (1 / different_margin)))
+    slack, (alike, unlike) = 1 - as_float(squared_distances), _signs(same)
+    (_, unlike), (slack, alike) = _aligned(slack, unlike), _aligned(slack, alike)
+    pairs = jnp.broadcast_shapes(slack.shape, alike.shape)
+    margins = settings.split_margin(margin, per_pair=not pairs or pairs[-1] <= 2)
+    same_margin, different_margin = (settings.positive(each, "margin") for each in margins)
+    return loss(slack * (alike * (1 / same_margin) - unlike * (1 / different_margin)))

@@ -8,12 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxml import distances
 from jaxml._inputs import settings
 from jaxml._runtime.numerics import as_float, nonzero
 from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
-from jaxml.losses._batch import Memory, comparisons, cosines, log_sum_exp, mean
+from jaxml.losses._batch import Memory, comparisons, cosines, log_sum_exp, mean, squared_distances
 from jaxml.losses._margins import hinge, pair_loss
 from jaxml.typing import Labels, Margin
 
@@ -47,7 +46,7 @@ def all_pairs_loss(
     if not len(z):
         return as_float(z).sum()
     rows, others, positive, negative = comparisons(z, y, memory)
-    costs = pair_loss(distances.squared_euclidean(rows, others), ~negative, settings.split_margin(margin), loss)
+    costs = pair_loss(squared_distances(rows, others), ~negative, settings.split_margin(margin), loss)
     return (
         costs.sum(where=positive) / nonzero(positive.sum()) + costs.sum(where=negative) / nonzero(negative.sum())
     ) / 2
@@ -82,6 +81,7 @@ def multi_similarity_loss(
     References:
         Wang and others, Multi-Similarity Loss with General Pair Weighting for Deep Metric Learning, CVPR 2019.
     """
+    alpha, beta = settings.positive(alpha, "alpha"), settings.positive(beta, "beta")
     if not len(z):
         return as_float(z).sum()
     rows, others, positive, negative = comparisons(z, y, memory)
@@ -120,7 +120,7 @@ def circle_loss(
     if not len(z):
         return as_float(z).sum()
     rows, others, positive, negative = comparisons(z, y, memory)
-    similar = cosines(rows, others)
+    similar, scale = cosines(rows, others), settings.positive(scale, "scale")
     fixed = jax.lax.stop_gradient(similar)
     pull = log_sum_exp(jax.nn.relu(1 - fixed + margin) * (1 - similar - margin) * scale, positive)
     push = log_sum_exp(jax.nn.relu(fixed + margin) * (similar - margin) * scale, negative)

@@ -24,9 +24,8 @@ def _to_proxies(z: Array, y: Labels, proxies: Array) -> tuple[Array, Array]:
     message = f"y must hold the row number of each class's proxy, from 0 to {len(proxies) - 1}."
     settings.require(codes.dtype.kind in "biuf", message)
     own = codes[:, None] == np.arange(len(proxies))
-    return cosines(rows, proxies) * jnp.where(
-        settings.require(own.any(axis=1).all(), message), 1, jnp.nan
-    ), jnp.asarray(own)
+    valid = settings.require(own.any(axis=1).all(), message)
+    return cosines(rows, proxies) * jnp.where(valid, 1, jnp.nan), jnp.asarray(own)
 
 
 @reduces_rows
@@ -55,7 +54,7 @@ def proxy_anchor_loss(
     References:
         Kim, Kim, Cho and Kwak, Proxy Anchor Loss for Deep Metric Learning, CVPR 2020.
     """
-    similar, own = _to_proxies(z, y, proxies)
+    (similar, own), alpha = _to_proxies(z, y, proxies), settings.positive(alpha, "alpha")
     pull, push = log_sum_exp((margin - similar) * alpha, own, 0), log_sum_exp((similar + margin) * alpha, ~own, 0)
     return mean(jax.nn.softplus(pull), own.any(axis=0)) + jax.nn.softplus(push).mean()
 
@@ -90,7 +89,7 @@ def angular_margin_loss(
         Deng, Guo, Xue and Zafeiriou, ArcFace, CVPR 2019.
         Wang and others, CosFace, CVPR 2018.
     """
-    similar, own = _to_proxies(z, y, proxies)
+    (similar, own), scale = _to_proxies(z, y, proxies), settings.positive(scale, "scale")
     cosine, angle = (similar * own).sum(axis=1), jnp.deg2rad(jnp.asarray(margin, similar.dtype))
     turned = cosine * jnp.cos(angle) - safe_sqrt(1 - cosine**2) * jnp.sin(angle)
     # Past 180 degrees the cosine would rise again, and reward a worse row.

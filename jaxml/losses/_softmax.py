@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jaxml import distances
-from jaxml._inputs import arrays
+from jaxml._inputs import arrays, labels, settings
 from jaxml._runtime.numerics import as_float, dot, nonzero
 from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
@@ -45,8 +45,15 @@ def in_batch_softmax_loss(
         raise ValueError(f"queries has {len(queries)} rows but documents has only {len(documents)}.")
     if not len(queries):
         return as_float(queries).sum()
-    logits = cosines(queries, documents) / temperature
+    logits = cosines(queries, documents) / settings.positive(temperature, "temperature")
     if allowed is not None:
+        allowed = jnp.asarray(allowed)
+        fits = all(side in (1, size) for side, size in zip(allowed.shape[::-1], logits.shape[::-1], strict=False))
+        if allowed.dtype.kind not in "biu" or allowed.ndim > 2 or not fits:
+            raise ValueError(
+                f"allowed must hold a boolean for each query and each document, in shape {logits.shape}; "
+                f"got {allowed.dtype} in shape {allowed.shape}."
+            )
         logits = jnp.where(allowed | jnp.eye(len(queries), len(documents), dtype=bool), logits, -jnp.inf)
     return optax.losses.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
 
@@ -77,7 +84,7 @@ def supervised_contrastive_loss(
     if not len(z):
         return as_float(z).sum()
     rows, others, positive, negative = comparisons(z, y, memory)
-    logits, counts = cosines(rows, others) / temperature, positive.sum(axis=1)
+    logits, counts = cosines(rows, others) / settings.positive(temperature, "temperature"), positive.sum(axis=1)
     costs = log_sum_exp(logits, positive | negative) - logits.sum(axis=1, where=positive) / nonzero(counts)
     return mean(costs, counts > 0)
 
@@ -120,5 +127,6 @@ def prototype_loss(
         ~jnp.tril(mates, -1).any(axis=1),
         dot(mates.astype(support.dtype), support) / mates.sum(axis=1)[:, None],
     )
-    logits, own = -distances.squared_euclidean(queries, means) / temperature, first & (wanted[:, None] == codes)
+    logits = -distances.squared_euclidean(queries, means) / settings.positive(temperature, "temperature")
+    logits, own = labels.nan_unless_classes(logits, jnp.append(codes, wanted)), first & (wanted[:, None] == codes)
     return mean(log_sum_exp(logits, first) - logits.sum(axis=1, where=own), own.any(axis=1))

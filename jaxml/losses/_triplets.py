@@ -2,24 +2,33 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxml import distances
 from jaxml._inputs import arrays, settings
-from jaxml._runtime.numerics import as_float, constant, nonzero, safe_sqrt, searchsorted, unit_rows
+from jaxml._runtime.numerics import as_float, constant, nonzero, safe_sqrt, searchsorted, typical_row, unit_rows
 from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
-from jaxml.losses._batch import Memory, comparisons, mean
-from jaxml.typing import Labels
+from jaxml.losses._batch import Memory, comparisons, mean, squared_distances
+from jaxml.losses._margins import hinge
+from jaxml.typing import Labels, Loss
+
+
+def _costs(lead: Array, margin: ArrayLike, loss: Loss) -> Array:
+    """From how much farther each negative is than its positive. The hinge needs no division, so its margin may be 0."""
+    if loss is hinge:
+        return jax.nn.relu(margin - lead)
+    margin = settings.positive(margin, "With a loss other than the hinge, margin")
+    return loss(lead / margin) * margin
 
 
 @reduces_rows
+@broadcasting()
 def triplet_loss(
-    anchor: Float[Array, "n r"], positive: Float[Array, "n r"], negative: Float[Array, "n r"], margin: ArrayLike = 1.0
-) -> Float[Array, ""]:
+    anchor: Float[Array, "n r"], positive: Float[Array, "n r"], negative: Float[Array, "n r"], margin: ArrayLike = 1.0,
+    *, loss: Loss = hinge,
+) -> Float[Array, ""]:  # fmt: skip
     """The mean of max(0, ‖anchor - positive‖ - ‖anchor - negative‖ + margin).
 
     Args:
@@ -27,6 +36,8 @@ def triplet_loss(
         positive: Row i is an embedding that should be near anchor i.
         negative: Row i is an embedding that should be far from anchor i.
         margin: The negative must be this much farther away than the positive.
+        loss: A triplet whose negative is farther by t costs margin · loss(t / margin). Pass `smooth_hinge` if a fit on
+            this loss is to have a derivative.
 
     Returns:
         The mean over the triplets, or 0 if there are none.
@@ -42,7 +53,8 @@ def triplet_loss(
         arrays.same_length(anchor, "anchor", other, name)
         if len(arrays.shape(other)) != len(arrays.shape(anchor)):
             raise ValueError(f"anchor has shape {arrays.shape(anchor)} but {name} has {arrays.shape(other)}.")
-    costs = optax.losses.triplet_margin_loss(*map(as_float, (anchor, positive, negative)), margin=margin, eps=1e-12)
+    near, far = (safe_sqrt(((as_float(anchor) - as_float(other)) ** 2).sum(axis=-1)) for other in (positive, negative))
+    costs = _costs(far - near, margin, loss)
     return costs.sum() / max(costs.size, 1)
 
 
@@ -70,11 +82,28 @@ def _mean_violation(lengths: Array, positive: Array, negative: Array, margin: Ar
     return ((pulls * (lengths + margin)) - pushes * lengths).sum() / nonzero(pulls.sum())
 
 
+def _mean_cost(
+    lengths: Array, positive: Array, negative: Array, margin: ArrayLike, loss: Loss, semihard: bool
+) -> Array:
+    """`_mean_violation` for any loss. Every triplet must then be looked at, which is done one anchor at a time."""
+
+    @jax.checkpoint
+    def of_anchor(row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        lengths, positive, negative = row
+        lead, chosen = lengths - lengths[:, None], positive[:, None] & negative
+        chosen &= (lead > 0) & (lead < margin) if semihard else True
+        costs = _costs(lead * chosen, margin, loss) * chosen
+        return costs.sum(), (costs != 0).sum(dtype=costs.dtype)
+
+    totals, counts = jax.lax.map(of_anchor, (lengths, positive, negative))
+    return totals.sum() / nonzero(counts.sum())
+
+
 @reduces_rows
 @broadcasting()
 def batch_triplet_loss(
     z: Float[Array, "n r"], y: Labels, *, mining: str = "all", margin: ArrayLike = 0.05, normalize: bool = True,
-    memory: Memory | None = None,
+    memory: Memory | None = None, loss: Loss = hinge,
 ) -> Float[Array, ""]:  # fmt: skip
     """The triplet loss max(0, d(anchor, positive) - d(anchor, negative) + margin), on triplets found within a batch.
 
@@ -89,6 +118,7 @@ def batch_triplet_loss(
         margin: The negative must be this much farther away than the positive.
         normalize: If True, the embeddings are first scaled to unit length.
         memory: A pair `(z_more, y_more)` adds rows to compare with, such as the embeddings of earlier batches.
+        loss: As in `triplet_loss`. With any but the hinge, "all" and "semihard" take time cubic in the batch's size.
 
     Returns:
         The mean over the triplets whose loss is not 0, or 0 if there are none.
@@ -107,13 +137,15 @@ def batch_triplet_loss(
         return as_float(z).sum()
     rows, others, positive, negative = comparisons(z, y, memory)
     rows, others = (unit_rows(rows), unit_rows(others)) if normalize else (rows, others)
-    squares = distances.squared_euclidean(rows, others)
+    squares, norms = squared_distances(rows, others), constant(((others - typical_row(rows)) ** 2).sum(axis=1))
     # Zero the tiny squared distances of duplicates: the square root would magnify their rounding error and gradient.
-    rounding = 4 * jnp.finfo(squares.dtype).eps * squares.mean(axis=1, keepdims=True)
+    rounding = 4 * jnp.finfo(squares.dtype).eps * (norms[: len(rows), None] + norms)
     lengths = safe_sqrt(jnp.where(squares <= rounding, 0, squares))
-    if mining != "hard":
+    if mining == "hard":
+        chosen = jnp.where(positive, lengths, -1).argmax(axis=1), jnp.where(negative, lengths, jnp.inf).argmin(axis=1)
+        farthest, nearest = (jnp.take_along_axis(lengths, index[:, None], axis=1)[:, 0] for index in chosen)
+        costs = _costs(nearest - farthest, margin, loss)
+        return mean(costs, positive.any(axis=1) & negative.any(axis=1) & (costs != 0))
+    if loss is hinge:
         return _mean_violation(lengths, positive, negative, margin, mining == "semihard")
-    chosen = jnp.where(positive, lengths, -1).argmax(axis=1), jnp.where(negative, lengths, jnp.inf).argmin(axis=1)
-    farthest, nearest = (jnp.take_along_axis(lengths, index[:, None], axis=1)[:, 0] for index in chosen)
-    costs = jax.nn.relu(farthest - nearest + margin)
-    return mean(costs, positive.any(axis=1) & negative.any(axis=1) & ~(costs <= 0))
+    return _mean_cost(lengths, positive, negative, margin, loss, mining == "semihard")

@@ -62,7 +62,8 @@ def risk_bound(
         Maurer, Learning to compare, a talk on the same work.
     """
     settings.choice(form, "form", _FORMS)
-    delta, (x, pairs) = settings.share(delta, "delta"), _problem.revisit(fit, data, unlabeled=unlabeled)
+    x, pairs = _problem.revisit(fit, data, unlabeled=unlabeled)
+    delta = float(settings.share(delta, "delta")[0])
     norm = float(np.linalg.norm(np.asarray(fit.metric.spectrum().singular_values) ** 2))
     inputs = before_kernel(fit.metric, x)
     diameter = (

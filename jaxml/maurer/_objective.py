@@ -83,7 +83,7 @@ def _objective(weights: Array, batch: tuple[Array, ...], terms: Terms, sharding:
         risk = sum_rows(_listed_cost, (terms, weights), *batch, width=x.shape[1], sharding=sharding) / len(x)
     else:
         z = map_rows(_project, weights, x, width=x.shape[1], sharding=sharding)
-        pairs = all_pairs(gather(batch[1], sharding), None, z.dtype)
+        z, pairs = labels.nan_unless_classes(z, batch[1]), all_pairs(gather(batch[1], sharding), None, z.dtype)
         risk = dataclasses.replace(pairs, sharding=sharding).mean(terms, z)
     return risk + terms.penalty(weights)
 

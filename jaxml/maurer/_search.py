@@ -146,7 +146,8 @@ def _hold_out_pairs(data: _Data, same: np.ndarray, max_rows: int, key: Array) ->
     if min(same.sum(), (~same).sum()) < FOLDS:
         raise ValueError(f"same has too little to hold out: it needs {FOLDS} pairs of each kind.")
     split = np.delete(order, slice(None, None, FOLDS)), order[::FOLDS]
-    members = pair_members(data.x, data.y)
+    with copies.already_named(data.groups):
+        members = pair_members(data.x, data.y)
     folds, clusters = pair_folds(members, data.groups, settings.host_generator(key))
     if data.groups is not None or np.isin(members[split[1]], members[split[0]]).any():
         usable = [fold for fold in folds if all(0 < same[part].sum() < len(part) for part in fold)]

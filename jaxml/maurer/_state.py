@@ -4,18 +4,19 @@ import numpy as np
 
 from jaxml._inputs import arrays
 from jaxml._model import kernel as _kernel
-from jaxml._model.features import Chain, Standardize
-from jaxml._model.metric import Metric
+from jaxml._model.features import Chain, KernelColumns, Standardize, as_feature_map
+from jaxml._model.metric import Metric, embed
 from jaxml._runtime.functions import Function
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._solvers.optimizers import State
 from jaxml._space.coordinates import Coordinates
+from jaxml._space.examples import admit
 from jaxml._space.space import for_new_rows
 from jaxml.learn import Space
 from jaxml.maurer._objective import Terms
-from jaxml.typing import Anchors, Kernel
+from jaxml.typing import Anchors, Features, Kernel
 
 
 @pytree
@@ -46,26 +47,47 @@ def in_space(
     return to_device(StreamState(training, *for_new_rows(space, metric), terms, size, metric.input_shape, True, True))
 
 
+def _differ(a: AnyArray, b: AnyArray) -> bool:
+    return a.shape != b.shape or not np.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True)
+
+
+def _is_other_encoder(state: StreamState, features: Features) -> bool:
+    """A function may have been written again or unpickled, so it is known by what it does to a few rows."""
+    own = state.front.stages[:1]
+    if not own or not isinstance(own[0], Function | Metric):
+        return True
+    probe = np.random.default_rng(0).random((4, *state.input_shape)).astype(state.training.weights.dtype)
+    return _differ(embed(own[0], probe), embed(as_feature_map(features), probe))
+
+
+def _is_other_kernel(columns: KernelColumns, kernel: _kernel.Kernel) -> bool:
+    own, probe = columns.kernel, np.asarray(columns.anchors)[:4]
+    if isinstance(own, Function) or isinstance(kernel, Function):
+        return _differ(_kernel.gram(own, probe, probe), _kernel.gram(kernel, probe, probe))
+    named = (own.name, own.degree) == (kernel.name, kernel.degree)
+    return not named or any(_differ(own.parameters[name], value) for name, value in kernel.parameters.items())
+
+
+def _are_other_anchors(state: StreamState, columns: KernelColumns, anchors: Anchors) -> bool:
+    if not arrays.shape(anchors):
+        return anchors not in ("auto", len(columns.anchors))
+    rows = admit(state.front, arrays.rows(anchors, "anchors"), "anchors", state.input_shape, columns.anchors.dtype)
+    return _differ(embed(state.coordinates.basis.scaler, rows), columns.anchors)
+
+
 def require_same_space(
-    state: StreamState, kernel: Kernel | None, anchors: Anchors | None, rank: int | None, **given: object
-) -> None:
+    state: StreamState, kernel: Kernel | None, anchors: Anchors | None, features: Features | None, rank: int | None,
+    **given: object,
+) -> None:  # fmt: skip
     """On resuming, arguments that shape the space may be repeated, but not changed."""
-    basis, dtype = state.coordinates.basis, state.training.weights.dtype
-    own, bound = None if basis.columns is None else basis.columns.kernel, _kernel.bind(kernel, dtype)[0]
-    parameters = getattr(own, "parameters", {})
-    count = anchors if isinstance(anchors, int | np.integer | str | None) else arrays.shape(anchors)[0]
-    scaled = isinstance(basis.scaler, Standardize) and bool(np.any(np.asarray(basis.scaler.scale) != 1))
+    scaler, columns = state.coordinates.basis.scaler, state.coordinates.basis.columns
+    bound = _kernel.bind(kernel, state.training.weights.dtype)[0]
+    scaled = isinstance(scaler, Standardize) and bool(np.any(np.asarray(scaler.scale) != 1))
     conflicts = {
-        "kernel": bound is not None
-        and (
-            own is None
-            or (own.name, getattr(own, "degree", None)) != (bound.name, getattr(bound, "degree", None))
-            or not all(np.allclose(parameters[name], value) for name, value in getattr(bound, "parameters", {}).items())
-        ),
-        "anchors": count is not None and (basis.columns is None or count not in ("auto", len(basis.columns.anchors))),
+        "kernel": bound is not None and (columns is None or _is_other_kernel(columns, bound)),
+        "anchors": anchors is not None and (columns is None or _are_other_anchors(state, columns, anchors)),
         "rank": rank not in (None, state.training.weights.shape[1]),
-        "features": given["features"] is not None
-        and not any(isinstance(stage, Function | Metric) for stage in state.front.stages),
+        "features": features is not None and _is_other_encoder(state, features),
         "standardize": given["standardize"] not in ("auto", scaled),
         "rescale": not given["rescale"] and float(state.coordinates.scale) != 1,
         "init": given["init"] is not None,

@@ -186,7 +186,7 @@ def fit_stream(
         if not isinstance(state, StreamState):
             raise ValueError(f"state must be the .state of an earlier result of maurer, got {type(state).__name__}.")
         _state.require_same_space(
-            state, kernel, anchors, rank, standardize=standardize, features=features, rescale=rescale, init=init
+            state, kernel, anchors, features, rank, standardize=standardize, rescale=rescale, init=init
         )
     seen = float(state.terms.num_examples) if state is not None else 0.0
     recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)

@@ -47,7 +47,7 @@ def _points(fit: RVMLFit, x: AnyArray, y: Labels | None, targets: Rows | None) -
 def _consistency(
     fit: RVMLFit, x: AnyArray, v: np.ndarray, delta: float, x_norm: float | None, v_norm: float | None
 ) -> Bound:
-    delta, n, lam = settings.share(delta, "delta"), len(v), float(fit.lam)  # type: ignore[arg-type]
+    delta, n, lam = float(settings.share(delta, "delta")[0]), len(v), float(fit.lam)  # type: ignore[arg-type]
     seen = {
         "x_norm": float(squared_feature_norms(fit.metric, x).max()) ** 0.5,
         "v_norm": float(np.linalg.norm(v, axis=1).max()),

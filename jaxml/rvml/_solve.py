@@ -33,7 +33,7 @@ class Form(NamedTuple):
     def of(standardize: bool, solver: str, intercept: bool, rank: int | None) -> "Form":
         """A rank implies an intercept."""
         rank = None if rank is None else settings.count(rank, "rank")
-        return Form(standardize, solver, intercept or rank is not None, rank)
+        return Form(bool(standardize), solver, bool(intercept) or rank is not None, rank)
 
 
 def require_linear_room(n: int, d: int, dtype: DTypeLike) -> None:

@@ -32,6 +32,7 @@ class NCA(KernelParameters, DescentParameters, LabelParameters, Embedder):
     """`baselines.nca.fit` as a transformer."""
 
     rank: int | None = None
+    lam: float = 0.0
 
     _function = staticmethod(nca.fit)
 
@@ -41,6 +42,7 @@ class MLKR(KernelParameters, DescentParameters, Embedder):
     """`baselines.mlkr.fit` as a transformer. `y` is real targets."""
 
     rank: int | None = None
+    lam: float = 0.0
 
     _function = staticmethod(mlkr.fit)
 

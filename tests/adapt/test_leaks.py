@@ -129,3 +129,13 @@ def test_faults_in_groups_are_named():
 def test_a_choice_helps_or_does_no_harm_on_fresh_data(job, fault):
     assert adapt_sweep.gain(job, fault, "learnable", 1) > 0
     assert adapt_sweep.gain(job, fault, "nothing", 1) > -2
+
+
+@pytest.mark.parametrize("each", [39, 41, 150])
+def test_near_copies_are_found_or_named_on_each_side_of_their_cap(each):
+    x = np.repeat(X, each, axis=0) + 0.02 * np.random.default_rng(0).standard_normal((48 * each, 8), np.float32)
+    if each < 40:
+        assert len(set(copies.originals(x))) == 48
+    else:
+        with pytest.warns(RuntimeWarning, match="groups="):
+            copies.originals(x)

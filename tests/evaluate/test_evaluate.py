@@ -130,8 +130,14 @@ def test_calibration_equals_trying_every_threshold(seed):
             {"strategy": "f_beta", "beta": 2.0},
             lambda accepted: 5 * np.sum(accepted & same) / (4 * same.sum() + accepted.sum()),
         ),
-        ({"true_accept_rate": 0.9}, lambda accepted: -accepted.sum() if accepted[same].mean() >= 0.9 else -999),
-        ({"false_accept_rate": 0.2}, lambda accepted: accepted.sum() if accepted[~same].mean() <= 0.2 else -1),
+        (
+            {"true_accept_rate": 0.9},
+            lambda kept: kept[same].mean() / 2 - kept[~same].sum() if kept[same].mean() >= 0.9 else -999,
+        ),
+        (
+            {"false_accept_rate": 0.2},
+            lambda kept: kept[same].sum() - kept[~same].mean() / 2 if kept[~same].mean() <= 0.2 else -1,
+        ),
     ]:
         threshold = evaluate.calibrate_threshold(distances=values, same=same, **options)
         assert score(values < threshold) == pytest.approx(max(score(values < each) for each in candidates))

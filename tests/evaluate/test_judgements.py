@@ -2,12 +2,13 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import pytrec_eval
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from jaxml import evaluate
+from jaxml import TooLargeError, evaluate
 from tests.helpers import assert_close
 
 RANDOM = np.random.default_rng(0)
@@ -57,3 +58,49 @@ def test_a_query_can_be_excluded_from_its_own_ranking_even_among_ties():
     assert found.recall_at_k == pytest.approx(1 / 39)
     with pytest.raises(ValueError, match="from 0 to 39; got 40"):
         evaluate.ranking_scores(z, z, exclude=[[40]] * 40)
+
+
+def test_lists_of_one_length_may_be_an_array_even_a_traced_one():
+    lists = np.argsort(-GRADES, axis=1)[:, :3]
+    expected = evaluate.ranking_scores(QUERIES, DOCUMENTS, relevant=dict(enumerate(lists.tolist())))
+    for score in (evaluate.ranking_scores, jax.jit(evaluate.ranking_scores)):
+        assert_close(score(QUERIES, DOCUMENTS, relevant=lists), expected)
+
+
+def test_what_could_be_misread_is_refused():
+    keyed = pd.Series(as_lists(GRADES), pd.RangeIndex(20, name="query"))
+    for relevant, message in [
+        ({0: [(5, 1), (4, 2)]}, "documents with their grades"),
+        ([[(5, 1)]] * 20, "documents with their grades"),
+        ({0: pd.Series([1, 2], pd.Index([5, 4], name="document"))}, "documents with their grades"),
+        (GRADES[:, 1:], r"got shape \(20, 149\)"),
+        (GRADES[:, 1:].tolist(), r"got shape \(20, 149\)"),
+        (keyed[::-1], "pandas index"),
+        (pd.DataFrame(GRADES).rename_axis(columns="document").iloc[:, ::-1], "pandas index"),
+        (pd.DataFrame(GRADES).stack(), "MultiIndex"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            evaluate.ranking_scores(QUERIES, DOCUMENTS, relevant=relevant)
+    expected = evaluate.ranking_scores(QUERIES, DOCUMENTS, relevant=GRADES > 0)
+    assert evaluate.ranking_scores(QUERIES, DOCUMENTS, relevant=keyed) == expected
+    with pytest.warns(RuntimeWarning, match="goes by position"):  # As a column of a shuffled frame is.
+        assert evaluate.ranking_scores(QUERIES, DOCUMENTS, relevant=keyed.set_axis(np.arange(20)[::-1])) == expected
+
+
+def test_more_exclusions_compile_nothing(compilations):
+    evaluate.ranking_scores(DOCUMENTS[:1], DOCUMENTS, exclude=[list(range(1, 25))])
+    compilations.clear()
+    assert evaluate.ranking_scores(DOCUMENTS[:1], DOCUMENTS, exclude=[list(range(1, 29))]).mrr == 1
+    assert not compilations
+
+
+@pytest.mark.parametrize("k", [10, 140])
+def test_short_and_long_rankings_keep_to_the_memory_limit(k, monkeypatch):
+    monkeypatch.setenv("JAXML_MEMORY_GB", "1e-5")
+    with pytest.raises(TooLargeError, match="A search among 150"):
+        evaluate.ranking_scores(QUERIES, DOCUMENTS, k)
+
+
+def test_a_dissimilarity_that_looks_at_the_other_queries_is_named():
+    with pytest.warns(RuntimeWarning, match="depend on the other queries"):
+        evaluate.ranking_scores(QUERIES, DOCUMENTS, dissimilarity=lambda a, b: -(a - a.mean(axis=0)) @ b.T)

@@ -1,13 +1,16 @@
 """The batch losses against loops, on awkward batches, and as objectives."""
 
+import functools
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.sharding import PartitionSpec
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax
 
@@ -79,3 +82,73 @@ def test_faults_are_named():
         with pytest.raises(ValueError, match=message):
             call()
     assert np.isnan(jax.jit(losses.proxy_anchor_loss)(Z, Y + 1, PROXIES[:3]))
+
+
+@pytest.mark.parametrize("mining", ["all", "semihard", "hard"])
+def test_smooth_triplets_equal_a_loop(mining):
+    table, leads = cdist(Z, Z), []
+    for a in range(12):
+        near, far = table[a, (Y[a] == Y) & (np.arange(12) != a)], table[a, Y[a] != Y]
+        leads.extend([far.min() - near.max()] if mining == "hard" else (far - near[:, None]).ravel())
+    excess = np.array([1 - lead / 2 for lead in leads if lead < 2 and (mining != "semihard" or lead > 0)])
+    expected = 2 * np.where(excess < 0.5, excess**2, excess - 0.25).mean()
+    found = losses.batch_triplet_loss(Z, Y, mining=mining, margin=2.0, normalize=False, loss=losses.smooth_hinge)
+    assert found == pytest.approx(expected, rel=1e-5)
+    listed = losses.triplet_loss(Z[:4], Z[4:8], Z[8:], 2.0, loss=losses.squared)
+    assert listed == pytest.approx(2 * np.mean(((table.diagonal(8) - table.diagonal(4)[:4]) / 2 - 1) ** 2), rel=1e-5)
+
+
+@pytest.mark.parametrize("slots", [1, 40])
+def test_far_rows_in_the_memory_change_no_near_comparison(slots):
+    far, near = ((np.full((slots, 5), size, np.float32), np.full(slots, -1)) for size in (1e5, 30))
+    for loss in (functools.partial(losses.batch_triplet_loss, margin=1.0, normalize=False), losses.all_pairs_loss):
+        both = jax.jit(jax.value_and_grad(loss))
+        chex.assert_trees_all_close(both(Z / 3, Y, memory=far), both(Z / 3, Y, memory=near), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["pairs", "multi-similarity", "proxy anchor", "prototypes"])
+def test_labels_that_are_missing_or_real_are_refused_or_give_nan(name):
+    traced = jax.jit(LOSSES[name])
+    for y in (np.where(Y, Y, np.nan), Y + 0.25):
+        for form in (np.asarray, jnp.asarray):
+            with pytest.raises(ValueError, match=r"missing|continuous"):
+                LOSSES[name](Z, form(y))
+        assert np.isnan(traced(Z, y))
+    assert traced(Z, 1.0 * Y) == pytest.approx(float(LOSSES[name](Z, Y)), rel=1e-5)
+
+
+def test_bad_settings_are_refused_or_give_nan():
+    for loss, name in [
+        (lambda value: losses.supervised_contrastive_loss(Z, Y, value), "temperature"),
+        (lambda value: losses.in_batch_softmax_loss(Z, Z, value), "temperature"),
+        (lambda value: losses.prototype_loss(Z, Y, Z, Y, temperature=value), "temperature"),
+        (lambda value: losses.multi_similarity_loss(Z, Y, beta=value), "beta"),
+        (lambda value: losses.angular_margin_loss(Z, Y, PROXIES, scale=value), "scale"),
+        (lambda value: losses.pair_loss(0.5, True, margin=value), "margin"),
+    ]:
+        for value in (0.0, -0.1):
+            with pytest.raises(ValueError, match=f"{name} must be positive"):
+                loss(value)
+        assert np.isnan(jax.jit(loss)(-0.1))
+
+
+def test_grades_are_not_flags_and_a_mask_must_fit():
+    squares, grades = np.float32([4, 4, 4]), np.float32([0, 0.05, 1])
+    with pytest.raises(ValueError, match=r"has 0\.05\d* at row 1"):
+        losses.pair_loss(squares, grades)
+    np.testing.assert_array_equal(jax.jit(losses.pair_loss)(squares, grades), [0, np.nan, 4])
+    for allowed in (np.ones((7, 7), bool), np.zeros((7, 12))):
+        with pytest.raises(ValueError, match="allowed must hold a boolean"):
+            losses.in_batch_softmax_loss(MORE, Z, allowed=allowed)
+
+
+def test_the_manuals_recipe_for_shard_map_gives_the_gradient_of_one_device():
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], ("rows",)), PartitionSpec("rows")
+
+    def loss(weights, x, y):
+        z, y = jax.lax.all_gather((x @ weights, y), "rows", tiled=True)
+        return jax.lax.pmean(losses.multi_similarity_loss(z, y), "rows")
+
+    slope = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(PartitionSpec(), rows, rows), out_specs=PartitionSpec())
+    expected = jax.jit(jax.grad(lambda weights: losses.multi_similarity_loss(Z @ weights, Y)))(MORE.T)
+    chex.assert_trees_all_close(jax.jit(slope)(MORE.T, Z, Y), expected, atol=1e-5)
