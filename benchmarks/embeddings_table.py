@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from benchmarks import harness
 from jaxml import adapt, datasets, evaluate, rvml
-from jaxml._space.held_out import class_folds
+from jaxml._selection.folds import class_folds
 
 KEY = jax.random.key(0)
 

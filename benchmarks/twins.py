@@ -13,7 +13,7 @@ from benchmarks import harness
 from jaxml import evaluate, kernels, maurer, rvml
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain
-from jaxml._solvers import classmates
+from jaxml._neighbors import classmates
 from jaxml._space import anchors, coordinates
 
 LATER_CALLS = 3
@@ -69,9 +69,9 @@ def descent(rows, columns):
 STEPS = {
     "Exact Cholesky factor": (cholesky, (4000, 256), "_space.coordinates.gaussian_factor", lambda *_: None),
     "Anchor pivoting": (pivoting, (20_000, 32), "_space.anchors._HostFactor", anchors._DeviceFactor),
-    "Classmates by a table": (neighbours, (178, 13), "_solvers.classmates._TABLE_ROWS", 0),
-    "Classmates by k-d trees": (neighbours, (20_000, 4), "_solvers.classmates._TREE_COLUMNS", 0),
-    "Long rankings": (rankings, (5000, 64), "_solvers.ranking._SHORT", np.inf),
+    "Classmates by a table": (neighbours, (178, 13), "_neighbors.classmates._TABLE_ROWS", 0),
+    "Classmates by k-d trees": (neighbours, (20_000, 4), "_neighbors.classmates._TREE_COLUMNS", 0),
+    "Long rankings": (rankings, (5000, 64), "_neighbors.ranking._SHORT", np.inf),
     "Row blocks": (blocks, (1_000_000, 100), "_runtime.blocks._on_host", lambda *_: False),
     "Row blocks, a new row count each call": (
         blocks_of_new_sizes,
@@ -79,7 +79,7 @@ STEPS = {
         "_runtime.blocks._on_host",
         lambda *_: False,
     ),
-    "Descent driver": (descent, (178, 13), "_solvers.training.under_transform", lambda *_: True),
+    "Descent driver": (descent, (178, 13), "_descent.loop.under_transform", lambda *_: True),
 }
 
 

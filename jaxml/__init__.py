@@ -19,6 +19,7 @@ from jaxml import (
     typing,
     virtual_points,
 )
+from jaxml._descent.optimizers import State
 from jaxml._model.bounds import Bound
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
@@ -27,8 +28,7 @@ from jaxml._model.spectrum import Spectrum
 from jaxml._moved import keep_released_paths as _keep_released_paths
 from jaxml._runtime.compiler import cache_compilations
 from jaxml._runtime.limits import TooLargeError
-from jaxml._solvers.optimizers import State
-from jaxml._solvers.status import Status
+from jaxml._runtime.status import Status
 
 _keep_released_paths()
 

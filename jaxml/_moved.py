@@ -1,7 +1,9 @@
-"""Pickles name modules, so the released homes of classes that have moved stay importable."""
+"""Pickles name modules, so the released homes and names of classes stay importable."""
 
 import importlib
 import sys
+
+from jaxml._inputs import labels
 
 _HOMES = {
     "_bounds": "_model.bounds",
@@ -12,7 +14,11 @@ _HOMES = {
     "_metric": "_model.metric",
     "_pytree": "_runtime.functions",
     "_result": "_model.result",
-    "_training": "_solvers.optimizers",
+    "_solvers.optimizers": "_descent.optimizers",
+    "_solvers.preconditioner": "_descent.preconditioner",
+    "_solvers.status": "_runtime.status",
+    "_solvers.training": "_descent.loop",
+    "_training": "_descent.optimizers",
     "baselines._forest": "_model.forest",
     "baselines._local_metric": "_model.local_metric",
 }
@@ -21,3 +27,4 @@ _HOMES = {
 def keep_released_paths() -> None:
     for released, current in _HOMES.items():
         sys.modules[f"jaxml.{released}"] = importlib.import_module(f"jaxml.{current}")
+    vars(labels)["Labels"] = labels.Encoded

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._runtime.compilation import public
+from jaxml._runtime.compilation import jitted
 from jaxml._runtime.numerics import FEW_COLUMNS, as_float, constant, dot, safe_sqrt, typical_row
 from jaxml._runtime.sharding import keeps_rows
 from jaxml._runtime.tracing import broadcasting
@@ -42,7 +42,7 @@ def _squares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
 
 
 @keeps_rows
-@public
+@jitted
 def squared_euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """‖a - b‖², by a matrix product: fast, and accurate relative to the spread of the data.
 
@@ -61,7 +61,7 @@ def squared_euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[A
 
 
 @keeps_rows
-@public
+@jitted
 def euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """‖a - b‖, from differences: exactly 0 between equal rows, where its gradient is 0 too.
 
@@ -80,7 +80,7 @@ def euclidean(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n
 
 
 @keeps_rows
-@public
+@jitted
 def manhattan(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """‖a - b‖₁.
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxml import _widths, distances
-from jaxml._runtime.compilation import compiled, public
+from jaxml._runtime.compilation import compiled, jitted
 from jaxml._runtime.numerics import FEW_COLUMNS, as_float, constant, dot, safe_sqrt, typical_row, unit_rows
 from jaxml._runtime.sharding import keeps_rows
 from jaxml._runtime.tracing import broadcasting, varying_like
@@ -38,7 +38,7 @@ def _checked(a: Array, b: Array, gamma: ArrayLike | None, default: Callable[[Arr
 
 
 @keeps_rows
-@public
+@jitted
 def linear(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """The linear kernel, ⟨a, b⟩.
 
@@ -129,7 +129,7 @@ def _gaussian_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tu
 
 
 @keeps_rows
-@public
+@jitted
 def rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None) -> Float[Array, "n m"]:
     """The Gaussian (RBF) kernel, exp(-γ ‖a - b‖²).
 
@@ -155,7 +155,7 @@ def rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None 
 
 
 @keeps_rows
-@public
+@jitted
 def laplacian(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None) -> Float[Array, "n m"]:
     """The Laplacian kernel, exp(-γ ‖a - b‖₁).
 
@@ -178,7 +178,7 @@ def laplacian(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike |
 
 
 @keeps_rows
-@public
+@jitted
 def normalized_rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike = 4.0) -> Float[Array, "n m"]:
     """Maurer's kernel on unit-length rows, ½ exp(-γ ‖a/‖a‖ - b/‖b‖‖²). Its feature space has diameter at most 1.
 
@@ -201,7 +201,7 @@ def normalized_rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayL
 
 
 @keeps_rows
-@public
+@jitted
 def hellinger_rbf(
     a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None = None
 ) -> Float[Array, "n m"]:

@@ -5,8 +5,8 @@ from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, settings
 from jaxml._runtime.placement import whole
-from jaxml._runtime.tracing import released
-from jaxml._solvers.greedy import diverse_rows
+from jaxml._runtime.tracing import as_jax
+from jaxml._transport.landmarks import diverse_rows
 from jaxml.typing import Rows
 
 __all__ = ["select"]
@@ -39,4 +39,4 @@ def select(
     settings.choice(method, "method", ("sum", "farthest"))
     least = settings.count(min_count, "min_count") if count is None else settings.count(count, "count")
     reach = None if radius is None else settings.number(radius, "radius", rows.dtype, zero_ok=True)[0]
-    return released(diverse_rows(rows, least, count is not None, reach, method))
+    return as_jax(diverse_rows(rows, least, count is not None, reach, method))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
+from jaxml._pairs.episodes import Classes, classes_of, draw
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import to_host
-from jaxml._solvers.episodes import Classes, classes_of, draw
 from jaxml.typing import Labels
 
 __all__ = ["balanced_batch", "episode"]

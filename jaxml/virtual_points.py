@@ -18,8 +18,8 @@ from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.greedy import diverse_rows
-from jaxml._solvers.transport import class_regularized_plan
+from jaxml._transport.landmarks import diverse_rows
+from jaxml._transport.sinkhorn import class_regularized_plan
 from jaxml.typing import Labels, Numbers, Rows
 
 __all__ = ["Transport", "classes", "transport"]

@@ -16,10 +16,12 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. Parts that share a level may import one another, except for the learners.
 LEVELS = [
     {"_runtime", "typing"},
+    {"_papers"},
     {"distances", "kernels", "losses", "regularizers", "_widths", "_inputs"},
-    {"_solvers"},
+    {"_descent", "_neighbors", "_pairs", "_ridge", "_transport"},
     {"_model"},
     {"_space"},
+    {"_selection"},
     {"learn", "evaluate", "landmarks", "sampling", "virtual_points"},
     LEARNERS := {"baselines", "maurer", "rvml"},
     {"adapt"},

@@ -24,7 +24,7 @@ Y = TypeVar("Y")
 W = TypeVar("W")
 
 
-class Labels(NamedTuple):
+class Encoded(NamedTuple):
     codes: AnyArray
     """Integers from 0."""
     classes: np.ndarray | None
@@ -131,7 +131,7 @@ def _classes_and_codes(y: object, name: str) -> tuple[np.ndarray, AnyArray]:
     return classes, host_codes
 
 
-def encode(y: object, x: Sized, name: str = "y", x_name: str = "x", num_classes: int | None = None) -> Labels:
+def encode(y: object, x: Sized, name: str = "y", x_name: str = "x", num_classes: int | None = None) -> Encoded:
     """One code for each row of `x`. Labels on a device must be codes already."""
     if num_classes is not None:
         num_classes = settings.count(num_classes, "num_classes", 2)
@@ -142,20 +142,20 @@ def encode(y: object, x: Sized, name: str = "y", x_name: str = "x", num_classes:
             raise ValueError(f"{name} must hold integers when it is traced or spans hosts, got {y.dtype}.")
         given = y.astype(jnp.int32)
         in_range = True if num_classes is None else (given.min() >= 0) & (given.max() < num_classes)
-        return Labels(given, None, num_classes, settings.require(in_range, f"{name} must lie in 0..num_classes-1."))
+        return Encoded(given, None, num_classes, settings.require(in_range, f"{name} must lie in 0..num_classes-1."))
     classes, codes = _classes_and_codes(y, name)
     arrays.same_length(x, x_name, codes, name)
     if num_classes is None:
-        return Labels(codes, classes, len(classes))
+        return Encoded(codes, classes, len(classes))
     if len(classes) > num_classes:
         raise ValueError(f"{name} has {len(classes)} classes but num_classes is {num_classes}.")
     if classes.dtype.kind in "iu" and classes[0] >= 0 and classes[-1] < num_classes:
-        return Labels(
+        return Encoded(
             codes if classes[-1] < len(classes) else classes.astype(np.int32)[codes],
             np.arange(num_classes),
             num_classes,
         )
-    return Labels(codes, classes, num_classes)
+    return Encoded(codes, classes, num_classes)
 
 
 def group_codes(groups: object, x: Sized, x_name: str = "x") -> np.ndarray:
@@ -249,7 +249,7 @@ def comparable_flags(same: object) -> AnyArray:
     return given
 
 
-def known_count(encoded: Labels) -> int:
+def known_count(encoded: Encoded) -> int:
     if encoded.num_classes is None:
         raise ValueError("y is traced or spans hosts, so its classes cannot be counted: pass num_classes=.")
     return encoded.num_classes

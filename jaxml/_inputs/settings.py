@@ -112,7 +112,7 @@ def host_generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(key_bits(key).tolist())
 
 
-def not_traced(what: str, *values: object) -> None:
+def require_eager(what: str, *values: object) -> None:
     if is_traced(values):
         raise ValueError(
             f"{what} makes choices on the host, so it cannot run under jit, vmap or grad. "

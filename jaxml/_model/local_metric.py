@@ -11,7 +11,7 @@ from jaxml._runtime.numerics import dot, safe_sqrt, typical_row
 from jaxml._runtime.padding import pad_rows, size_for, trim
 from jaxml._runtime.placement import whole
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.tracing import released, to_host
+from jaxml._runtime.tracing import as_jax, to_host
 from jaxml.typing import Rows
 
 
@@ -31,20 +31,20 @@ class LocalMetric:
 
     def weights(self, x: Rows) -> Array:
         """wᵢ(x) = (⟨slopeᵢ, z(x)⟩ + interceptᵢ)², for each basis."""
-        return released(_weights(self.location._embed(x, "x"), self.slopes, self.intercepts))
+        return as_jax(_weights(self.location._embed(x, "x"), self.slopes, self.intercepts))
 
     def distance(self, a: Rows, b: Rows) -> Array:
         """The dissimilarity from each `a[i]` to `b[i]`."""
         pa, pb = self.projection(a), self.projection(b)
         arrays.paired(pa, pb)
-        return released(_within_pairs(self.weights(a), pa, pb))
+        return as_jax(_within_pairs(self.weights(a), pa, pb))
 
     def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of dissimilarities from every row of `a` to every row of `b`, or of `a`."""
         pa, pb = self.projection._both(a, b)
         weights = whole(to_host(self.weights(a))).reshape(pa.shape)
         table = map_rows(_from_rows, pad_rows(pb, size_for(pb)), pa, weights, width=len(pb), least=256)
-        return released(trim(table, len(pa), len(pb)))
+        return as_jax(trim(table, len(pa), len(pb)))
 
     def __repr__(self) -> str:
         return describe("LocalMetric", slopes=self.slopes)

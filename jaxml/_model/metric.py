@@ -25,7 +25,7 @@ from jaxml._runtime.padding import pad_rows, pad_zeros, size_for, trim
 from jaxml._runtime.placement import row_sharding, whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.tracing import is_small, is_traced, namespace, released, to_device, to_host, under_transform
+from jaxml._runtime.tracing import as_jax, is_small, is_traced, namespace, to_device, to_host, under_transform
 from jaxml._runtime.types import AnyArray
 from jaxml.typing import Features, Rows
 
@@ -103,7 +103,7 @@ class Metric(FeatureMap):
 
     def __call__(self, x: Rows) -> Array:
         """Embed a batch of examples, or a single one."""
-        return released(self._embed(x, "x"))
+        return as_jax(self._embed(x, "x"))
 
     def _embed(self, x: object, name: str) -> AnyArray:
         if np.ndim(self.weights) != 2:
@@ -134,17 +134,17 @@ class Metric(FeatureMap):
         """The distance from each `a[i]` to `b[i]`. Either side may be a single example."""
         za, zb = self._embed(a, "a"), self.documents._embed(b, "b")
         arrays.paired(za, zb)
-        return released(_norm_of_difference(za, zb))
+        return as_jax(_norm_of_difference(za, zb))
 
     def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of distances from every row of `a` to every row of `b`, or of `a`."""
         za, zb = self._both(a, b)
         table = map_rows(_distances_to, pad_rows(zb, size_for(zb)), za, width=zb.size)
-        return released(trim(table, len(za), len(zb)))
+        return as_jax(trim(table, len(za), len(zb)))
 
     def kernel(self, a: Rows, b: Rows | None = None) -> Array:
         """The induced kernel ⟨Ta, Tb⟩: the Gram matrix of the embeddings."""
-        return released(_products(*self._both(a, b)))
+        return as_jax(_products(*self._both(a, b)))
 
     def _both(self, a: Rows, b: Rows | None) -> tuple[AnyArray, AnyArray]:
         za = whole(self._embed(a, "a"))
@@ -155,7 +155,7 @@ class Metric(FeatureMap):
 
     def same(self, a: Rows, b: Rows) -> Array:
         """Whether each pair is closer than `threshold`."""
-        return released(_below(self.distance(a, b), self.threshold))
+        return as_jax(_below(self.distance(a, b), self.threshold))
 
     def with_threshold(self, threshold: ArrayLike) -> "Metric":
         """The same metric with another threshold, such as one from `evaluate.calibrate_threshold`."""
@@ -245,7 +245,7 @@ class Metric(FeatureMap):
         factor = linear_part(to_host(self))[1]
         size = len(factor) ** 2 * factor.dtype.itemsize
         require_memory(size, f"A {len(factor)} × {len(factor)} matrix", "Call the metric for embeddings instead.")
-        return released(_products(factor, factor))
+        return as_jax(_products(factor, factor))
 
     def spectrum(self) -> Spectrum:
         """The spectrum of T in the space where it was learned: scaled inputs, or the kernel's space.
@@ -273,7 +273,7 @@ class Metric(FeatureMap):
             if values[rank] > (1 - 1e-5) * values[0]:
                 warn(f"The metric weighs over {rank} directions alike, so which to keep is arbitrary. {_BY_PCA}")
         directions = leading_directions(features, operator, rank)
-        return dataclasses.replace(self, weights=released(_products(self.weights, directions.T)))
+        return dataclasses.replace(self, weights=as_jax(_products(self.weights, directions.T)))
 
     def __repr__(self) -> str:
         return describe("Metric", features=_path(self), weights=self.weights, threshold=self.threshold)

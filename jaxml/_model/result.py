@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxml._model.metric import Metric
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.tracing import is_readable, released, to_host
+from jaxml._runtime.status import Status, unless
+from jaxml._runtime.tracing import as_jax, is_readable, to_host
 from jaxml._runtime.types import Flag
-from jaxml._solvers.status import Status, unless
 
 F = TypeVar("F", bound="Fit")
 
@@ -54,4 +54,4 @@ def shared_fields(fit: Fit) -> dict[str, Any]:
 def failed_unless(holds: Flag, failure: Status, fit: F) -> F:
     """`fit`, with the status `failure` where `holds` is false."""
     status = unless(holds, failure, to_host(fit.status))
-    return dataclasses.replace(fit, converged=released(status == int(Status.CONVERGED)), _status=released(status))
+    return dataclasses.replace(fit, converged=as_jax(status == int(Status.CONVERGED)), _status=as_jax(status))

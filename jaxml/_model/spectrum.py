@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxml._model.features import KernelColumns, around_kernel
+from jaxml._ridge.weighting import differentiated_as
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, dot, eigh, safe_sqrt
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.tracing import namespace, to_device, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.weighting import differentiated_as
 from jaxml.typing import Features
 
 ESSENTIAL_SHARE = 0.02

@@ -178,7 +178,7 @@ class compiled:
         return compiler.options(self.effort or ("light" if small else "normal"), self.any_order)
 
 
-def public(function: Callable[P, T]) -> Callable[P, T]:
+def jitted(function: Callable[P, T]) -> Callable[P, T]:
     """A pure function of arrays, compiled, with its signature kept for type checkers."""
     return compiled()(function)
 

@@ -86,7 +86,7 @@ def namespace(*arrays: object) -> ModuleType:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def released(result: Scalar | Flag) -> jax.Array:
+def as_jax(result: Scalar | Flag) -> jax.Array:
     """Convert a newly computed result to a JAX array, to be returned to the user."""
     return result if isinstance(result, jax.Array) else jax.device_put(result)
 

@@ -13,13 +13,13 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
 from jaxml._model.metric import Metric, embed, require_one_side
 from jaxml._model.result import Fit
+from jaxml._ridge.systems import narrowed
 from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import differentiable_on_mesh, place, row_sharding, take_rows, whole
+from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers.ridge import narrowed
-from jaxml._solvers.status import Status
 from jaxml._space import anchors as _anchors
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import samples, weightless
@@ -38,7 +38,7 @@ class Examples:
 
     x: AnyArray
     """A float matrix, after `front`."""
-    labels: labels.Labels | None
+    labels: labels.Encoded | None
     weights: AnyArray | None
     """None, or weights that sum to `count`. Only traced or sharded rows of weight 0 remain: see `weightless`."""
     given_kernel: _kernel.Kernel | None
@@ -151,7 +151,7 @@ class Examples:
         n = len(self.x) if is_traced(self.weights) else int(self.count)
         if isinstance(self.anchors, str):
             key = settings.random_key(self.key, 'anchors="auto"')
-            settings.not_traced('anchors="auto"', self.x, self.weights, self.kernel, self.scaler, key, self.lam)
+            settings.require_eager('anchors="auto"', self.x, self.weights, self.kernel, self.scaler, key, self.lam)
             exact_ok = self.exact_ok and _anchors.exact_bytes(n, self.x.dtype) < memory_limit()
             most, random = int(_anchors.EXACT_SHARE * n) if exact_ok else n, settings.host_generator(key)
 

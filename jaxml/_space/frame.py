@@ -9,15 +9,15 @@ from jax import Array
 from jaxml._model.features import Chain, KernelColumns, chain
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
+from jaxml._pairs.sets import ClassIndex
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt, segment_sum, typical_row
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import is_traced, released, to_device, to_host
+from jaxml._runtime.status import Status, unless
+from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers.pairs import ClassIndex
-from jaxml._solvers.status import Status, unless
 from jaxml.typing import Features
 
 
@@ -75,7 +75,7 @@ class Frame:
         whole = chain(self.front, features)
         if is_traced(weights):
             whole = _without_closures(whole, jax.ShapeDtypeStruct((1, *self.input_shape), weights.dtype))
-        return to_device(Metric(whole, released(to_device(weights)), threshold, self.input_shape))
+        return to_device(Metric(whole, as_jax(to_device(weights)), threshold, self.input_shape))
 
     def fit(
         self,
@@ -106,4 +106,4 @@ class Frame:
         status = unless(to_host(self.valid) & to_host(valid), Status.BAD_INPUT, status)
         numbers = {"objective": objective, "converged": status == int(Status.CONVERGED), "lam": lam, "history": history}
         numbers |= {"steps": steps, "_status": status}
-        return Fit(self.metric(features, weights, z, threshold), **jax.tree.map(released, to_device(numbers)))
+        return Fit(self.metric(features, weights, z, threshold), **jax.tree.map(as_jax, to_device(numbers)))

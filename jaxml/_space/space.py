@@ -19,9 +19,9 @@ from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, trim
 from jaxml._runtime.placement import row_sharding, take_rows, whole
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.tracing import accelerator_path, is_readable, namespace, released, to_device, to_host
+from jaxml._runtime.status import Status, unless
+from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, namespace, to_device, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.status import Status, unless
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import examples as _examples
 from jaxml._space import samples
@@ -93,7 +93,7 @@ class Space:
         """How many classes the codes run over."""
         if self._codes is None:
             raise ValueError("This space has no classes: pass y to learn.space.")
-        return labels.known_count(labels.Labels(self._codes, None, self._num_classes))
+        return labels.known_count(labels.Encoded(self._codes, None, self._num_classes))
 
     @property
     def targets(self) -> Array | None:
@@ -115,7 +115,7 @@ class Space:
             return self._coordinates_of(rows)
         size = 2 * self._rows * self.dimension * self.dtype.itemsize
         require_memory(size, f"Holding {self._rows} × {self.dimension} coordinates", "Pass fewer anchors=.")
-        return released(self.coordinates_at(np.arange(self._rows)))
+        return as_jax(self.coordinates_at(np.arange(self._rows)))
 
     def sample(self, size: int) -> AnyArray:
         """The numbers of at most `size` scattered training rows of positive weight, the same at every call."""
@@ -190,10 +190,10 @@ class Space:
         batch, single = as_batch(arrays.numbers(rows, "rows"), self._frame.input_shape, "rows")
         scaler = self._coordinates.model(np.zeros((self.dimension, 0), self.dtype))[0]
         found = embed(chain(self._frame.front, scaler), batch)
-        return released(found[0] if single else found)
+        return as_jax(found[0] if single else found)
 
     def _unpadded(self, rows: AnyArray) -> Array:
-        return released(to_device(trim(rows, self._rows)))
+        return as_jax(to_device(trim(rows, self._rows)))
 
     def _threshold(self, given: ArrayLike | None) -> AnyArray | None:
         return None if given is None else settings.number(given, "threshold", self.dtype, zero_ok=True)[0]

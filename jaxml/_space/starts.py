@@ -5,6 +5,7 @@ from jax import Array
 
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric, require_one_side
+from jaxml._ridge.systems import solve_rows
 from jaxml._runtime.blocks import block_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
@@ -14,7 +15,6 @@ from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import namespace, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers.ridge import solve_rows
 from jaxml._space.space import Space
 
 _SAMPLE_ROWS, _CLASS_ROWS = 1024, 4096

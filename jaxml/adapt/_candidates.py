@@ -14,8 +14,8 @@ from jaxml._model.metric import Metric, embed
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import dot, nonzero, principal_axes, segment_sum
 from jaxml._runtime.tracing import to_device
+from jaxml._selection.folds import by_class
 from jaxml._space import samples
-from jaxml._space.held_out import by_class
 from jaxml._space.scaling import already_warned
 from jaxml.adapt._linear_maps import LinearMaps, descend, principal, whitener
 from jaxml.typing import Features

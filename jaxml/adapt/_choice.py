@@ -12,8 +12,8 @@ from jaxml._model.result import Fit, shared_fields
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._selection.folds import Scores
 from jaxml._space.frame import Frame
-from jaxml._space.held_out import Scores
 
 T = TypeVar("T")
 

@@ -12,8 +12,9 @@ from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import unit_rows
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import bar, silenced
-from jaxml._space import copies, samples
-from jaxml._space.held_out import LEAST_CLASSES, Scores, class_folds, closeness, joined
+from jaxml._selection import copies
+from jaxml._selection.folds import LEAST_CLASSES, Scores, class_folds, closeness, joined
+from jaxml._space import samples
 from jaxml.adapt import _choice, _linear_maps, _wild_rows
 from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, Candidates, KernelLearner
 from jaxml.adapt._choice import INPUT, PCA, AdaptedFit, Contest
@@ -161,7 +162,7 @@ def fit(
         >>> found.after > found.before
         True
     """
-    settings.not_traced("adapt.fit", x, y, key, groups)
+    settings.require_eager("adapt.fit", x, y, key, groups)
     key, raw = settings.random_key(key), np.asarray(whole(arrays.rows(x)))
     if (share := float(settings.number(new_classes, "new_classes", zero_ok=True)[0])) > 1:
         raise ValueError(f"new_classes is a share, from 0 to 1; got {new_classes}.")

@@ -15,7 +15,7 @@ _TEMPERATURE, _SOFTER = 0.05, 0.1
 
 
 def _checked(named: dict[str, Rows], key: Array, sides: str, rank: int | None) -> list[np.ndarray]:
-    settings.not_traced("adapt", named, key)
+    settings.require_eager("adapt", named, key)
     settings.choice(sides, "sides", ("shared", "queries", "both"))
     if sides == "queries" and rank is not None:
         raise ValueError('sides="queries" leaves the documents as they are, so rank= cannot shorten them. Use "both".')
@@ -116,7 +116,7 @@ def fit_pairs(
         >>> found.after > found.before
         True
     """
-    settings.not_traced("adapt", scores, groups)
+    settings.require_eager("adapt", scores, groups)
     if scores is not None and relevant is not None:
         raise ValueError("Pass scores=, for listed pairs, or relevant=, for a corpus, but not both.")
     first, second = _checked({"queries": queries, "documents": documents}, key, sides, rank)

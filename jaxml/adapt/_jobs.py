@@ -18,8 +18,8 @@ from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_rows, padded_size
 from jaxml._runtime.types import AnyArray
-from jaxml._space import copies
-from jaxml._space.held_out import closeness
+from jaxml._selection import copies
+from jaxml._selection.folds import closeness
 from jaxml.adapt._linear_maps import DECAYS
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
+from jaxml._descent import optimizers
 from jaxml._inputs import arrays
 from jaxml._model.features import Shift, chain
 from jaxml._model.metric import Metric
@@ -14,7 +15,6 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import nonzero, principal_axes, unit_rows
 from jaxml._runtime.tracing import to_device
-from jaxml._solvers import optimizers
 from jaxml._space.starts import widened
 
 # The weight of the covariance within classes or pairs, beside a sphere. At 0 it is the cosine of centred rows.

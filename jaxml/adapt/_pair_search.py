@@ -12,8 +12,8 @@ from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.progress import bar, silenced, warn
-from jaxml._space import copies
-from jaxml._space.held_out import FOLDS, LEAST_CLASSES, Scores, pair_folds, pair_members
+from jaxml._selection import copies
+from jaxml._selection.folds import FOLDS, LEAST_CLASSES, Scores, pair_folds, pair_members
 from jaxml.adapt import _choice, _linear_maps
 from jaxml.adapt._choice import INPUT, LEAST_GAIN, PCA, AdaptedFit, Contest
 from jaxml.adapt._jobs import CORPUS_TO_SCORE, Job, Judgements, Matches, Scored

@@ -8,20 +8,20 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._descent import loop, optimizers, stopping
+from jaxml._descent.loop import Descent
 from jaxml._inputs import settings
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
+from jaxml._ridge.systems import narrowed
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
+from jaxml._runtime.status import Status, unless, warn_of_steps
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers import optimizers, stopping, training
-from jaxml._solvers.ridge import narrowed
-from jaxml._solvers.status import Status, unless, warn_of_steps
-from jaxml._solvers.training import Descent
 from jaxml._space import starts
 from jaxml.baselines import _sparse_weights, _triplets
 from jaxml.baselines._triplets import TripletProblem, Triplets
@@ -72,8 +72,8 @@ class Composition:
         rule = stopping.rule(self.optimizer is None, self.max_steps, self.tol, 25)
         count = len(self.triplets.rows)
         batch = self.batch_size or (count if optimizers.wants_whole_batch(self.optimizer) else _ROWS_PER_BATCH)
-        sampler = training.Uniform(np.int32(count), batch) if batch < count else None
-        found = training.minimize(
+        sampler = loop.Uniform(np.int32(count), batch) if batch < count else None
+        found = loop.minimize(
             problem,
             to_device(first),
             optimizer,

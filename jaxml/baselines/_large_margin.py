@@ -7,14 +7,14 @@ from jax import Array
 
 from jaxml import distances
 from jaxml._model.metric import embed
+from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import ones_where
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers.classmates import neighbors_by_class
-from jaxml._solvers.smoothing import rounded_hinge
 from jaxml._space.examples import Examples
+from jaxml.losses._margins import rounded_hinge
 
 
 def _hinges(reach: Array, squares: Array, weights: Array) -> Array:

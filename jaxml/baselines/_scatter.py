@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit, failed_unless
+from jaxml._pairs.sets import ClassIndex
 from jaxml._runtime.numerics import constant, dot, nonzero, segment_sum
+from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import is_traced, namespace
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers.pairs import ClassIndex
-from jaxml._solvers.status import Status
 from jaxml._space.starts import widened
 from jaxml.baselines._spanned import centred, inverse_root, span
 

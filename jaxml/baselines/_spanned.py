@@ -12,14 +12,14 @@ from jax import Array
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
+from jaxml._pairs.sets import ClassIndex
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import A, dot, eigh, nonzero, principal_axes, weighted_mean
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar, warn
+from jaxml._runtime.status import Status, unless, warn_of_steps
 from jaxml._runtime.tracing import is_traced, namespace, to_device
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers.pairs import ClassIndex
-from jaxml._solvers.status import Status, unless, warn_of_steps
 from jaxml._space import starts, tuples
 from jaxml._space.space import is_linear, space_of, with_same_pairs
 from jaxml.baselines._differences import Differences
@@ -84,7 +84,7 @@ class Spanned:
 
     @staticmethod
     def of(space: learn.Space, options: Mapping[str, object]) -> "Spanned":
-        settings.not_traced("This learner", space, jax.device_put(0))
+        settings.require_eager("This learner", space, jax.device_put(0))
         x, weights = map(np.asarray, centred(space))
         axes = np.asarray(span(x, space))
         return Spanned(space, options, axes, x @ axes, weights)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._solvers.ridge import narrowed
+from jaxml._ridge.systems import narrowed
 from jaxml.baselines._triplets import Triplets
 
 _WIDTHS = (1.0, 0.5, 0.1)  # The first smoothing width, its factor a round, and the least.

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._descent import loop
+from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A, dot, safe_sqrt
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import training
-from jaxml._solvers.classmates import neighbors_by_class
 
 
 @pytree
@@ -41,7 +41,7 @@ class Triplets:
 
 
 @pytree
-class TripletProblem(training.Problem[Array]):
+class TripletProblem(loop.Problem[Array]):
     """For descent in batches. A step is proximal: it stops a weight, or a basis's whole group, at 0."""
 
     projections: AnyArray

@@ -12,6 +12,7 @@ from jaxml._model.features import chain
 from jaxml._model.forest import Forest, Tree
 from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
+from jaxml._pairs.row_losses import mean_over_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
@@ -19,9 +20,8 @@ from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.padding import pad_rows, pad_zeros
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import bar
+from jaxml._runtime.status import Status
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.row_losses import mean_over_rows
-from jaxml._solvers.status import Status
 from jaxml._space import examples as _examples
 from jaxml._space.scaling import already_warned
 from jaxml.baselines import lmnn
@@ -85,7 +85,7 @@ def fit(
     References:
         Kedem, Tyree, Weinberger, Sha and Lanckriet, Non-linear Metric Learning, NIPS 2012.
     """
-    settings.not_traced("GB-LMNN", x, y, key, push, learning_rate, sample_weight)
+    settings.require_eager("GB-LMNN", x, y, key, push, learning_rate, sample_weight)
     key, num_trees = settings.random_key(key), settings.count(num_trees, "num_trees")
     rate = float(settings.number(learning_rate, "learning_rate")[0])
     if settings.count(depth, "depth") > _MAX_DEPTH:

@@ -12,6 +12,7 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
+from jaxml._ridge.weighting import differentiated_as, weighted_gram
 from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
@@ -21,7 +22,6 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.weighting import differentiated_as, weighted_gram
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples

@@ -12,13 +12,13 @@ from jaxml._inputs import arrays, settings
 from jaxml._model.kernel import PRECOMPUTED, is_named
 from jaxml._model.metric import Metric
 from jaxml._model.result import failed_unless
+from jaxml._pairs.row_losses import on_embeddings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.status import Status
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.row_losses import on_embeddings
-from jaxml._solvers.status import Status
 from jaxml._space import examples as _examples
 from jaxml._space import starts
 from jaxml._space.space import space_of, with_same_pairs

@@ -14,7 +14,7 @@ from jaxml import learn
 from jaxml._inputs import arrays
 from jaxml._model.metric import Metric
 from jaxml._runtime.numerics import dot
-from jaxml._runtime.tracing import released, to_host
+from jaxml._runtime.tracing import as_jax, to_host
 from jaxml.baselines.nca import _neighbour_weights, _penalty_weight
 from jaxml.typing import Anchors, Features, Kernel, Numbers, Rows
 
@@ -101,7 +101,7 @@ def fit(
 
     def in_own_units(fit: learn.DescentFit) -> learn.DescentFit:
         scaled = {"objective": fit.objective, "history": fit.history, "lam": fit.lam}
-        return dataclasses.replace(fit, **jax.tree.map(lambda each: released(to_host(each) * unit**2), scaled))
+        return dataclasses.replace(fit, **jax.tree.map(lambda each: as_jax(to_host(each) * unit**2), scaled))
 
     watch = (lambda fit: callback(in_own_units(fit))) if callable(callback) else callback
     found = learn.minimize(

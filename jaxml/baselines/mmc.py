@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
-from jaxml._solvers.status import Status
+from jaxml._runtime.status import Status
 from jaxml.baselines._options import DescentOptions, TupleDescentOptions
 from jaxml.baselines._spanned import Constraints, Spanned, inverse_root
 from jaxml.typing import Labels, Rows

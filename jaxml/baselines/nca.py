@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
+from jaxml._pairs.row_losses import on_embeddings
 from jaxml._runtime.numerics import constant, dot, ones_where, typical_row
 from jaxml._runtime.tracing import is_traced
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.row_losses import on_embeddings
 from jaxml._space.space import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 

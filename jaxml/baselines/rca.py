@@ -94,7 +94,7 @@ def fit_pairs(
 
     pairs = tuples.check({"xa": xa, "xb": xb}, same, key=key, both_kinds=False, **for_the_space(options, TupleOptions))
     space = space_of(pairs.examples)
-    settings.not_traced("rca.fit_pairs", space, pairs.same, jax.device_put(0))
+    settings.require_eager("rca.fit_pairs", space, pairs.same, jax.device_put(0))
     if pairs.same is None or not pairs.same.any():
         raise ValueError("same has no same pair, and RCA learns from those alone.")
     data, (first, place) = Scatter.of(space, lam), arrays.distinct_rows(np.asarray(pairs.examples.x))

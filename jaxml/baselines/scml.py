@@ -34,7 +34,7 @@ _SOLVER = ("optimizer", "batch_size", "max_steps", "tol", "progress")
 
 def _compose(examples: Examples, given: dict[str, Any], listed: Triplets | None = None) -> Composition:
     """`given` is the arguments of the public function."""
-    settings.not_traced("SCML", examples.x, examples.codes, examples.weights, given["key"], given["lam"])
+    settings.require_eager("SCML", examples.x, examples.codes, examples.weights, given["key"], given["lam"])
     key, num_bases = settings.random_key(given["key"]), settings.count(given["num_bases"], "num_bases")
     lam, space = settings.number(given["lam"], "lam", examples.x.dtype, zero_ok=True)[0], space_of(examples)
     _composition.require_room(space, num_bases)

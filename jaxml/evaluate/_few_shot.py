@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import labels, settings
+from jaxml._pairs.episodes import Classes, classes_of, draw
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.pytree import describe
 from jaxml._runtime.tracing import broadcasting, is_traced, to_host
-from jaxml._solvers.episodes import Classes, classes_of, draw
 from jaxml.evaluate._embeddings import count_beside, embeddings, mean, unsharded
 from jaxml.typing import Labels, Rows
 

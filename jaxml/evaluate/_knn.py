@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxml._descent.loop import pick
 from jaxml._inputs import arrays, labels, settings
+from jaxml._neighbors.search import least_dissimilar, nearest
+from jaxml._neighbors.sharded import nearest_on_devices
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import whole
-from jaxml._runtime.tracing import broadcasting, is_traced, namespace, released, to_host
+from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import least_dissimilar, nearest
-from jaxml._solvers.sharded_neighbors import nearest_on_devices
-from jaxml._solvers.training import pick
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, embeddings, mean, nan_unless, unsharded
 from jaxml.typing import Labels, Rows
 
@@ -113,7 +113,7 @@ def knn_search(
     if z.dissimilarity is None and is_traced(z.sets):
         found = _differentiable(found, index, z.sets[-1], z.sets[0])
     values = _lengths(found, z.unit) if z.dissimilarity is None else found
-    return released(nan_unless(z.valid, values)), released(index)
+    return as_jax(nan_unless(z.valid, values)), as_jax(index)
 
 
 def _vote_block(_: None, votes: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxml._inputs import arrays, judgements, settings
+from jaxml._neighbors import ranking
 from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.numerics import dot, nonzero
 from jaxml._runtime.padding import padded_size
@@ -16,7 +17,6 @@ from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe
 from jaxml._runtime.tracing import broadcasting, is_traced, namespace, under_transform
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml._solvers import ranking
 from jaxml.evaluate import _ties, _with_attributes
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean, nan_unless
 from jaxml.typing import Judgements, Rows

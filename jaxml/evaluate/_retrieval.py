@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxml._inputs import arrays, labels, settings
+from jaxml._neighbors import ranking
 from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
@@ -22,7 +23,6 @@ from jaxml._runtime.tracing import (
     under_transform,
 )
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml._solvers import ranking
 from jaxml.evaluate import _ties, _with_attributes
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean, unsharded
 from jaxml.typing import Labels, Numbers, Rows

@@ -12,6 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, labels, settings
+from jaxml._neighbors.search import accurate_squares
+from jaxml._pairs.sets import AllPairs, all_pairs
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A, constant, nonzero
@@ -20,8 +22,6 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import broadcasting, is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers.neighbors import accurate_squares
-from jaxml._solvers.pairs import AllPairs, all_pairs
 from jaxml.evaluate import _tally
 from jaxml.evaluate._embeddings import all_finite, embeddings, mean, nan_unless, unsharded
 from jaxml.typing import Labels, Numbers, Rows

@@ -4,7 +4,7 @@
 descend to one with `minimize`. Maurer's method, LMNN and NCA are written on the same two calls.
 """
 
-from jaxml._solvers.preconditioner import Preconditioner
+from jaxml._descent.preconditioner import Preconditioner
 from jaxml._space.space import Space
 from jaxml.learn._minimize import DescentFit, minimize
 from jaxml.learn._objective import Defaults, Objective, Stopping

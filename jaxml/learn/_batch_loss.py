@@ -8,6 +8,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._descent.loop import Descent, Problem, random_bits
+from jaxml._pairs import sweeps
+from jaxml._pairs.sets import ClassIndex
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.derivatives import refusing_derivative
 from jaxml._runtime.functions import Function
@@ -17,9 +20,6 @@ from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import namespace, own_trace, under_transform
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import sweeps
-from jaxml._solvers.pairs import ClassIndex
-from jaxml._solvers.training import Descent, Problem, random_bits
 from jaxml._space.space import Space
 from jaxml.learn._objective import Defaults, Embed, Objective, StepLoss
 

@@ -9,17 +9,17 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._descent import loop, optimizers, stopping
+from jaxml._descent.loop import Descent, Sampler
+from jaxml._descent.preconditioner import Preconditioner, inverse
 from jaxml._inputs import settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_zeros, padded_size
 from jaxml._runtime.progress import warn
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers import optimizers, stopping, training
-from jaxml._solvers.preconditioner import Preconditioner, inverse
-from jaxml._solvers.status import Status, unless
-from jaxml._solvers.training import Descent, Sampler
 from jaxml._space.space import Space
 from jaxml.learn import _optimum
 from jaxml.learn._objective import Defaults, Objective, Stopping
@@ -121,7 +121,7 @@ class Job:
         callback: Callable[[Descent], object] | None = None,
     ) -> Descent:
         plan = self.objective.stopping(self.batch_size, optimizer is None)
-        return training.minimize(
+        return loop.minimize(
             self._for_default_optimizer(weights) if optimizer is None else self.problem,
             weights,
             optimizers.BUILT_IN[self.defaults.optimizer] if optimizer is None else optimizers.keyed(optimizer),

@@ -9,6 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import regularizers
+from jaxml._descent import optimizers
+from jaxml._descent.loop import Descent
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless, shared_fields
@@ -16,11 +18,9 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.tracing import is_traced, released, to_device, to_host
+from jaxml._runtime.status import Status
+from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host
 from jaxml._runtime.types import Scalar
-from jaxml._solvers import optimizers
-from jaxml._solvers.status import Status
-from jaxml._solvers.training import Descent
 from jaxml._space import starts
 from jaxml._space.space import Space
 from jaxml.learn._batch_loss import BatchLoss, require_room, without_derivative_in
@@ -154,7 +154,7 @@ def minimize(
         found = starts.widened(trim(operator, space.dimension), columns)
         fit = space._result(found, value, descent.status, weight, descent.history, descent.steps, defaults.threshold)
         fields = shared_fields(failed_unless(valid, Status.BAD_INPUT, fit))
-        return DescentFit(**fields, operator=released(to_device(found)), params=to_device(params))
+        return DescentFit(**fields, operator=as_jax(to_device(found)), params=to_device(params))
 
     watch = None if callback is None else lambda so_far: callback(result(so_far, so_far.value))
     if isinstance(objective, BatchLoss):

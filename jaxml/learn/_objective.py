@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._descent import loop, stopping
+from jaxml._descent.preconditioner import Preconditioner
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import stopping, training
-from jaxml._solvers.preconditioner import Preconditioner
 from jaxml._space import starts
 from jaxml._space.space import Space
 
@@ -60,7 +60,7 @@ class Stopping:
     """Whether even a tiny objective must come near its optimum. That suits a regularised problem."""
     stop_near_zero: bool = False
     """Whether to stop as soon as the objective is the share `tol` of its first value, level or not."""
-    baseline: Scalar = training.NEGLIGIBLE
+    baseline: Scalar = loop.NEGLIGIBLE
     """A value that the objective may rise to without having diverged."""
     check: Literal["weights", "gradient", "descent"] = "weights"
     """How the end is verified: by weights that have not exploded, by a gradient that has nearly vanished, or by a
@@ -113,7 +113,7 @@ class Objective(abc.ABC):
 
         By default a batch is `batch_size` independent numbers below `defaults(space).size`.
         """
-        return training.Uniform(np.int32(self.defaults(space).size or len(space)), batch_size)
+        return loop.Uniform(np.int32(self.defaults(space).size or len(space)), batch_size)
 
     def start(self, space: Space, rank: int, key: Array | None) -> AnyArray:
         """The first operator, of shape (dimension, rank). By default it projects on the principal axes."""

@@ -14,13 +14,13 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxml._descent import optimizers
+from jaxml._descent.preconditioner import Preconditioner, inverse
 from jaxml._runtime import versions
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.derivatives import refusing_factor
 from jaxml._runtime.numerics import dot, hashed, nonzero
 from jaxml._runtime.tracing import own_trace, varying_like
-from jaxml._solvers import optimizers
-from jaxml._solvers.preconditioner import Preconditioner, inverse
 from jaxml.learn._problem import SpaceProblem
 
 Loss = Callable[[list[Array], optax.Params], Array]

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxml._descent import loop
+from jaxml._descent.preconditioner import Preconditioner
 from jaxml._runtime.functions import Function, is_built_in
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import training
-from jaxml._solvers.preconditioner import Preconditioner
 from jaxml._space.coordinates import Coordinates
 from jaxml.learn._objective import StepLoss
 
@@ -25,7 +25,7 @@ def as_pytree(function: F, role: str) -> F | Function:
 
 
 @pytree
-class SpaceProblem(training.Problem[optax.Params]):
+class SpaceProblem(loop.Problem[optax.Params]):
     """Its weights are the operator or, if the loss has parameters, the pair of both."""
 
     coordinates: Coordinates

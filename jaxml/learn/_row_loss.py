@@ -8,11 +8,11 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._pairs import row_losses
 from jaxml._runtime.functions import Function
 from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers import row_losses
 from jaxml._space.space import Space
 from jaxml.learn._objective import Defaults, Embed, Objective, StepLoss
 
@@ -27,9 +27,9 @@ class _MeanOverRows:
     block: int = static()
 
     def __call__(self, embed: Embed, batch: Array | None, params: optax.Params) -> Array:
-        terms = row_losses.Terms(self.function, embed(None), self.codes, self.weights, params)
+        arguments = row_losses.Arguments(self.function, embed(None), self.codes, self.weights, params)
         rows = jnp.arange(len(self.weights)) if batch is None else batch
-        total = row_losses.weighted_sum(terms, rows, self.block) / self.weights.sum()
+        total = row_losses.weighted_sum(arguments, rows, self.block) / self.weights.sum()
         return total if batch is None else total * self.count.astype(total.dtype) / len(batch)
 
 

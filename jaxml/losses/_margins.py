@@ -13,6 +13,10 @@ from jaxml._runtime.numerics import as_float, ones_where
 from jaxml._runtime.tracing import is_traced
 from jaxml.typing import Margin
 
+# An optimum under the hinge moves in small jerks as pairs cross the corner. A narrower rounding would follow those,
+# and not their trend.
+_ROUNDING = 0.3
+
 
 def _aligned(a: Array, b: Array) -> tuple[Array, Array]:
     """A column and a vector of one length go entry by entry, where broadcasting would make a table."""
@@ -115,3 +119,8 @@ def pair_loss(
     margins = settings.split_margin(margin, per_pair=not pairs or pairs[-1] <= 2)
     same_margin, different_margin = (settings.positive(each, "margin") for each in margins)
     return loss(slack * (alike * (1 / same_margin) - unlike * (1 / different_margin)))
+
+
+def rounded_hinge(t: Array) -> Array:
+    """max(0, 1 - t), with its corner rounded evenly on both sides. It stands in wherever a Hessian is needed."""
+    return smooth_hinge(t - _ROUNDING / 2, width=_ROUNDING)

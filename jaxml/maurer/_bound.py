@@ -12,9 +12,9 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.bounds import Bound
 from jaxml._model.features import KernelColumns
 from jaxml._model.training_rows import before_kernel, kernel_columns
+from jaxml._pairs.sets import ListedPairs
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.functions import Function
-from jaxml._solvers.pairs import ListedPairs
 from jaxml.maurer import _problem
 from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Label, Labels, Rows

@@ -15,12 +15,12 @@ from jaxml._inputs.arrays import cast_floats
 from jaxml._model.features import Chain
 from jaxml._model.result import shared_fields
 from jaxml._model.training_rows import before_kernel, kernel_columns
+from jaxml._pairs.sets import ListedPairs, Pairs
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.versions import enable_x64
-from jaxml._solvers.pairs import ListedPairs, Pairs
-from jaxml._solvers.status import Status, unless
 from jaxml._space import coordinates
 from jaxml.maurer import _descent, _problem, _semidefinite, _state
 from jaxml.maurer._objective import Terms, check_terms
@@ -107,7 +107,7 @@ def solve_convex(
     References:
         Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
-    settings.not_traced("solve_convex", xa, xb, same, lam, margin, sample_weight)
+    settings.require_eager("solve_convex", xa, xb, same, lam, margin, sample_weight)
     settings.choice(method, "method", _semidefinite.METHODS)
     tol, max_steps = _limits(tol, max_steps)
     examples, pairs = _problem.from_pairs(

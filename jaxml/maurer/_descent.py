@@ -12,10 +12,10 @@ from jaxml import learn, losses, regularizers
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import failed_unless, shared_fields
-from jaxml._runtime.tracing import released, to_device
+from jaxml._pairs.sets import ListedPairs, Pairs
+from jaxml._runtime.status import Status
+from jaxml._runtime.tracing import as_jax, to_device
 from jaxml._runtime.types import Flag
-from jaxml._solvers.pairs import ListedPairs, Pairs
-from jaxml._solvers.status import Status
 from jaxml._space.examples import Examples
 from jaxml._space.space import at_unit_diameter, space_of
 from jaxml.maurer import _problem, _state
@@ -54,7 +54,7 @@ def descend(
 ) -> MaurerFit:
     def result(fit: learn.DescentFit) -> MaurerFit:
         state = _state.in_space(space, fit.metric, fit.operator, fit.steps, terms, RESUMING_RATE)
-        fit = dataclasses.replace(failed_unless(valid, Status.BAD_INPUT, fit), lam=released(to_device(terms.lam)))
+        fit = dataclasses.replace(failed_unless(valid, Status.BAD_INPUT, fit), lam=as_jax(to_device(terms.lam)))
         return MaurerFit(**shared_fields(fit), _terms=terms, state=state)
 
     watch = (lambda fit: callback(result(fit))) if callable(callback) else callback

@@ -10,7 +10,10 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxml import losses, regularizers
+from jaxml._descent import optimizers
+from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays, labels, settings
+from jaxml._pairs.sets import all_pairs
 from jaxml._runtime.blocks import map_rows, sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
@@ -19,9 +22,6 @@ from jaxml._runtime.placement import gather, row_sharding, shard_like
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml._solvers import optimizers
-from jaxml._solvers.optimizers import State
-from jaxml._solvers.pairs import all_pairs
 from jaxml.typing import Labels, Loss, Margin, Regularizer, Rows
 
 Batch = tuple[Rows, Labels] | tuple[Rows, Rows, Labels]

@@ -9,17 +9,17 @@ import numpy as np
 from jax import Array
 
 from jaxml import learn, losses, regularizers
+from jaxml._descent import stopping
+from jaxml._pairs.sets import AllPairs, LabelledPairs, ListedPairs, Pairs
+from jaxml._pairs.sweeps import Sweep, over_pairs
 from jaxml._runtime.functions import Function
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import is_traced, namespace
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers import stopping
-from jaxml._solvers.pairs import AllPairs, LabelledPairs, ListedPairs, Pairs
-from jaxml._solvers.smoothing import rounded_hinge
-from jaxml._solvers.sweeps import Sweep, over_pairs
 from jaxml._space import starts
+from jaxml.losses._margins import rounded_hinge
 from jaxml.maurer import _whitening
 from jaxml.maurer._objective import Terms
 

@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.result import Fit
+from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers.pairs import LabelledPairs, ListedPairs, Pairs
 from jaxml._space import examples as _examples
 from jaxml._space import tuples
 from jaxml._space.examples import Examples
@@ -119,7 +119,7 @@ def revisit(
     """Check a finished fit and its training data for a bound or certificate, and return the rows and pairs."""
     if not isinstance(fit, MaurerFit):
         raise TypeError(f"fit must be a result of maurer, got {type(fit).__name__}.")
-    settings.not_traced("A bound or certificate", fit, data, sample_weight)
+    settings.require_eager("A bound or certificate", fit, data, sample_weight)
     return check_batch(data, sample_weight, unlabeled)
 
 

@@ -11,16 +11,16 @@ from jaxml import losses, regularizers
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.metric import Metric
+from jaxml._pairs.sets import ListedPairs, Pairs
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import bar, silenced, warn
 from jaxml._runtime.pytree import describe, pytree, static
+from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import Flag
-from jaxml._solvers.pairs import ListedPairs, Pairs
-from jaxml._solvers.status import Status
-from jaxml._space import copies
+from jaxml._selection import copies
+from jaxml._selection.folds import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness, pair_folds, pair_members
 from jaxml._space.examples import Examples
-from jaxml._space.held_out import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness, pair_folds, pair_members
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import Terms, check_terms
 from jaxml.maurer._problem import MaurerFit
@@ -226,7 +226,7 @@ def search(
         >>> search(x, abs(x[:, 0]) < 0.5, key=jax.random.key(0)).trials[0].kernel
         'rbf'
     """
-    settings.not_traced("search", x, y, same, key, margins, lams, anchors, sample_weight, groups)
+    settings.require_eager("search", x, y, same, key, margins, lams, anchors, sample_weight, groups)
     key, max_rows = settings.random_key(key), settings.count(max_rows, "max_rows", 4)
     if callable(kernels) or not len(kernels) or any(isinstance(kernel, str) for kernel in kernels):
         raise ValueError("kernels must be a list of at least one kernel function, or None for linear.")

@@ -14,6 +14,7 @@ import optax
 from jax import Array, lax
 
 from jaxml import distances, regularizers
+from jaxml._descent import optimizers
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_zeros, padded_size
@@ -21,7 +22,6 @@ from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers import optimizers
 
 METHODS = ("lbfgs", "projection")
 REGULARIZERS = ("gram_norm", "squared_gram_norm", "trace")

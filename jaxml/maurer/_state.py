@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, KernelColumns, Standardize, as_feature_map
@@ -10,7 +11,6 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers.optimizers import State
 from jaxml._space.coordinates import Coordinates
 from jaxml._space.examples import admit
 from jaxml._space.space import for_new_rows

@@ -11,17 +11,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import losses, regularizers
+from jaxml._descent import optimizers, stopping
 from jaxml._inputs import arrays, settings, streams
 from jaxml._model.features import chain
 from jaxml._model.metric import Metric
+from jaxml._pairs.sets import AllPairs, ListedPairs, Pairs
 from jaxml._runtime.compilation import Traces, compiled, reusing_traces
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
 from jaxml._runtime.progress import warn
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers import optimizers, stopping
-from jaxml._solvers.pairs import AllPairs, ListedPairs, Pairs
-from jaxml._solvers.status import Status, unless
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import examples as _examples
 from jaxml._space import starts
@@ -174,7 +174,7 @@ def fit_stream(
         5
     """
     given = _Settings(lam, num_examples, margin, loss, regularizer)
-    settings.not_traced("A stream", key, state, given, anchors, init)
+    settings.require_eager("A stream", key, state, given, anchors, init)
     shared: _problem.SpaceOptions = {
         "kernel": kernel,
         "anchors": anchors,
@@ -195,7 +195,7 @@ def fit_stream(
     contrasted = state is not None
     for number, batch in streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", progress):
         with streams.in_batch(number), reusing_traces(traces):
-            settings.not_traced("A stream", batch)
+            settings.require_eager("A stream", batch)
             x, pairs = _problem.check_batch(tuple(batch), unlabeled=unlabeled)
             if state is None:
                 terms = given._replace(num_examples=num_examples or len(pairs)).terms(None, arrays.float_type(x))

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 from jax import Array
 
+from jaxml._pairs.sets import LabelledPairs, Pairs
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, principal_axes, safe_sqrt, weighted_mean
@@ -12,7 +13,6 @@ from jaxml._runtime.padding import pad_rows, pad_zeros, size_for
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import is_traced
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.pairs import LabelledPairs, Pairs
 from jaxml.learn import Preconditioner, Space
 from jaxml.maurer._objective import Terms
 

@@ -111,7 +111,7 @@ def consistency_bound(
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    settings.not_traced("consistency_bound", fit, x, y, targets, delta, x_norm, v_norm, jax.device_put(0))
+    settings.require_eager("consistency_bound", fit, x, y, targets, delta, x_norm, v_norm, jax.device_put(0))
     x = arrays.rows(x)
     return _consistency(fit, x, _points(fit, x, y, targets), delta, x_norm, v_norm)
 
@@ -159,7 +159,7 @@ def pair_bound(
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    settings.not_traced("pair_bound", fit, x, y, targets, delta, x_norm, v_norm, jax.device_put(0))
+    settings.require_eager("pair_bound", fit, x, y, targets, delta, x_norm, v_norm, jax.device_put(0))
     x = arrays.rows(x)
     v, codes = _points(fit, x, y, targets), labels.encode(y, x).codes
     labels.require_two_classes(codes)

@@ -11,16 +11,16 @@ from jaxml._inputs import labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, chain
 from jaxml._model.result import Fit, shared_fields
+from jaxml._ridge import systems
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import is_traced, to_device, to_host
 from jaxml._runtime.types import Flag, Scalar
-from jaxml._solvers import ridge
-from jaxml._solvers.status import Status, unless
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
@@ -76,19 +76,21 @@ def for_kernel(form: Form, kernel: _kernel.Kernel | None, size: int) -> Form:
 
 
 @compiled(("form",))
-def _solve_wide(scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form) -> ridge.Solution:
+def _solve_wide(
+    scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form
+) -> systems.Solution:
     x, v = scaler(x), targets.dense(x.dtype)
     v = v - dot(weights, v) / weights.sum() if form.intercept else v
-    solution = ridge.solve_rows(x, v, weights, lam, form.solver, wide=True, traced_weights=form.traced_weights)
+    solution = systems.solve_rows(x, v, weights, lam, form.solver, wide=True, traced_weights=form.traced_weights)
     if form.rank is None:
         return solution
-    return ridge.at_rank(solution, dot(v.T * weights, dot(x, solution.weights)) / weights.sum(), form.rank)
+    return systems.at_rank(solution, dot(v.T * weights, dot(x, solution.weights)) / weights.sum(), form.rank)
 
 
 @compiled(("form",))
 def _solve_exact(
     kernel: _kernel.Kernel, scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form
-) -> tuple[_kernel.Kernel, Array, ridge.Solution]:
+) -> tuple[_kernel.Kernel, Array, systems.Solution]:
     rows = scaler(x)
     if isinstance(kernel, _kernel.BuiltInKernel) and _kernel.lacks_width(kernel):
         gram, gamma = _widths.rbf_with_gamma(rows, weights)
@@ -99,11 +101,11 @@ def _solve_exact(
     return (
         kernel,
         rows,
-        ridge.solve_dual(gram, v, weights, lam, form.solver, form.intercept, form.rank, form.traced_weights),
+        systems.solve_dual(gram, v, weights, lam, form.solver, form.intercept, form.rank, form.traced_weights),
     )
 
 
-def _in_the_dual(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, ridge.Solution]:
+def _in_the_dual(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, systems.Solution]:
     (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
     targets, form = pad_rows(whole(targets), len(x)), form._replace(traced_weights=is_traced(examples.weights))
     if examples.given_kernel is None:
@@ -120,7 +122,7 @@ def _in_the_dual(examples: Examples, targets: Targets, lam: Scalar, form: Form) 
 
 def _in_the_primal(
     examples: Examples, basis: Basis, targets: Targets, lam: Scalar, form: Form
-) -> tuple[Features, ridge.Solution]:
+) -> tuple[Features, systems.Solution]:
     centred = basis.columns is None and examples.weights is None
     statistics = _statistics.accumulate(basis, examples.x, targets, examples.weights, examples.progress, centred)
     if basis.columns is None:
@@ -128,7 +130,7 @@ def _in_the_primal(
     return _statistics.solve_in(basis, dataclasses.replace(statistics, _noise=examples.scaling.noise), lam, form)[:2]
 
 
-def _solved(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, ridge.Solution, Flag]:
+def _solved(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, systems.Solution, Flag]:
     """The feature map, the solution, and whether an iterative solver reached its tolerance."""
     n, d = examples.x.shape
     basis = examples.basis if examples.given_kernel is not None else Basis(examples.scaling.rough) if d <= n else None
@@ -163,7 +165,7 @@ def closed_form(
     return finished(fit, examples, targets, form)
 
 
-def warn_of_rank(form: Form, solution: ridge.Solution) -> None:
+def warn_of_rank(form: Form, solution: systems.Solution) -> None:
     if form.rank is not None and form.rank > solution.weights.shape[1]:
         warn(f"rank is {form.rank}, but the fit has only {solution.weights.shape[1]} dimensions.")
 

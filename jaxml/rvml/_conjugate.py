@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.sharding import NamedSharding
 
+from jaxml._ridge import systems
 from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import memory_limit
@@ -19,7 +20,6 @@ from jaxml._runtime.numerics import add_diagonal, cholesky, dot, lower_dot, nonz
 from jaxml._runtime.placement import row_sharding, shard_like
 from jaxml._runtime.tracing import is_traced, to_device, varying_like
 from jaxml._runtime.types import Scalar
-from jaxml._solvers import ridge
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
 from jaxml.rvml._solve import Form
@@ -109,7 +109,7 @@ def _solve(
     lam: Array,
     form: Form,
     sharding: NamedSharding | None,
-) -> tuple[ridge.Solution, Array]:
+) -> tuple[systems.Solution, Array]:
     assert basis.whitener is not None and basis.columns is not None
     whitener, summed = basis.whitener, functools.partial(sum_rows, width=basis.width(x), least=256, sharding=sharding)
     gram = lax.stop_gradient(basis.columns(basis.columns.anchors))
@@ -119,7 +119,7 @@ def _solve(
     # Without an intercept, the coordinates' mean goes back in.
     mean = (drift + dot(whitener, centre)) * (not form.intercept)
     cross, ceiling = dot(whitener, sums[:-1]) / n + (mean - drift)[:, None] * v, square / n - form.intercept * dot(v, v)
-    cross = cross if form.rank is None else ridge.narrowed(cross)
+    cross = cross if form.rank is None else systems.narrowed(cross)
     # The anchors' own coordinates are the factor that the whitener inverts.
     anchors = lax.stop_gradient(lower_dot(whitener, gram))
     covariance = outer_gram(anchors) / len(anchors)
@@ -140,14 +140,16 @@ def _solve(
     fixed, energy = lax.stop_gradient((ceiling, jnp.sum(cross * cho_solve((factor, True), cross))))
     operator, reached = lax.custom_linear_solve(apply, cross, solve, symmetric=True, has_aux=True)
     finite = jnp.isfinite(operator).all()
-    solution = ridge.Solution(
+    solution = systems.Solution(
         operator, jnp.maximum(ceiling - jnp.sum(operator * cross), 0), finite, jnp.isfinite(cross).all()
     )
-    solution = solution if form.rank is None else ridge.at_rank(solution, dot(cross.T, operator), form.rank)
+    solution = solution if form.rank is None else systems.at_rank(solution, dot(cross.T, operator), form.rank)
     return solution._replace(weights=basis.weights(solution.weights)), reached & finite
 
 
-def solve(examples: Examples, basis: Basis, targets: Targets, lam: Scalar, form: Form) -> tuple[ridge.Solution, Array]:
+def solve(
+    examples: Examples, basis: Basis, targets: Targets, lam: Scalar, form: Form
+) -> tuple[systems.Solution, Array]:
     """The solution, and whether it reached the tolerance."""
     sharding = row_sharding(examples.x)
     return _solve(basis, *to_device(shard_like((examples.x, targets, examples.weights), sharding)), lam, form, sharding)

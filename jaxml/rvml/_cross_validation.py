@@ -10,6 +10,8 @@ from jax import Array, lax
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain
+from jaxml._neighbors.search import nearest
+from jaxml._ridge import systems
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, outer_gram
@@ -19,10 +21,8 @@ from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import ridge
-from jaxml._solvers.neighbors import nearest
+from jaxml._selection.folds import dealt
 from jaxml._space import anchors as _anchors
-from jaxml._space import held_out
 from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.examples import Examples
 from jaxml.rvml import _closed_form, _leave_one_out, _targets
@@ -67,7 +67,7 @@ def _assign_folds(folds: int | Labels, groups: Labels | None, examples: Examples
         sources = examples.aligned(labels.group_codes(groups, examples.raw), "groups")
     if (found := len(np.unique(sources))) < count and groups is not None:
         raise ValueError(f"folds is {folds}, but groups names only {found} groups.")
-    return held_out.dealt(np.asarray(sources), np.asarray(whole(examples.codes)), count, settings.host_generator(key))
+    return dealt(np.asarray(sources), np.asarray(whole(examples.codes)), count, settings.host_generator(key))
 
 
 def _padded(masks: list[np.ndarray], weights: np.ndarray) -> list[_Rows]:
@@ -88,7 +88,7 @@ def _dual_scores(
     columns, v = gram[:, train.numbers], targets.dense(gram.dtype)
 
     def score(lam: Array) -> Array:
-        found = ridge.solve_dual(columns[train.numbers], v, train.weights, lam, "cholesky", rank is not None, rank)
+        found = systems.solve_dual(columns[train.numbers], v, train.weights, lam, "cholesky", rank is not None, rank)
         return _accuracy(dot(columns, found.weights), found.regular, codes, train, held)
 
     return lax.map(score, lams)
@@ -118,10 +118,10 @@ def _primal_scores(
         mean = totals[:-1] / n
         gram, cross = gram - mean[:, None] * mean, cross - mean[:, None] * sums[-1] / n
     # Distances need no more dimensions than the features have, however many classes there are.
-    cross = ridge.narrowed(cross)
+    cross = systems.narrowed(cross)
 
     def score(lam: Array) -> Array:
-        found = ridge.solve_primal(gram, cross, 0.0, lam, "cholesky", rank)
+        found = systems.solve_primal(gram, cross, 0.0, lam, "cholesky", rank)
         return _accuracy(coordinates.embed(found.weights), found.regular, codes, train, held)
 
     return lax.map(score, lams)
@@ -198,14 +198,14 @@ def cross_validate(
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
-    settings.not_traced("cross_validate", x, y, key, lams, folds, targets, sample_weight, anchors, groups)
+    settings.require_eager("cross_validate", x, y, key, lams, folds, targets, sample_weight, anchors, groups)
     key = settings.random_key(key)
     examples, targets, solve = _closed_form.check(
         x, labels.values(y), targets, solver, rank=rank, kernel=kernel, anchors=anchors, key=key,
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
         progress=progress,
     )  # fmt: skip
-    settings.not_traced("cross_validate", examples.x, examples.given_kernel, jax.device_put(0))
+    settings.require_eager("cross_validate", examples.x, examples.given_kernel, jax.device_put(0))
     dtype = examples.x.dtype
     lams = np.sort([settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")])
     fold_of = _assign_folds(folds, groups, examples, key)

@@ -13,20 +13,20 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxml import learn, losses, regularizers
+from jaxml._descent import optimizers
+from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless
+from jaxml._ridge.systems import solve_rows
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import as_float, constant, dot, weighted_mean
 from jaxml._runtime.placement import row_sharding, whole
 from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import is_traced, own_trace, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers import optimizers
-from jaxml._solvers.optimizers import State
-from jaxml._solvers.ridge import solve_rows
-from jaxml._solvers.status import Status
 from jaxml._space.examples import Examples
 from jaxml._space.space import space_of
 from jaxml.rvml._closed_form import finished

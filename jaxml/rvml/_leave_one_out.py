@@ -8,14 +8,14 @@ from jax import Array, lax
 
 from jaxml._model import kernel as _kernel
 from jaxml._model.metric import embed
+from jaxml._neighbors.search import nearest
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum
 from jaxml._runtime.padding import pad_rows
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import nearest
-from jaxml._space import copies
+from jaxml._selection import copies
 from jaxml._space.examples import SAMPLE_ROWS, Examples
 from jaxml.rvml._targets import FEW_CLASSES, Targets
 from jaxml.typing import Features

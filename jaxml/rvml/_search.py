@@ -119,7 +119,7 @@ def search(
         True
     """
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
-    settings.not_traced("search", x, y, key, widths, targets, sample_weight, anchors, groups, jax.device_put(0))
+    settings.require_eager("search", x, y, key, widths, targets, sample_weight, anchors, groups, jax.device_put(0))
     key, y, max_rows = settings.random_key(key), labels.values(y), settings.count(max_rows, "max_rows", 2)
     fixed_points = _targets.are_given(targets) or targets == "classes"
     criterion = criterion or ("error" if fixed_points else "accuracy")
@@ -148,7 +148,7 @@ def search(
         for kernel in kernels
     ]
 
-    settings.not_traced("search", [(examples.x, examples.given_kernel) for examples, *_ in families])
+    settings.require_eager("search", [(examples.x, examples.given_kernel) for examples, *_ in families])
     first = families[0][0]
     sources = None if groups is None else np.asarray(first.aligned(labels.group_codes(groups, first.raw), "groups"))
     counted = samples.scattered(len(first.x), len(first.x), first.weights)

@@ -7,13 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxml._inputs import arrays, settings
+from jaxml._ridge.systems import Solution, solve_rows
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import whole
-from jaxml._runtime.tracing import released, to_host
+from jaxml._runtime.status import Status, unless
+from jaxml._runtime.tracing import as_jax, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.ridge import Solution, solve_rows
-from jaxml._solvers.status import Status, unless
 from jaxml.typing import Rows
 
 SOLVERS = ("auto", "lu", "cholesky")
@@ -86,4 +86,4 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     rows = pad_rows((x, arrays.cast_targets(targets, x.dtype, "v")), size)
     solution = solve_rows(*rows, pad_weights(None, n, size, x.dtype), lam, solver, d > n)
     status_of(solution)
-    return released(to_host(solution.weights)[:, 0] if len(arrays.shape(v)) == 1 else solution.weights)
+    return as_jax(to_host(solution.weights)[:, 0] if len(arrays.shape(v)) == 1 else solution.weights)

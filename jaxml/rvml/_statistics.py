@@ -12,17 +12,17 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._model import saving
 from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._model.metric import Metric
+from jaxml._ridge import systems
+from jaxml._ridge.weighting import weighted_gram
 from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, dot, nonzero, outer_gram, safe_sqrt, segment_sum
 from jaxml._runtime.padding import pad_rows
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.tracing import accelerator_path, is_traced, namespace, released, to_device, to_host
+from jaxml._runtime.status import Status, unless
+from jaxml._runtime.tracing import accelerator_path, as_jax, is_traced, namespace, to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import ridge
-from jaxml._solvers.status import Status, unless
-from jaxml._solvers.weighting import weighted_gram
 from jaxml._space import samples
 from jaxml._space.coordinates import Basis
 from jaxml._space.scaling import refine
@@ -146,7 +146,7 @@ class Statistics(saving.Saveable):
         metric = Metric(chain(self._origin, scaler), solution.weights, threshold, self._x.shape)
         details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": not form.intercept}
         return to_device(
-            RVMLFit(metric, to_device(solution.objective), released(status == 0), to_device(lam), None, None, **details)
+            RVMLFit(metric, to_device(solution.objective), as_jax(status == 0), to_device(lam), None, None, **details)
         )
 
     def __repr__(self) -> str:
@@ -255,7 +255,9 @@ def deviations(basis: Basis, statistics: Statistics) -> Array:
 
 
 @compiled(("form",))
-def solve_in(basis: Basis, statistics: Statistics, lam: Array, form: Form) -> tuple[Features, ridge.Solution, AnyArray]:
+def solve_in(
+    basis: Basis, statistics: Statistics, lam: Array, form: Form
+) -> tuple[Features, systems.Solution, AnyArray]:
     """The metric's feature map, the solution, and its operator on the accumulated coordinates."""
     mean, gram, cross = statistics._origin.high + statistics._x, statistics._xx, statistics._xv
     target_square = statistics._vv + (0 if form.intercept else dot(statistics._v, statistics._v))
@@ -265,11 +267,11 @@ def solve_in(basis: Basis, statistics: Statistics, lam: Array, form: Form) -> tu
         noise = 0 if statistics._noise is None else statistics._noise
         scaler, factor = refine(basis.scaler, mean, gram.diagonal(), noise, form.standardize)
         gram, cross = factor[:, None] * gram * factor, factor[:, None] * cross
-        solution = ridge.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
+        solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
         return scaler, solution, factor[:, None] * solution.weights
     if not form.intercept:  # Kernel coordinates are not centred, so their mean goes back in.
         gram, cross = gram + mean[:, None] * mean, cross + mean[:, None] * statistics._v
-    solution = ridge.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
+    solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
     served = solution._replace(weights=basis.weights(solution.weights))
     return chain(basis.scaler, basis.columns), served, solution.weights
 
@@ -278,7 +280,7 @@ def solve_in(basis: Basis, statistics: Statistics, lam: Array, form: Form) -> tu
 def class_threshold(statistics: Statistics, operator: Array) -> Array:
     """The default threshold for class points, from moments alone. `operator` acts on the accumulated coordinates."""
     n = statistics._count / (statistics._mean_weight + (statistics._mean_weight == 0))
-    shares, operator = statistics._v, ridge.narrowed(operator)
+    shares, operator = statistics._v, systems.narrowed(operator)
     between = (dot(statistics._xv.T, operator) ** 2 / nonzero(shares)[:, None]).sum()
     scatter = namespace(operator).maximum((operator * dot(statistics._xx, operator)).sum() - between, 0)
     # A row is not paired with itself, which matters in small classes.

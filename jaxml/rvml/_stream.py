@@ -67,7 +67,7 @@ def _counted_rows(x: Rows, y: Rows, weights: list[Numbers], unlabeled: Label | N
     """
     counted = np.ones(arrays.length(x), bool)
     if unlabeled is not None:
-        settings.not_traced("unlabeled=", y)
+        settings.require_eager("unlabeled=", y)
         arrays.same_length(counted, "x", range(arrays.length(y)), "y")
         counted = ~labels.are_unlabeled(y, unlabeled)
     if weights and is_readable(weights, y) and row_sharding(x) is None:

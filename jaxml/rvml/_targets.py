@@ -17,7 +17,7 @@ from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import accelerator_path, is_readable, namespace, released, to_host
+from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml._space.examples import Examples
 from jaxml.typing import Labels, Rows
@@ -131,7 +131,7 @@ def make(targets: Any, examples: Examples, index: AnyArray | None = None) -> tup
         rule = functools.partial(rule, sample_weight=weights, num_classes=examples.num_classes)
     if is_named(examples.given_kernel, PRECOMPUTED):
         x = x[:, :-1]  # The last column is only the row's number.
-    made = rule(released(embed(examples.scaler, x).copy()), codes)
+    made = rule(as_jax(embed(examples.scaler, x).copy()), codes)
     points = arrays.columns(getattr(made, "points", made), "targets(x, y)")
     arrays.same_length(x, "x", points, "targets(x, y)")
     return Targets(arrays.cast(points, x.dtype)), to_host(getattr(made, "converged", True))

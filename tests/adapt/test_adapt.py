@@ -7,7 +7,7 @@ import pytest
 
 import jaxml
 from jaxml import adapt, evaluate
-from jaxml._space.held_out import Scores, class_folds, closeness
+from jaxml._selection.folds import Scores, class_folds, closeness
 from jaxml.adapt._choice import Contest
 from jaxml.adapt._from_labels import _average_precisions
 from tests.helpers import KEY, assert_close

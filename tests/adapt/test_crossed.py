@@ -33,7 +33,7 @@ LOWERED = {
     "adapt._candidates._BATCH": 64,
     "adapt._from_labels.KERNEL_ROWS": 128,
     "adapt._from_labels._THRESHOLD_ROWS": 64,
-    "_space.held_out._HELD_ROWS": 100,
+    "_selection.folds._HELD_ROWS": 100,
 }
 LIFT = np.linalg.qr(np.random.default_rng(0).normal(size=(9, 8)))[0].T
 

@@ -10,8 +10,8 @@ from sklearn.linear_model import Ridge
 
 from benchmarks import adapt_sweep
 from jaxml import adapt, kernels, maurer, rvml
-from jaxml._space import copies
-from jaxml._space.held_out import class_folds, pair_folds
+from jaxml._selection import copies
+from jaxml._selection.folds import class_folds, pair_folds
 from tests.helpers import KEY
 
 RANDOM = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from jaxml import evaluate, kernels
 from jaxml._inputs import settings
-from jaxml._solvers.classmates import _by_all_pairs, _by_table, _by_trees
+from jaxml._neighbors.classmates import _by_all_pairs, _by_table, _by_trees
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
 from jaxml.baselines._bases import _lloyd, local_discriminants
 from jaxml.baselines._grower import Grower
@@ -91,7 +91,7 @@ def test_a_descent_in_blocks_and_its_derivatives_equal_those_in_one(module, x64,
     whole = jax.value_and_grad(outcome, (0, 1))(*arguments)
     monkeypatch.setattr("jaxml._runtime.blocks._CPU_BLOCK_ELEMENTS", 1)
     monkeypatch.setattr("jaxml._runtime.blocks._ACCELERATOR_BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr("jaxml._solvers.row_losses._ROWS_PER_BLOCK", 25)
+    monkeypatch.setattr("jaxml._pairs.row_losses._ROWS_PER_BLOCK", 25)
     in_blocks = jax.value_and_grad(outcome, (0, 1))(*arguments)
     for found, expected in zip(jax.tree.leaves(in_blocks), jax.tree.leaves(whole), strict=True):
         assert_close(found, expected, 1e-8)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxml._solvers.pairs import LabelledPairs
-from jaxml._solvers.sweeps import over_pairs, shuffled
+from jaxml._pairs.sets import LabelledPairs
+from jaxml._pairs.sweeps import over_pairs, shuffled
 from tests.helpers import assert_close
 
 BITS = np.array([3, 4], np.uint32)

@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxml._neighbors.search import nearest
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.placement import row_sharding, rows_of_shards
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import nearest
 
 _QUERIES_PER_BLOCK = 1024
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml._pairs.sweeps import shuffled
 from jaxml._runtime.numerics import hashed
 from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.sweeps import shuffled
 
 # A draw takes only a shuffle's first places. Their chance of staying put, 2 ** -rounds, must be far below 1 / classes.
 _ROUNDS = 32

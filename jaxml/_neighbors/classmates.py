@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from jaxml._neighbors.search import nearest
 from jaxml._runtime.tracing import is_readable, namespace
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import nearest
 
 # Within these limits a k-d tree for each class beats comparing all pairs, and it needs no compilation.
 _TREE_COLUMNS = 8

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxml._neighbors.search import least_dissimilar, nearest, require_room
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import Traces, reusing_traces
 from jaxml._runtime.functions import Function
@@ -20,7 +21,6 @@ from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import accelerator_path, to_device
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import least_dissimilar, nearest, require_room
 
 _BLOCK_NEIGHBOURS = 2**21
 _BLOCK_KEYS = 2**21

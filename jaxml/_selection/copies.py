@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._inputs import arrays
+from jaxml._neighbors.search import nearest
+from jaxml._pairs.sets import ClassIndex
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import constant, dot, nonzero, segment_sum, typical_row
 from jaxml._runtime.progress import silenced, warn
 from jaxml._runtime.tracing import is_traced, namespace
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.neighbors import nearest
-from jaxml._solvers.pairs import ClassIndex
 
 _NEIGHBOURS = 40
 # A copy lies within this share of the next row's distance, and chance leaves such a gap with probability e⁻⁹.

@@ -13,13 +13,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._inputs import settings
+from jaxml._pairs.sets import AllPairs, ClassIndex, LabelledPairs
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import hashed, nonzero, searchsorted
 from jaxml._runtime.padding import pad_rows, pad_zeros
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._solvers.pairs import AllPairs, ClassIndex, LabelledPairs
 
 # Each round halves the chance that a place has not moved. A pass takes every row in any case, so a few rounds will do.
 _ROUNDS = 12

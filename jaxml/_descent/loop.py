@@ -10,16 +10,16 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jaxml._descent import stopping
+from jaxml._descent.optimizers import Optimizer, State, propose, start
+from jaxml._descent.stopping import Progress, Rule
 from jaxml._runtime.compilation import Traces, compiled, reusing_traces
 from jaxml._runtime.derivatives import refusing_derivative
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.status import Status, unless, warn_of_steps
 from jaxml._runtime.tracing import in_shard_map, is_traced, to_device, to_host, under_transform, varying_like
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._solvers import stopping
-from jaxml._solvers.optimizers import Optimizer, State, propose, start
-from jaxml._solvers.status import Status, unless, warn_of_steps
-from jaxml._solvers.stopping import Progress, Rule
 
 T = TypeVar("T")
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxml._runtime.numerics import typical_row
 from jaxml._runtime.types import AnyArray
-from jaxml._space import copies, samples
+from jaxml._selection import copies
+from jaxml._space import samples
 
 FOLDS = 3
 LEAST_CLASSES = 2 * FOLDS

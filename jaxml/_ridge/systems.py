@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
+from jaxml._ridge.weighting import differentiated_as
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A, add_diagonal, cholesky, constant, dot, eigh, nonzero, outer_gram, safe_sqrt
 from jaxml._runtime.tracing import accelerator_path, namespace
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._solvers.weighting import differentiated_as
 
 # A fit is not the one asked for if its ridge was multiplied by this much, and that moved its values by this share.
 _RAISED, _MOVED = 10, 0.01

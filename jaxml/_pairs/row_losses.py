@@ -27,7 +27,7 @@ _ROWS_PER_BLOCK = 256
 _TABLES = 20
 
 
-class Terms(NamedTuple):
+class Arguments(NamedTuple):
     """A `RowLoss`'s function, and its arguments but for the row numbers."""
 
     function: Function
@@ -42,8 +42,8 @@ def block_size(weights: AnyArray) -> int:
     return int(np.clip(memory_limit() // (_TABLES * len(weights) * weights.dtype.itemsize), 1, _ROWS_PER_BLOCK))
 
 
-def _summed(terms: Terms, counted: Array, rows: Array) -> Array:
-    function, z, codes, weights, params = terms
+def _summed(arguments: Arguments, counted: Array, rows: Array) -> Array:
+    function, z, codes, weights, params = arguments
     values = function(z, codes, weights, rows, *(() if params is None else (params,)))
     if jnp.shape(values) != rows.shape:
         raise ValueError(f"A RowLoss must return one number for each of its rows, got shape {jnp.shape(values)}.")
@@ -51,9 +51,9 @@ def _summed(terms: Terms, counted: Array, rows: Array) -> Array:
 
 
 def _summed_with_slopes(
-    moving: tuple[int, ...], terms: Terms, counted: Array, rows: Array
+    moving: tuple[int, ...], arguments: Arguments, counted: Array, rows: Array
 ) -> tuple[Array, dict[int, Array]]:
-    leaves, structure = jax.tree.flatten(terms)
+    leaves, structure = jax.tree.flatten(arguments)
 
     def total(moved: dict[int, Array]) -> Array:
         merged = [moved.get(index, leaf) for index, leaf in enumerate(leaves)]
@@ -62,17 +62,19 @@ def _summed_with_slopes(
     return jax.value_and_grad(total)({index: leaves[index] for index in moving})
 
 
-def _sum_blocks(summand: Callable[..., T], block: int, terms: Terms, rows: Array) -> T:
-    return sum_rows(summand, terms, rows, width=len(terms.z), least=block)
+def _sum_blocks(summand: Callable[..., T], block: int, arguments: Arguments, rows: Array) -> T:
+    return sum_rows(summand, arguments, rows, width=len(arguments.z), least=block)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _in_one_pass(block: int, terms: Terms, rows: Array) -> Array:
-    return _sum_blocks(_summed, block, terms, rows)
+def _in_one_pass(block: int, arguments: Arguments, rows: Array) -> Array:
+    return _sum_blocks(_summed, block, arguments, rows)
 
 
 @functools.partial(_in_one_pass.defjvp, symbolic_zeros=True)
-def _in_one_pass_jvp(block: int, primals: tuple[Terms, Array], tangents: tuple[Terms, Array]) -> tuple[Array, Array]:
+def _in_one_pass_jvp(
+    block: int, primals: tuple[Arguments, Array], tangents: tuple[Arguments, Array]
+) -> tuple[Array, Array]:
     # Each block's gradient is taken with its value. Otherwise its table would be computed twice, or kept.
     changes = jax.tree.leaves(tangents[0])
     moving = tuple(
@@ -85,17 +87,20 @@ def _in_one_pass_jvp(block: int, primals: tuple[Terms, Array], tangents: tuple[T
         return value, sum(((slopes[index] * changes[index]).sum() for index in moving), jnp.zeros_like(value))
 
 
-def weighted_sum(terms: Terms, rows: Array, block: int) -> Array:
+def weighted_sum(arguments: Arguments, rows: Array, block: int) -> Array:
     """The losses of `rows`, times their weights."""
     # A user's function may close over what is being differentiated, which a derivative of our own would miss.
-    if terms.function.user_supplied or block_rows(len(rows), len(terms.z), block) == len(rows):
-        return _sum_blocks(_summed, block, terms, rows)
-    return _in_one_pass(block, terms, rows)
+    if arguments.function.user_supplied or block_rows(len(rows), len(arguments.z), block) == len(rows):
+        return _sum_blocks(_summed, block, arguments, rows)
+    return _in_one_pass(block, arguments, rows)
 
 
 @compiled()
 def mean_over_rows(function: Function, z: Array, codes: Array, weights: Array) -> Array:
-    return _sum_blocks(_summed, _ROWS_PER_BLOCK, Terms(function, z, codes, weights), jnp.arange(len(z))) / weights.sum()
+    return (
+        _sum_blocks(_summed, _ROWS_PER_BLOCK, Arguments(function, z, codes, weights), jnp.arange(len(z)))
+        / weights.sum()
+    )
 
 
 def on_embeddings(function: Callable[..., Array], z: Array, y: object) -> Array:

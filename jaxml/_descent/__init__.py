@@ -1,0 +1,1 @@
+"""Gradient descent: optimisers, the stopping rule and the loop."""

@@ -1,0 +1,1 @@
+"""Exact searches for nearest neighbours, and long rankings."""

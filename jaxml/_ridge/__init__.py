@@ -1,0 +1,1 @@
+"""Ridge systems that survive rounding, weights and padding."""

@@ -1,1 +1,0 @@
-"""The one descent loop, pairs, neighbours and transport."""

@@ -1,0 +1,1 @@
+"""Optimal transport to landmarks, for virtual points."""
