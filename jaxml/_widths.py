@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import distances
+from jaxml._papers import rvml as paper
 from jaxml._runtime.numerics import A, dot, nonzero, ones_where, safe_sqrt
 from jaxml._runtime.tracing import namespace
 
@@ -38,7 +39,7 @@ def mean_distance(x: Array, weights: Array | None = None) -> Array:
 
 
 def _gamma_for(distance: Array) -> Array:
-    return 0.5 / nonzero(distance) ** 2
+    return paper.rbf_gamma(nonzero(distance))
 
 
 def rbf_gamma(x: Array, weights: Array | None = None) -> Array:

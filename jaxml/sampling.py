@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
-from jaxml._pairs.episodes import Classes, classes_of, draw
+from jaxml._pairs.classes import ClassIndex
+from jaxml._pairs.episodes import draw, drawable
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import to_host
@@ -19,11 +20,11 @@ __all__ = ["balanced_batch", "episode"]
 
 
 @compiled(("ways", "splits"), effort="light")
-def _rows(key: Array, classes: Classes, usable: Array, ways: int, splits: tuple[int, ...]) -> list[Array]:
-    first_episode = jnp.zeros(1, jnp.uint32)
-    rows = draw(
-        classes, usable.astype(jnp.uint32), jnp.asarray(settings.key_bits(key)), first_episode, ways, sum(splits)
-    )[0]
+def _rows(
+    key: Array, classes: ClassIndex, leaders: Array, usable: Array, ways: int, splits: tuple[int, ...]
+) -> list[Array]:
+    bits, first_episode = jnp.asarray(settings.key_bits(key)), jnp.zeros(1, jnp.uint32)
+    rows = draw(classes, leaders, usable, bits, first_episode, ways, sum(splits))[0]
     rows = jnp.where(usable >= ways, rows[0].astype(jnp.int32), -1)
     return [part.ravel() for part in jnp.split(rows, splits[:-1], axis=1)]
 
@@ -32,10 +33,10 @@ def _sample(key: Array, y: Labels, name: str, ways: int, splits: tuple[int, ...]
     key, ways = settings.random_key(key), settings.count(ways, name)
     codes = to_host(whole(labels.encode(y, range(arrays.length(y))).codes))
     settings.require(ways * least_rows <= len(codes), f"{name} is {ways}, but y has only {len(codes)} rows.")
-    classes, usable, _ = classes_of(codes, least_rows)
+    leaders, usable, _ = drawable(classes := ClassIndex.of(codes), least_rows)
     of_size = f" of at least {least_rows} rows" * (least_rows > 1)
     settings.require(usable >= ways, f"{name} is {ways}, but y has only {usable} classes{of_size}.")
-    return _rows(key, classes, usable, ways, splits)
+    return _rows(key, classes, leaders, usable, ways, splits)
 
 
 def balanced_batch(key: Array, y: Labels, *, classes: int = 32, each: int = 4) -> Array:

@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels, settings
+from jaxml._papers import rvml as paper
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot, safe_sqrt
+from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import warn
@@ -51,7 +52,7 @@ def classes(y: Labels, num_classes: int | None = None) -> Array:
     require_memory(
         8 * len(codes) * count, f"One-hot rows for {len(codes)} labels of {count} classes", "rvml.fit takes y itself."
     )
-    return to_device((codes[:, None] == np.arange(count)[None]).astype(arrays.float_type(codes)))
+    return to_device(paper.class_points(codes, count, arrays.float_type(codes)))
 
 
 @pytree
@@ -114,7 +115,7 @@ def _unpadded(plan: Array, landmarks: Array, rows: int, count: int) -> tuple[Arr
     plan, xp = plan[:rows], namespace(plan)
     first = plan[:, :1] + plan[:, count:].sum(axis=1, keepdims=True)
     return (
-        dot(plan, landmarks) / plan.sum(axis=1, keepdims=True),
+        paper.transport_points(plan, landmarks),
         landmarks[:count],
         xp.hstack([first, plan[:, 1:count]]),
     )

@@ -1,6 +1,7 @@
 """The one training loop: compiled chunks of optax steps, and the stopping rule between them."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,13 +12,13 @@ import optax
 from jax import Array, lax
 
 from jaxml._descent import stopping
-from jaxml._descent.optimizers import Optimizer, State, propose, start
+from jaxml._descent.optimizers import Optimizer, State, advance, start, with_gradient
 from jaxml._descent.stopping import Progress, Rule
 from jaxml._runtime.compilation import Traces, compiled, reusing_traces
 from jaxml._runtime.derivatives import refusing_derivative
-from jaxml._runtime.progress import bar
+from jaxml._runtime.driver import Iterate, Solver
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.status import Status, unless, warn_of_steps
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import in_shard_map, is_traced, to_device, to_host, under_transform, varying_like
 from jaxml._runtime.types import AnyArray, Scalar
 
@@ -79,15 +80,6 @@ class _Run(NamedTuple):
     kept_value: AnyArray
 
 
-class Descent(NamedTuple):
-    weights: optax.Params
-    value: Scalar
-    """The objective at `weights` if every step sees all the data, else the mean over the last chunk."""
-    history: AnyArray
-    steps: AnyArray
-    status: AnyArray
-
-
 @pytree
 class _Loop:
     """What stays the same throughout a descent."""
@@ -113,9 +105,12 @@ def _take_steps(
     def one_step(index: Array, carry: tuple[_Run, Array, Array]) -> tuple[_Run, Array, Array]:
         (state, kept, kept_value), values, moved = carry
         batch = None if batches is None else lax.dynamic_index_in_dim(batches, index, keepdims=False)
-        value, grad, updates, opt_state = propose(
-            lambda weights: problem.loss(weights, batch), state, optimizer, whole, problem.precondition
+        loss = functools.partial(problem.loss, batch=batch)
+        value, grad = with_gradient(loss, state.opt_state, whole)(state.weights)
+        updates, opt_state = optimizer.update(
+            problem.precondition(grad), state.opt_state, state.weights, value=value, grad=grad, value_fn=loss
         )
+        updates = problem.precondition(updates)
         value, weights = value.astype(values.dtype), problem.move(state.weights, updates, rate)
         if whole:
             kept, kept_value = _choose(value < kept_value, (state.weights, value), (kept, kept_value))
@@ -141,15 +136,9 @@ def _batches(loop: _Loop, first_step: AnyArray, steps: int) -> AnyArray | None:
     return None if loop.sampler is None or loop.key is None else loop.sampler(loop.key, first_step, steps)
 
 
-def _run_chunk(
-    run: _Run, seen: Progress, loop: _Loop, optimizer: Optimizer, rule: Rule, reversible: bool = False
-) -> tuple[_Run, Progress]:
-    batches = _batches(loop, seen.steps, rule.chunk)
-    count = (rule.max_steps - seen.steps).clip(max=rule.chunk).astype("int32")
-    run, *steps = _take_steps(run, loop.problem, batches, count, seen.rate, optimizer, rule.chunk, reversible)
-    with np.errstate(all="ignore"):
-        values, moved = to_host(jax.tree.map(lax.stop_gradient, steps) if reversible else steps)
-        return run, stopping.update(seen, values, moved, count, rule, batches is not None)
+def _next_chunk(loop: _Loop, seen: Progress, rule: Rule) -> tuple[AnyArray | None, AnyArray]:
+    """The batches of the next chunk, and how many of its steps are to be taken."""
+    return _batches(loop, seen.steps, rule.chunk), (rule.max_steps - seen.steps).clip(max=rule.chunk).astype("int32")
 
 
 @compiled(("optimizer", "rule", "searches"), effort="normal")
@@ -161,7 +150,11 @@ def _run_all(
 
     def one_chunk(carry: tuple[_Run, Progress, Array]) -> tuple[_Run, Progress, Array]:
         run, before, history = carry
-        run, seen = _run_chunk(run, before, loop, optimizer, rule, reversible)
+        batches, count = _next_chunk(loop, before, rule)
+        run, values, moved = _take_steps(
+            run, loop.problem, batches, count, before.rate, optimizer, rule.chunk, reversible
+        )
+        seen = stopping.update(before, lax.stop_gradient(values), moved, count, rule, batches is not None)
         return run, seen, history.at[before.steps // rule.chunk].set(seen.latest, mode="drop")
 
     chunks = -(-rule.max_steps // rule.chunk)
@@ -169,9 +162,7 @@ def _run_all(
     if in_shard_map():
         # A user's loss or optimiser may close over what varies, which shows only in the result of a step.
         batch = jax.tree.map(lambda batches: batches[0], _batches(loop, seen.steps, 1))
-        step: object = propose(
-            lambda weights: loop.problem.loss(weights, batch), varying_like(run.state, loop), optimizer
-        )
+        step = advance(functools.partial(loop.problem.loss, batch=batch), varying_like(run.state, loop), optimizer)
         carry = varying_like(carry, loop, step)
     if reversible:
         return lax.scan(jax.checkpoint(lambda carry, _: (one_chunk(carry), None)), carry, length=chunks)[0]
@@ -180,61 +171,43 @@ def _run_all(
     return lax.stop_gradient(carry) if rule.tol else refusing_derivative(carry, _NO_REVERSE_MODE, forward_ok=True)
 
 
-def minimize(
+def descend(
     problem: Problem[T],
     weights: T,
     optimizer: Optimizer,
     rule: Rule,
-    *,
-    name: str,
     sampler: Sampler | None,
     key: Array | None,
-    progress: bool | None,
     baseline: Scalar = NEGLIGIBLE,
     searches: bool = False,
-    quiet: bool = False,
-    callback: Callable[[Descent], object] | None = None,
-) -> Descent:
+) -> Solver[T]:
     """Descend until the objective levels off, on batches from `sampler` or, with none, on all the data.
 
-    `searches` says that the optimiser searches along lines. An eager call runs one chunk of steps at a time, with
-    the stopping rule on the host, so that it can show progress and call back. A traced call runs the same chunks and
-    the same rule inside one program.
+    An eager call yields after each chunk of steps, and runs the stopping rule on the host. A traced call runs the same
+    chunks and the same rule inside one program. `searches` says that the optimiser searches along lines. With batches,
+    an iterate's objective is the mean over the last chunk.
     """
     dtype = jax.tree.leaves(weights)[0].dtype
     loop = _Loop(to_device(problem), sampler, None if sampler is None else key, to_host(baseline))
     first = _Run(start(weights, optimizer), weights, np.full((), np.inf, dtype)), stopping.begin(dtype)
+    (run, seen), history, traced = first, None, under_transform(first, loop)
+    run, traces = run if traced else to_device(run), Traces()
 
-    def outcome(run: _Run, seen: Progress, history: AnyArray, status: AnyArray) -> Descent:
-        return Descent(run.kept, run.kept_value if sampler is None else seen.latest, history, seen.steps, status)
+    def iterate() -> Iterate[T]:
+        value = run.kept_value if sampler is None else seen.latest
+        return Iterate(run.kept, value, seen.steps, recent=seen.latest, history=history)
 
-    def finished(run: _Run, seen: Progress, history: AnyArray) -> Descent:
-        stable = stopping.require_stable(seen.latest, seen.first, loop.baseline, strict=not rule.annealed)
-        level = seen.stalls >= rule.stalls
-        if not is_traced(level) and not level and rule.tol and not quiet:
-            warn_of_steps(name, rule.max_steps)
-        return outcome(run, seen, history, unless(stable, Status.DIVERGED, unless(level, Status.OUT_OF_STEPS)))
-
-    def traced() -> Descent:
-        if callback is not None:
-            raise ValueError("callback= runs on the host between chunks, so it cannot run under jit, vmap or grad.")
-        return finished(*_run_all(*first, loop, optimizer, rule, searches))
-
-    if under_transform(first, loop):
-        return traced()
-    run, seen, history = to_device(first[0]), first[1], []
-    traces: Traces = {}
-    with bar(name, progress, unit=" steps") as shown:
-        while not stopping.is_done(seen, rule, loop.baseline):
-            with reusing_traces(traces):
-                before, (run, seen) = seen.steps, _run_chunk(run, seen, loop, optimizer, rule)
-            if is_traced(run):  # A user's function closes over a tracer.
-                return traced()
-            history.append(seen.latest)
+    while not traced and not stopping.is_done(seen, rule, loop.baseline):
+        with reusing_traces(traces):
+            batches, count = _next_chunk(loop, seen, rule)
+            run, values, moved = _take_steps(run, loop.problem, batches, count, seen.rate, optimizer, rule.chunk, False)
+        if not (traced := is_traced(run)):  # It is if a user's function closes over a tracer.
+            with np.errstate(all="ignore"):
+                seen = stopping.update(seen, *to_host((values, moved)), count, rule, batches is not None)
             stopping.require_stable(seen.latest, seen.first, loop.baseline, strict=False)
-            shown.set_postfix(objective=f"{seen.latest:.4g}", refresh=False)
-            shown.update(int(seen.steps - before))
-            stopped = unless(False, Status.STOPPED)
-            if callback is not None and callback(so_far := outcome(run, seen, np.array(history), stopped)):
-                return so_far
-    return finished(run, seen, np.array(history))
+            yield iterate()
+    if traced:
+        run, seen, history = _run_all(*first, loop, optimizer, rule, searches)
+    stable = stopping.require_stable(seen.latest, seen.first, loop.baseline, strict=not rule.annealed)
+    status = unless(stable, Status.DIVERGED, unless(seen.stalls >= rule.stalls, Status.OUT_OF_STEPS))
+    return iterate()._replace(status=status)

@@ -1,6 +1,7 @@
 """Wrap optax optimisers so that they can be static arguments of compiled functions, and take steps with them."""
 
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable
@@ -49,6 +50,27 @@ class Optimizer:
     """Whether it holds the user's code, such as a schedule, whose behaviour may change between calls."""
     built_in: bool = False
     """Whether it is a built-in optimiser. Those start from an all-zero state and update the weights at every step."""
+
+    def update(
+        self, updates: T, state: optax.OptState, weights: T, *, value: Array, grad: T, value_fn: Callable[[T], Array]
+    ) -> tuple[T, optax.OptState]:
+        """optax's `update`, with the extra arguments in whichever form this optimiser takes them."""
+        extras = {"value": value, "grad": grad, "value_fn": value_fn}
+        if _contains_state(state, optax.contrib.HutchinsonState):
+            extras["obj_fn"] = value_fn
+        update = optax.with_extra_args_support(self.transformation).update
+        # Sharpness-aware minimisation (SAM) rejects the arguments that it does not name.
+        accepted = inspect.signature(update).parameters
+        if all(each.kind is not each.VAR_KEYWORD for each in accepted.values()):
+            extras["grad_fn"] = lambda weights, _: jax.grad(value_fn)(weights)
+            extras = {name: extra for name, extra in extras.items() if name in accepted}
+        try:
+            with jax.default_matmul_precision("highest"):
+                updates, following = update(updates, state, weights, **extras)
+        except (TypeError, AttributeError) as error:
+            message = f"optimizer cannot step from the weights, the loss and its gradient alone: {error}"
+            raise TypeError(message) from error
+        return updates, jax.tree.map(_without_weak_type, following, state)
 
 
 # The learning rate of these optimisers is applied afterwards, as a traced number, so one program serves every rate.
@@ -130,43 +152,20 @@ def start(weights: optax.Params, optimizer: Optimizer) -> State:
     return State(weights, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.zeros((), np.int32))
 
 
-def propose(
-    loss: Callable[[T], Array],
-    state: State,
-    optimizer: Optimizer,
-    same_loss: bool = False,
-    precondition: Callable[[T], T] = lambda tree: tree,
-) -> tuple[Array, T, T, optax.OptState]:
-    """Compute a step without applying it, and return the loss, its gradient, the update and the next optimiser state.
-
-    `same_loss` means that the loss function is unchanged, so the last line search's value and gradient can be reused.
-    `precondition` is a symmetric map from the coordinates in which the optimiser works to those of the weights.
-    """
-    if same_loss and _contains_state(state.opt_state, optax.ScaleByZoomLinesearchState):
-        value, grad = optax.value_and_grad_from_state(loss)(state.weights, state=state.opt_state)
-    else:
-        value, grad = jax.value_and_grad(loss)(state.weights)
-    extras = {"value": value, "grad": grad, "value_fn": loss}
-    if _contains_state(state.opt_state, optax.contrib.HutchinsonState):
-        extras["obj_fn"] = loss
-    update, direction = optax.with_extra_args_support(optimizer.transformation).update, precondition(grad)
-    # Filter the extra arguments, because sharpness-aware minimisation (SAM) rejects those that it does not name.
-    accepted = inspect.signature(update).parameters
-    if all(each.kind is not each.VAR_KEYWORD for each in accepted.values()):
-        extras["grad_fn"] = lambda weights, _: jax.grad(loss)(weights)
-        extras = {name: extra for name, extra in extras.items() if name in accepted}
-    try:
-        with jax.default_matmul_precision("highest"):
-            updates, opt_state = update(direction, state.opt_state, state.weights, **extras)
-    except (TypeError, AttributeError) as error:
-        raise TypeError(f"optimizer cannot step from the weights, the loss and its gradient alone: {error}") from error
-    return value, grad, precondition(updates), jax.tree.map(_without_weak_type, opt_state, state.opt_state)
+def with_gradient(
+    loss: Callable[[T], Array], opt_state: optax.OptState, same_loss: bool
+) -> Callable[[T], tuple[Array, T]]:
+    """`jax.value_and_grad`. If the last step had the `same_loss`, its line search has both already."""
+    if same_loss and _contains_state(opt_state, optax.ScaleByZoomLinesearchState):
+        return functools.partial(optax.value_and_grad_from_state(loss), state=opt_state)
+    return jax.value_and_grad(loss)
 
 
 def advance(
     loss: Callable[[T], Array], state: State, optimizer: Optimizer, rate: Scalar = 1, same_loss: bool = False
 ) -> tuple[State, Array]:
     """Take one step, and return the new state and the loss before the step."""
-    value, _, updates, opt_state = propose(loss, state, optimizer, same_loss)
+    value, grad = with_gradient(loss, state.opt_state, same_loss)(state.weights)
+    updates, opt_state = optimizer.update(grad, state.opt_state, state.weights, value=value, grad=grad, value_fn=loss)
     weights = optax.apply_updates(state.weights, jax.tree.map(lambda update: rate * update, updates))
     return State(weights, opt_state, state.steps + 1), value

@@ -56,6 +56,11 @@ class Rule(NamedTuple):
     """Stop once the objective falls to this share of its first value. It suits objectives whose minimum is 0."""
 
     @property
+    def warns_after(self) -> int | None:
+        """Running out of steps is no fault if `tol` is 0, which asks for all of them."""
+        return self.max_steps if self.tol else None
+
+    @property
     def span(self) -> int:
         """The unit, in steps, for the lengths of noisy windows and cycles. It is one chunk, but at least `CHUNK`."""
         return max(self.chunk, CHUNK)

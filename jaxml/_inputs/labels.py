@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     valid: Flag = True
 
 
-def _vector(y: A, name: str) -> A:
+def vector(y: A, name: str) -> A:
     if y.ndim == 2 and y.shape[1] == 1:
         return y[:, 0]
     if y.ndim != 1:
@@ -60,7 +60,7 @@ def _on_host(y: object, name: str) -> np.ndarray:
         array = np.asarray(y.astype(object))
     elif array.dtype.kind == "T":  # NumPy's strings of variable width can hold a missing value.
         array = array.astype(object)
-    return _vector(array, name)
+    return vector(array, name)
 
 
 def values(y: object, name: str = "y") -> np.ndarray:
@@ -136,7 +136,7 @@ def encode(y: object, x: Sized, name: str = "y", x_name: str = "x", num_classes:
     if num_classes is not None:
         num_classes = settings.count(num_classes, "num_classes", 2)
     if isinstance(y, jax.Array) and not is_readable(y):
-        y = _vector(y, name)
+        y = vector(y, name)
         arrays.same_length(x, x_name, y, name)
         if y.dtype.kind not in "biu":
             raise ValueError(f"{name} must hold integers when it is traced or spans hosts, got {y.dtype}.")
@@ -181,12 +181,12 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
     if is_traced(unlabeled):
         raise ValueError("unlabeled must be a plain value such as -1, not a traced one.")
     if is_traced(y):
-        given: AnyArray = _vector(jnp.asarray(y), "y")
+        given: AnyArray = vector(jnp.asarray(y), "y")
         lacking: AnyArray = jnp.asarray(given == unlabeled)
         # The largest of the real labels. Indexing for the first one would fail on sharded rows.
         stand_in = jnp.where(lacking, given.min(), given).max()
     else:
-        given = _vector(np.asarray(y, object), "y") if isinstance(y, list | tuple) else _on_host(y, "y")
+        given = vector(np.asarray(y, object), "y") if isinstance(y, list | tuple) else _on_host(y, "y")
         lacking = are_unlabeled(given, unlabeled)
         if lacking.all():
             raise ValueError(f"Every row of y is unlabeled={unlabeled!r}.")
@@ -220,7 +220,7 @@ def comparable(y: object, x: Sized, x_name: str = "x") -> AnyArray:
     if is_traced(y) and not isinstance(y, jax.Array):
         y = jnp.asarray(y)
     if isinstance(y, jax.Array) and not (jnp.issubdtype(y.dtype, jnp.floating) and is_readable(y)):
-        codes: AnyArray = _vector(y, "y")
+        codes: AnyArray = vector(y, "y")
     else:
         codes = _unique(values(y))[1]
     arrays.same_length(x, x_name, codes, "y")
@@ -244,9 +244,24 @@ def require_flags(same: AnyArray) -> None:
 
 
 def comparable_flags(same: object) -> AnyArray:
-    """For pure functions: a vector that is positive for same pairs."""
-    require_flags(given := _vector(same if isinstance(same, jax.Array) else arrays.to_numpy(same, "same"), "same"))
+    """For pure functions: an array that is positive for same pairs. Pass it to `nan_unless_flags` too."""
+    given = (
+        same if isinstance(same, jax.Array) else jnp.asarray(same) if is_traced(same) else arrays.to_numpy(same, "same")
+    )
+    require_flags(given)
     return given
+
+
+def nan_unless_flags(values: jax.Array, same: AnyArray) -> jax.Array:
+    """Traced flags cannot be refused, so a pair's value is made NaN if it has anything else."""
+    return values if same.dtype == bool else values * jnp.where((same == 0) | (abs(same) == 1), 1, jnp.nan)
+
+
+def numbered(y: object, x: Sized, x_name: str) -> AnyArray:
+    """For pure functions: labels that are row numbers, and so must not be encoded."""
+    numbers = values(y) if is_readable(y) else comparable(y, x, x_name)
+    arrays.same_length(x, x_name, numbers, "y")
+    return numbers
 
 
 def known_count(encoded: Encoded) -> int:
@@ -259,7 +274,7 @@ def encode_together(a: object, a_name: str, b: object, b_name: str) -> tuple[Any
     """Codes that agree between two sets of labels."""
     if is_traced(a, b):
         sides = (a, a_name), (b, b_name)
-        first, second = (_vector(jnp.asarray(y if is_traced(y) else values(y, name)), name) for y, name in sides)
+        first, second = (vector(jnp.asarray(y if is_traced(y) else values(y, name)), name) for y, name in sides)
         return first, second
     a, b = values(a, a_name), values(b, b_name)
     if (a.dtype.kind in "US") != (b.dtype.kind in "US"):
@@ -288,7 +303,7 @@ def require_same_pairs(codes: AnyArray) -> None:
 
 def same_flags(same: object, x: Sized, x_name: str) -> AnyArray:
     """Booleans, from booleans, 1 / 0 or +1 / -1."""
-    flags = _vector(whole(arrays.numbers(same, "same")), "same")
+    flags = vector(whole(arrays.numbers(same, "same")), "same")
     arrays.same_length(x, x_name, flags, "same")
     require_flags(flags)
     return to_host(flags) > 0

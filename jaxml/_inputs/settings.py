@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxml._runtime.tracing import is_traced, to_host
+from jaxml._runtime.tracing import is_traced, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Margin
 
@@ -33,6 +33,14 @@ def number(value: object, name: str, dtype: DTypeLike = float, *, zero_ok: bool 
     if value > float(np.finfo(dtype).max):
         raise ValueError(f"{name} is {value}, which is too large for {np.dtype(dtype)}.")
     return np.asarray(value, dtype), True
+
+
+def optional_weight(value: object, name: str) -> AnyArray | None:
+    """A penalty's weight, or None for a plain 0, which means that the method has no penalty."""
+    if isinstance(value, jax.Array) and is_traced(value):
+        return value
+    weight = number(value, name, zero_ok=True)[0]
+    return weight if weight else None
 
 
 def per_column(value: object, name: str, dtype: DTypeLike) -> tuple[AnyArray, Flag]:
@@ -113,7 +121,7 @@ def host_generator(key: jax.Array) -> np.random.Generator:
 
 
 def require_eager(what: str, *values: object) -> None:
-    if is_traced(values):
+    if under_transform(values):
         raise ValueError(
             f"{what} makes choices on the host, so it cannot run under jit, vmap or grad. "
             "Call it outside the transformation, and pass its result in."

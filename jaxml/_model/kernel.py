@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -124,10 +124,6 @@ def with_width(kernel: BuiltInKernel, scaler: Callable[[Array], Array], x: Array
 
 def at_width(kernel: BuiltInKernel, gamma: AnyArray) -> BuiltInKernel:
     return BuiltInKernel(kernel.parameters | {"gamma": gamma}, kernel.name, kernel.degree)
-
-
-def at_widths(kernel: BuiltInKernel, factors: Iterable[float]) -> list[BuiltInKernel]:
-    return [at_width(kernel, kernel.parameters["gamma"] * factor) for factor in factors]
 
 
 def name_and_gamma(kernel: Kernel | None) -> tuple[str, float | None]:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxml._model.metric import Metric
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import as_jax, is_readable, to_host
+from jaxml._runtime.tracing import as_jax, namespace, to_host
 from jaxml._runtime.types import Flag
 
 F = TypeVar("F", bound="Fit")
@@ -39,7 +39,7 @@ class Fit:
     def status(self) -> Status | Array:
         """Why the fit ended. Under `jit` or for a `vmap` batch, integers that compare with the members of `Status`."""
         code = unless(self.converged, Status.OUT_OF_STEPS) if self._status is None else self._status
-        return Status(int(code)) if is_readable(code) and not np.ndim(code) else jnp.asarray(code)
+        return Status(int(code)) if namespace(to_host(code)) is np and not np.ndim(code) else jnp.asarray(code)
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in ("objective", "status", "lam", *self._shown, "steps", "metric")}

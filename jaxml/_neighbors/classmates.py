@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from jaxml._neighbors.host import HostGallery
 from jaxml._neighbors.search import nearest
-from jaxml._runtime.tracing import is_readable, namespace
+from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
 
 # Within these limits a k-d tree for each class beats comparing all pairs, and it needs no compilation.
@@ -21,10 +22,8 @@ def _by_all_pairs(
 
 
 def _by_table(z: np.ndarray, codes: np.ndarray, k: int, same: bool) -> tuple[np.ndarray, np.ndarray]:
-    table = np.stack([np.einsum("ij,ij->i", z - row, z - row) for row in z])
-    table[((codes[:, None] == codes) != same) | np.eye(len(z), dtype=bool)] = np.inf
-    index = np.argsort(table, axis=1, kind="stable")[:, :k].astype(np.int32)
-    return index, np.isfinite(np.take_along_axis(table, index, axis=1))
+    values, index = HostGallery(z).ranked(z, k, np.arange(len(z)), (codes[:, None] == codes) == same)
+    return np.asarray(index, np.int32), np.isfinite(values)
 
 
 def _by_trees(z: np.ndarray, codes: np.ndarray, k: int, same: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -46,8 +45,8 @@ def neighbors_by_class(
     z: AnyArray, codes: AnyArray, k: int, same: bool, weights: AnyArray | None = None
 ) -> tuple[AnyArray, AnyArray]:
     """The `k` row numbers for each row, nearest first, and which of them exist. Rows of weight 0 are never found."""
-    k = min(k, len(z))
-    if not is_readable(z, codes, weights) or (weights is not None and not weights.all()):
+    k, (z, codes, weights) = min(k, len(z)), to_host((z, codes, weights))
+    if namespace(z, codes, weights) is not np or (weights is not None and not weights.all()):
         return _by_all_pairs(z, codes, k, same, None if weights is None else weights > 0)
     if z.shape[1] <= _TREE_COLUMNS and np.asarray(codes).max() < _TREE_CLASSES:
         return _by_trees(np.asarray(z), np.asarray(codes), k, same)

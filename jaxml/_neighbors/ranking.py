@@ -1,39 +1,31 @@
 """Long lists of neighbours, a block of queries at a time.
 
-Eagerly, `in_blocks` hands each block to a Python loop, which can show progress. Under a trace,
-`map_ranked` makes the same pass as one loop of the program.
+Eagerly, `in_two_passes` scores each block in a Python loop, which can show progress. Under a trace,
+`map_ranked` makes the same passes as one loop of the program.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._neighbors.search import least_dissimilar, nearest, require_room
+from jaxml._neighbors.host import HostGallery, Ranked
+from jaxml._neighbors.search import least_dissimilar, nearest
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import Traces, reusing_traces
 from jaxml._runtime.functions import Function
-from jaxml._runtime.numerics import constant, typical_row
+from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.placement import take_rows
+from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import accelerator_path, to_device
 from jaxml._runtime.types import AnyArray
 
 _BLOCK_NEIGHBOURS = 2**21
-_BLOCK_KEYS = 2**21
 # On a CPU, a list longer than this is found sooner by NumPy's selection than by XLA's.
 _SHORT = 128
-
-
-class Ranked(NamedTuple):
-    """Each query's nearest gallery rows, nearest first. An excluded row comes last."""
-
-    values: AnyArray
-    """They grow with the distance and are equal where it ties. Only those of one query can be compared."""
-    rows: AnyArray
 
 
 def _search(
@@ -44,41 +36,7 @@ def _search(
     return Ranked(*least_dissimilar(queries, gallery, depth, excluded, dissimilarity))
 
 
-class _KeyedGallery:
-    """The Euclidean search in NumPy, for long lists on a CPU.
-
-    The lowest bits of each squared distance, in float64, are replaced by its row's number. One sort
-    of these keys then ranks the rows and breaks ties.
-    """
-
-    def __init__(self, gallery: np.ndarray) -> None:
-        require_room(gallery, 0)
-        self._centre, self._scorer = typical_row(gallery), np.ones((len(gallery), gallery.shape[1] + 2)).T
-        centred = np.subtract(gallery, self._centre, out=self._scorer[:-2].T, dtype=float)
-        self._scorer[-2] = np.einsum("ij,ij->i", centred, centred)
-        centred *= -2
-        self._numbers, self._mask = np.arange(len(gallery)), (1 << len(gallery).bit_length()) - 1
-
-    def ranked(self, queries: np.ndarray, depth: int, excluded: AnyArray | None) -> Ranked:
-        centred = queries.astype(float) - self._centre
-        # A little is added to each query's distances, which keeps them positive and rounds away the product's error.
-        own = (1 + 2.0**-14) * np.sum(centred**2, axis=1)
-        keys = (np.column_stack([centred, np.ones(len(own)), own]) @ self._scorer).view(np.int64)
-        keys &= ~self._mask
-        keys |= self._numbers
-        if excluded is not None:
-            keys[excluded >= 0, excluded[excluded >= 0]] = np.array(np.inf).view(np.int64) | excluded[excluded >= 0]
-        if 2 * depth < keys.shape[1]:
-            keys.partition(depth, axis=1)
-            keys = keys[:, :depth]
-        keys.sort(axis=1)
-        keys = keys[:, :depth]
-        rows = keys & self._mask
-        keys ^= rows
-        return Ranked(keys.view(np.float64), rows)
-
-
-def in_blocks(
+def _in_blocks(
     queries: AnyArray,
     gallery: AnyArray,
     wanted: np.ndarray,
@@ -88,8 +46,8 @@ def in_blocks(
 ) -> Iterator[tuple[np.ndarray, Ranked]]:
     """Some of the `wanted` query numbers at a time, with their `depth` nearest gallery rows."""
     on_host = dissimilarity is None and len(wanted) and depth > _SHORT and not accelerator_path()
-    keyed = _KeyedGallery(np.asarray(gallery)) if on_host else None
-    size = max(_BLOCK_KEYS // len(gallery), 16) if keyed else min(max(_BLOCK_NEIGHBOURS // depth, 1), 8192)
+    keyed = HostGallery(np.asarray(gallery)) if on_host else None
+    size = keyed.block_rows if keyed else min(max(_BLOCK_NEIGHBOURS // depth, 1), 8192)
     size *= 16 if accelerator_path() else 1
     gallery = gallery if keyed or len(wanted) <= size else to_device(gallery)
     traces: Traces = {}
@@ -102,6 +60,32 @@ def in_blocks(
         with reusing_traces(traces):
             found = _search(block, gallery, depth, own, dissimilarity)
         yield rows, trim(found, len(rows))
+
+
+def in_two_passes(
+    score: Callable[[np.ndarray, Ranked], tuple[AnyArray, AnyArray]],
+    table: np.ndarray,
+    queries: AnyArray,
+    gallery: AnyArray,
+    wanted: np.ndarray,
+    depth: int,
+    excluded: AnyArray | None,
+    dissimilarity: Function | None,
+    progress: bool | None,
+) -> np.ndarray:
+    """Fill the `wanted` queries' rows of `table` from their `depth` nearest gallery rows, or from all if they need it.
+
+    `score(numbers, ranked)` gives those queries' rows of the table, and which of them a longer list could change.
+    """
+    with bar("ranking", progress, total=len(wanted), unit=" queries") as shown:
+        for length in (depth, len(gallery)):
+            settled = np.zeros(len(queries), bool)
+            for rows, ranked in _in_blocks(queries, gallery, wanted, length, excluded, dissimilarity):
+                table[rows], unsettled = score(rows, ranked)
+                settled[rows] = (length == len(gallery)) | ~np.asarray(unsettled)
+                shown.update(settled[rows].sum())
+            wanted = wanted[~settled[wanted]]
+    return table
 
 
 def _score_block(

@@ -1,10 +1,9 @@
 """Drawing a few classes, and a few rows of each, in a time that does not grow with the data."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml._pairs.classes import ClassIndex
 from jaxml._pairs.sweeps import shuffled
 from jaxml._runtime.numerics import hashed
 from jaxml._runtime.tracing import namespace
@@ -14,37 +13,24 @@ from jaxml._runtime.types import AnyArray
 _ROUNDS = 32
 
 
-class Classes(NamedTuple):
-    """Where the rows of each class are. Every array has one entry a row, so that the labels may be traced."""
-
-    order: AnyArray
-    """The rows, sorted by class."""
-    starts: AnyArray
-    """Where each class starts in `order`. The classes that are large enough come first."""
-    sizes: AnyArray
-
-
-def classes_of(codes: AnyArray, least_rows: int) -> tuple[Classes, AnyArray, AnyArray]:
-    """The classes, the number that have `least_rows` or more, and the number of the others."""
-    xp = namespace(codes)
-    order = xp.argsort(codes, stable=True)
-    first, end = (xp.searchsorted(codes[order], codes[order], side=side) for side in ("left", "right"))
-    sizes = (end - first) * (first == xp.arange(len(codes)))
-    starts, usable = xp.argsort(sizes < least_rows, stable=True), (sizes >= least_rows).sum()
-    found = Classes(*(each.astype("uint32") for each in (order, starts, sizes[starts])))
-    return found, usable, (sizes > 0).sum() - usable
+def drawable(classes: ClassIndex, least_rows: int) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """All the rows, led by one from each class of `least_rows` or more. Then the count of those, and of the others."""
+    xp = namespace(classes.order)
+    sizes = classes.size[classes.order] * (classes.first[classes.order] == xp.arange(len(classes.order)))
+    usable = (sizes >= least_rows).sum()
+    return classes.order[xp.argsort(sizes < least_rows, stable=True)], usable, (sizes > 0).sum() - usable
 
 
 def draw(
-    classes: Classes, usable: Array, key_bits: Array, episodes: Array, ways: int, slots: int
+    classes: ClassIndex, leaders: Array, usable: Array, key_bits: Array, episodes: Array, ways: int, slots: int
 ) -> tuple[Array, Array]:
     """Row numbers of shape (episodes, ways, slots), and the sizes of their classes. A small class's rows repeat.
 
-    An episode's rows follow from the key and its number alone.
+    `leaders` and `usable` come from `drawable`. An episode's rows follow from the key and its number alone.
     """
     seeds = hashed(hashed(episodes[:, None] + hashed(key_bits[0])) ^ key_bits[-1])
     way, slot = jnp.arange(ways, dtype=jnp.uint32), jnp.arange(slots, dtype=jnp.uint32)
-    chosen = shuffled(way, usable, seeds, _ROUNDS)
-    starts, sizes = classes.starts[chosen][..., None], classes.sizes[chosen][..., None]
+    chosen = leaders[shuffled(way, usable.astype(jnp.uint32), seeds, _ROUNDS)]
+    starts, sizes = (each[chosen][..., None].astype(jnp.uint32) for each in (classes.first, classes.size))
     places = shuffled(slot % sizes, sizes, hashed(hashed(seeds) + way)[..., None], _ROUNDS)
     return jnp.asarray(classes.order[starts + places]), jnp.asarray(sizes)

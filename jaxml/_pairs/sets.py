@@ -10,16 +10,26 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxml import distances
+from jaxml._pairs.classes import ClassIndex
+from jaxml._papers.maurer import Cost
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.numerics import dot, nonzero, ones_where, segment_sum
+from jaxml._runtime.numerics import nonzero, ones_where
 from jaxml._runtime.padding import pad_zeros
 from jaxml._runtime.placement import gather
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import is_traced
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.tracing import namespace, to_host
+from jaxml._runtime.types import AnyArray, Scalar
 
-Cost = Callable[[Array, Array], Array]
-"""A callable pytree from squared distances and same flags to a cost for each pair."""
+
+@pytree
+class Differences:
+    """Listed pairs, for embeddings of their differences."""
+
+    same: AnyArray
+    weights: Scalar
+
+    def mean(self, cost: Cost, z: AnyArray) -> Array:
+        return jnp.sum(self.weights * cost(jnp.sum(z**2, axis=1), jnp.asarray(self.same)))
 
 
 @pytree
@@ -43,21 +53,18 @@ class ListedPairs:
     def has_different(self) -> bool:
         return not self.same.all()
 
-    def squared_distances(self, z: AnyArray) -> Array:
-        return jnp.sum((z[self.left] - z[self.right]) ** 2, axis=1)
-
     def mean(self, cost: Cost, z: AnyArray) -> Array:
-        return dot(self.weights, cost(self.squared_distances(z), jnp.asarray(self.same)))
+        return Differences(self.same, self.weights).mean(cost, z[self.left] - z[self.right])
 
-    def batch_mean(self, cost: Cost, embed: Callable[[Array], Array], chosen: Array) -> Array:
-        """An unbiased estimate of `mean` from the `chosen` pairs.
+    def batch(self, embed: Callable[[Array], Array], chosen: Array) -> tuple[Array, Differences]:
+        """The embedded differences of the `chosen` pairs, and those pairs at weights that keep their mean unbiased.
 
-        Their embeddings are split and not indexed, since the gradient of an index is a scatter, which is slow on a GPU.
+        The embeddings are split and not indexed, since the gradient of an index is a scatter, which is slow on a GPU.
         """
         count = jnp.asarray(len(self) if self.listed is None else self.listed)
         weights = self.weights[chosen] * count.astype(self.weights.dtype) / len(chosen)
         a, b = jnp.split(embed(jnp.concatenate([self.left[chosen], self.right[chosen]])), 2)
-        return dot(weights, cost(jnp.sum((a - b) ** 2, axis=1), jnp.asarray(self.same[chosen])))
+        return a - b, Differences(self.same[chosen], weights)
 
 
 @pytree
@@ -95,35 +102,15 @@ def _block_cost(shared: tuple[Cost, Array, AllPairs], counted: Array, z: Array, 
     return jnp.sum(counted[:, None] * weights * cost(distances.squared_euclidean(z, all_z), same))
 
 
-@pytree
-class ClassIndex:
-    """Where each row's classmates are."""
-
-    order: AnyArray
-    """The rows, sorted by class."""
-    first: AnyArray
-    """For each row, where its class starts in `order`."""
-    size: AnyArray
-
-    @staticmethod
-    def of(labels: AnyArray) -> "ClassIndex":
-        xp = jnp if is_traced(labels) else np  # XLA sorts far more slowly on a CPU.
-        labels = xp.asarray(labels)
-        order = xp.argsort(labels, stable=True)
-        first, end = (xp.searchsorted(labels[order], labels, side=side) for side in ("left", "right"))
-        return ClassIndex(order.astype("int32"), first.astype("int32"), (end - first).astype("int32"))
-
-
 def all_pairs(
     labels: AnyArray, weights: AnyArray | None, dtype: DTypeLike, classes: ClassIndex | None = None
 ) -> AllPairs:
     """Same and different pairs weigh half each, and each pair in proportion to its points' weights."""
-    xp = jnp if is_traced(labels, weights) else np
+    xp = namespace(*to_host((labels, weights)))
     labels, classes = xp.asarray(labels), classes or ClassIndex.of(labels)
     wide = dtype if xp is jnp else np.float64
     weights = xp.ones(len(labels), wide) if weights is None else xp.asarray(weights, wide)
-    length = {"length": len(labels)} if xp is jnp else {}
-    class_weights = xp.bincount(classes.first, weights, **length)[classes.first]
+    class_weights = classes.totals(weights)
     totals = xp.sum(weights * (class_weights - weights)), xp.sum(weights * (weights.sum() - class_weights))
     same, different = (weights / (2 * xp.where(total > 0, total, xp.inf)) for total in totals)
     factors = (array.astype(dtype) for array in (weights, same, different))
@@ -141,25 +128,19 @@ class LabelledPairs:
 
     @staticmethod
     def of(labels: AnyArray, weights: AnyArray | None, dtype: DTypeLike) -> "LabelledPairs":
-        xp = jnp if is_traced(labels, weights) else np
-        n, classes = len(labels), ClassIndex.of(labels)
+        classes = ClassIndex.of(labels)
         points = all_pairs(labels, weights, dtype, classes)
-
-        def by_class(values: AnyArray) -> AnyArray:
-            return segment_sum(xp.asarray(values), classes.first, n)[classes.first]
-
-        own = by_class(points.weights)
+        own = classes.totals(points.weights)
         masses = points.same_factors * (own - points.weights) + points.different_factors * (points.weights.sum() - own)
-        return LabelledPairs(points, classes, by_class(masses) / classes.size.astype(dtype))
+        return LabelledPairs(points, classes, classes.totals(masses) / classes.size.astype(dtype))
 
     def __len__(self) -> int:
         return len(self.points)
 
     def row_weights(self) -> AnyArray:
         """Each class's mass, shared among its rows of positive weight."""
-        counted, first = (self.points.weights > 0).astype(self.masses.dtype), self.classes.first
-        sizes = segment_sum(counted, first, len(self))[first]
-        return self.masses * counted * (self.classes.size.astype(counted.dtype) / nonzero(sizes))
+        counted = (self.points.weights > 0).astype(self.masses.dtype)
+        return self.masses * counted * (self.classes.size.astype(counted.dtype) / nonzero(self.classes.totals(counted)))
 
     @property
     def has_different(self) -> bool:

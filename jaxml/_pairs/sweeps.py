@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._inputs import settings
-from jaxml._pairs.sets import AllPairs, ClassIndex, LabelledPairs
+from jaxml._pairs.classes import ClassIndex
+from jaxml._pairs.sets import AllPairs, LabelledPairs
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import hashed, nonzero, searchsorted
 from jaxml._runtime.padding import pad_rows, pad_zeros

@@ -7,10 +7,22 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
+from jaxml._papers import rvml as paper
 from jaxml._ridge.weighting import differentiated_as
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import A, add_diagonal, cholesky, constant, dot, eigh, nonzero, outer_gram, safe_sqrt
-from jaxml._runtime.tracing import accelerator_path, namespace
+from jaxml._runtime.numerics import (
+    A,
+    add_diagonal,
+    cholesky,
+    constant,
+    dot,
+    eigh,
+    nonzero,
+    outer_gram,
+    safe_sqrt,
+    sum_error,
+)
+from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 
 # A fit is not the one asked for if its ridge was multiplied by this much, and that moved its values by this share.
@@ -36,10 +48,9 @@ def _rounding(diagonal: Array) -> Array:
 def _above_rounding(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
     """A positive ridge smaller than the rounding already in the matrix of this `diagonal` would leave it indefinite.
 
-    A CPU sums an entry's `terms` in short runs. An accelerator may use one, whose error grows with its length.
+    Each entry is a sum of so many `terms`.
     """
-    long_sums = max(terms / 512, 1) ** 0.5 if accelerator_path() else 1
-    floor = 8 * long_sums * _rounding(diagonal) * lax.stop_gradient(diagonal)
+    floor = 8 * sum_error(terms) * _rounding(diagonal) * lax.stop_gradient(diagonal)
     return jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
 
 
@@ -48,22 +59,30 @@ def _dual_ridge(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
     return _above_rounding(diagonal, ridge, terms).max()
 
 
-def solve_system(
-    gram: Array, right: AnyArray, ridge: Array, solver: str, counted: Flag = True, diagonal: Array | None = None
-) -> tuple[Array, Array]:
-    """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular on the rows `counted`.
+def _by_cholesky(matrix: Array, right: Array) -> Array:
+    # The matrix is symmetric, so its transpose is free, and is in the column order that LAPACK wants.
+    return cho_solve((cholesky(matrix.T), True), right)
 
+
+def solve_system(
+    gram: Array, right: AnyArray, ridge: Array, solver: str, rows: AnyArray | None = None, diagonal: Array | None = None
+) -> tuple[Array, Array]:
+    """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular.
+
+    It is the paper's primal system or, given the weights of the `rows`, its kernel system, which leaves out padding.
     Given its `diagonal`, a `gram` that is computed on the way in need never be stored.
     """
-    diagonal = jnp.diagonal(gram) if diagonal is None else diagonal
+    diagonal, counted = jnp.diagonal(gram) if diagonal is None else diagonal, True if rows is None else rows > 0
     ridge = jnp.where(counted, _above_rounding(diagonal, ridge), 1)
-    # Symmetric, so the transpose is free and is the column order that LAPACK wants.
-    matrix = add_diagonal(gram, ridge).T
     # Rounding hides singularity from both factorisations. One step of inverse iteration exposes it.
     scale = lax.stop_gradient(jnp.sqrt(jnp.abs(diagonal + ridge)))
     probe = jnp.where(counted, np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype), 0)
     right = jnp.column_stack([right, probe * scale])
-    solved = cho_solve((cholesky(matrix), True), right) if solver == "cholesky" else jnp.linalg.solve(matrix, right)
+    solve = {"solve": _by_cholesky} if solver == "cholesky" else {}
+    if rows is None:
+        solved = paper.primal_solution(gram, right, ridge, **solve)
+    else:
+        solved = paper.kernel_solution(gram, right, ridge / rows.sum(), rows.sum(), **solve)
     response = lax.stop_gradient(solved[:, -1] * scale)
     least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
     regular = jnp.abs(least_eigenvalue) > 2 * _rounding(diagonal)
@@ -94,7 +113,7 @@ def _linear_dual(gram: Array, v: Array, weights: Array, ridge: Array, lam: Array
     weighted = weights[:, None] * v
     system = add_diagonal(weights[:, None] * gram, jnp.where((weights > 0) | (ridge > 0), ridge, 1))
     found = jnp.linalg.solve(system, weighted)
-    return found, lam * jnp.sum(found * v), dot(v.T, weighted - ridge * found) / weights.sum()
+    return found, paper.kernel_minimum(found, v, lam), dot(v.T, weighted - ridge * found) / weights.sum()
 
 
 def _linear_wide(x: Array, v: Array, weights: Array, ridge: Array, lam: Array) -> tuple[AnyArray, ...]:
@@ -125,11 +144,11 @@ def solve_dual(
         gram, diagonal = gram - means - means[:, None] + shift, diagonal - 2 * means + shift
     diagonal, scaled = weights * diagonal, root * v
     ridge = _dual_ridge(diagonal, lam * n)
-    found, regular = solve_system(root * gram * root.T, scaled, ridge, solver, weights > 0, diagonal)
+    found, regular = solve_system(root * gram * root.T, scaled, ridge, solver, weights, diagonal)
     found = found - root * dot(root.T, found) / n if intercept else found
     parts: tuple[AnyArray, ...] = (
         root * found,
-        lam * jnp.sum(found * scaled),
+        paper.kernel_minimum(found, scaled, lam),
         dot(scaled.T, scaled - ridge * found) / n,
     )
     if traced_weights:
@@ -149,7 +168,7 @@ def solve_primal(
     """From the means of xᵀx, xᵀv and ‖v‖²."""
     cross = cross if rank is None else narrowed(cross)
     weights, regular = solve_system(gram, cross, lam, solver)
-    objective = jnp.maximum(target_square - jnp.sum(weights * cross), 0)
+    objective = paper.primal_minimum(weights, cross, target_square)
     solution = Solution(weights, objective, regular, _is_finite(jnp.diagonal(gram), cross))
     return solution if rank is None else at_rank(solution, dot(cross.T, weights), rank)
 
@@ -165,12 +184,12 @@ def solve_rows(
         return solve_primal(outer_gram(x.T) / n, dot(x.T, v) / n, jnp.sum(v**2) / n, lam, solver)
     gram = outer_gram(x)
     ridge = _dual_ridge(jnp.diagonal(gram), lam * n, x.shape[1])
-    coefficients, regular = solve_system(gram, v, ridge, solver, weights > 0)
+    coefficients, regular = solve_system(gram, v, ridge, solver, weights)
     # Dependent rows have huge coefficients that must cancel. One refinement removes what rounding leaves of them.
     rough = dot(x.T, coefficients)
     residual = v - dot(x, rough) - ridge * coefficients
-    refined = rough + dot(x.T, solve_system(gram, residual, ridge, solver, weights > 0)[0])
-    parts: tuple[AnyArray, ...] = refined, lam * jnp.sum(coefficients * v)
+    refined = rough + dot(x.T, solve_system(gram, residual, ridge, solver, weights)[0])
+    parts: tuple[AnyArray, ...] = refined, paper.kernel_minimum(coefficients, v, lam)
     if traced_weights:
         parts = differentiated_as(_linear_wide, parts, *given, weights, ridge, lam)
     return Solution(parts[0], parts[1], regular, _is_finite(jnp.diagonal(gram), v))

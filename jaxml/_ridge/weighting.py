@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxml._runtime.numerics import dot, outer_gram, safe_sqrt
-from jaxml._runtime.tracing import is_traced, own_trace
+from jaxml._runtime.tracing import own_trace
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -44,4 +45,4 @@ def _linear_gram(columns: Array, weights: Array) -> Array:
 def weighted_gram(columns: Array, weights: Array) -> Array:
     """The sum of each column's outer product with itself, times its weight."""
     gram = outer_gram(columns * safe_sqrt(weights))
-    return differentiated_as(_linear_gram, gram, columns, weights) if is_traced(weights) else gram
+    return gram if isinstance(gram, np.ndarray) else differentiated_as(_linear_gram, gram, columns, weights)

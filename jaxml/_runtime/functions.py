@@ -96,10 +96,6 @@ class Function:
                 f"and {self.name} is not. Rewrite it with jax.numpy, or apply it to the data beforehand."
             ) from error
 
-    def is_exactly(self, function: Callable[..., object]) -> bool:
-        own, args, keywords = self._parts()
-        return own is function and not args and not keywords
-
     @property
     def user_supplied(self) -> bool:
         """False only for a function of the library with nothing but numbers and arrays bound to it."""
@@ -130,6 +126,12 @@ class Function:
             return self
         replay = _Replay(versions.taking_constants(jaxpr), examples, self.name)
         return Function.of(functools.partial(replay, [*jaxpr.consts, *jax.tree.leaves(self.arrays)]), self.role)
+
+
+def is_exactly(wrapped: Callable[..., object], function: Callable[..., object]) -> bool:
+    """Whether `wrapped` is that function, with nothing bound to it."""
+    own, args, keywords = Function.of(wrapped, "function")._parts()
+    return own is function and not args and not keywords
 
 
 class _Replay:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxml._runtime.tracing import broadcasting, namespace, to_device, varying_like
+from jaxml._runtime.tracing import accelerator_path, broadcasting, namespace, to_device, varying_like
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -31,6 +31,14 @@ def dot(a: np.ndarray, b: A) -> A: ...
 def dot(a: AnyArray, b: AnyArray) -> AnyArray:
     """A product in full precision. The default is TF32 on GPUs and bfloat16 on TPUs."""
     return jnp.matmul(a, b, precision="highest") if namespace(a, b) is jnp else namespace(a).matmul(a, b)
+
+
+def sum_error(terms: int) -> float:
+    """How much more than a short sum's the rounding in a product's entries is, if each adds up so many terms.
+
+    A CPU adds them in short runs. An accelerator may use one, whose error grows with its length.
+    """
+    return max(terms / 512, 1) ** 0.5 if accelerator_path() else 1
 
 
 def as_float(x: ArrayLike) -> Array:

@@ -13,6 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxml._runtime.tracing import is_traced
+from jaxml._runtime.types import Flag
+
 _QUIET_SECONDS = 1.0
 
 _silenced: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("silenced", default=())
@@ -30,6 +33,8 @@ def bar(name: str, progress: bool | None, items: Iterable[object] | None = None,
 
 class _Hidden(contextlib.AbstractContextManager["_Hidden"]):
     """Importing and starting tqdm takes longer than a small fit."""
+
+    n = 0
 
     def __init__(self, items: Iterable[object] | None) -> None:
         self._items = items
@@ -58,6 +63,13 @@ def silenced(*beginnings: str) -> Iterator[None]:
             yield
     finally:
         _silenced.reset(token)
+
+
+def warn_unless(holds: Flag, message: str) -> Flag:
+    """Warn if a condition is known to fail. It is returned, for the caller's status."""
+    if not is_traced(holds) and not holds:
+        warn(message)
+    return holds
 
 
 def warn(message: str) -> None:

@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-from jaxml._runtime.progress import warn
+from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag
 
@@ -39,5 +39,6 @@ def unless(holds: Flag, failure: Status, otherwise: Status | AnyArray = Status.C
     return namespace(holds, otherwise).where(holds, otherwise, np.int32(failure))
 
 
-def warn_of_steps(name: str, max_steps: int) -> None:
-    warn(f"{name} did not converge in {max_steps} steps: raise max_steps or tol.")
+def short_of(status: Status | AnyArray, holds: Flag, failure: Status, warning: str) -> AnyArray:
+    """A converged `status` becomes `failure` where `holds` is false, and that is warned of."""
+    return unless(warn_unless(to_host(holds) | (status != int(Status.CONVERGED)), warning), failure, status)

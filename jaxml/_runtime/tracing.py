@@ -36,6 +36,16 @@ def under_transform(*trees: object) -> bool:
     return in_own_trace() or is_traced(trees) or is_traced(checkpoint_name(np.float32(0), "probe"))
 
 
+def surely(holds: Flag) -> bool:
+    """Whether a condition is known to hold. A traced one never is, so use this only for shortcuts and warnings."""
+    return not is_traced(holds) and bool(holds)
+
+
+def upper_bound(count: Scalar, most: int) -> int:
+    """A count for use as a shape: itself or, if it is traced, the `most` that it can be."""
+    return most if is_traced(count) else int(count)
+
+
 def in_own_trace() -> bool:
     """Whether one of the library's programs is being traced."""
     return _in_own_trace.get()

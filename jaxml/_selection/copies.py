@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._inputs import arrays
+from jaxml._neighbors.host import HostGallery
 from jaxml._neighbors.search import nearest
-from jaxml._pairs.sets import ClassIndex
+from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import constant, dot, nonzero, segment_sum, typical_row
 from jaxml._runtime.progress import silenced, warn
-from jaxml._runtime.tracing import is_traced, namespace
+from jaxml._runtime.tracing import is_traced, namespace, surely
 from jaxml._runtime.types import AnyArray
 
 _NEIGHBOURS = 40
@@ -63,14 +64,10 @@ def _neighbours(z: AnyArray, rows: np.ndarray, allowed: AnyArray, k: int) -> tup
     k = min(k, len(z) - 1)
     if is_traced(z, allowed) or len(rows) > _TABLE_ROWS:
         return nearest(z[rows], z, k, rows.astype(np.int32), allowed)
-    norms, found = np.where(allowed, (z**2).sum(axis=1), np.inf), []  # NumPy is done before a search has compiled.
-    for block in np.array_split(rows, 1 + len(rows) * len(z) // _BLOCK_NUMBERS):
-        table = norms - 2 * z[block] @ z.T
-        table[np.arange(len(block)), block] = np.inf
-        index = np.argpartition(table, k - 1, axis=1)[:, :k]
-        squares = np.where(
-            allowed[index] & (index != block[:, None]), ((z[block, None] - z[index]) ** 2).sum(2), np.inf
-        )
+    gallery, found = HostGallery(np.asarray(z)), []  # NumPy is done before a search has compiled.
+    for block in np.split(rows, range(gallery.block_rows, len(rows), gallery.block_rows)):
+        values, index = gallery.ranked(np.asarray(z)[block], k, block, np.asarray(allowed))
+        squares = np.where(np.isfinite(values), ((z[block, None] - z[index]) ** 2).sum(axis=2), np.inf)
         order = np.argsort(squares, axis=1)
         found.append([np.take_along_axis(each, order, axis=1) for each in (squares, index)])
     squares, index = map(np.concatenate, zip(*found, strict=True))
@@ -130,8 +127,7 @@ def originals(
     distinct = counted & (equal == own)
     most = xp.full(len(x), distinct.sum() / _LEAST_ORIGINALS)
     if codes is not None:
-        classes = ClassIndex.of(codes).first
-        most = xp.minimum(most, segment_sum(distinct.astype("int32"), classes, len(x))[classes] / 2)
+        most = xp.minimum(most, ClassIndex.of(codes).totals(distinct.astype("int32")) / 2)
 
     # Comparing all the rows takes quadratic time, so a sample first shows whether that is needed.
     probes = sample_index(len(x), _PROBES)
@@ -145,9 +141,9 @@ def originals(
     prevalent = (has_copy | repeated[probes]).sum() >= _PREVALENT * counted[probes].sum()
     wanted = has_copy.any() & (prevalent | (not only_if_prevalent))
     if len(probes) < len(x):
-        if len(x) > _MOST_ROWS and not is_traced(wanted) and wanted:
+        if len(x) > _MOST_ROWS and surely(wanted):
             warn(f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
-        searched = len(x) <= _MOST_ROWS and (is_traced(wanted) or wanted)
+        searched = len(x) <= _MOST_ROWS and not surely(~wanted)
         near = xp.where(wanted, _first_near_copy(z, own, distinct, most)[0], own) if searched else own
     first = xp.asarray(near)[equal]
     for _ in range(3):  # A copy of a copy goes with the original.

@@ -1,11 +1,11 @@
-"""Holding out classes and rows, and telling a real gain on them from luck."""
+"""Holding out classes, rows and pairs, so that nothing held out is linked to what is trained on."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._runtime.numerics import typical_row
+from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
 from jaxml._space import samples
@@ -13,37 +13,6 @@ from jaxml._space import samples
 FOLDS = 3
 LEAST_CLASSES = 2 * FOLDS
 _HELD_ROWS, _HELD_PER_CLASS = 1024, 32
-_CONFIDENCE = 0.975
-
-
-class Scores(NamedTuple):
-    """One score for each held-out query, and the cluster, such as its class, within which errors go together."""
-
-    values: np.ndarray
-    clusters: np.ndarray
-
-    @staticmethod
-    def joined(parts: "list[Scores]") -> "Scores":
-        return Scores(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def sure_gain(self, other: "Scores") -> float:
-        """A lower confidence limit on the mean gain over `other`, on the same queries."""
-        from scipy.special import stdtrit
-
-        gains = self.values - other.values
-        sums = np.bincount(np.unique(self.clusters, return_inverse=True)[1], gains - gains.mean())
-        if (count := len(sums)) < 2:
-            return -1.0
-        return float(
-            gains.mean() - stdtrit(count - 1, _CONFIDENCE) * np.sqrt(count / (count - 1) * sums @ sums) / len(gains)
-        )
-
-
-def closeness(a: AnyArray, b: AnyArray) -> np.ndarray:
-    """Minus half the squared distances, up to a constant in each row. It is additive over the parts of a blend."""
-    a, b = np.asarray(a, float), np.asarray(b, float)
-    a, b = a - typical_row(b), b - typical_row(b)
-    return a @ b.T - np.sum(b * b, axis=1) / 2
 
 
 def joined(*groupings: np.ndarray) -> np.ndarray:
@@ -72,8 +41,7 @@ def dealt(groups: np.ndarray, codes: np.ndarray, count: int, random: np.random.G
 def by_class(codes: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
     """The shuffled rows of each class, with the classes in random order."""
     order = random.permutation(len(codes))
-    order = order[np.argsort(codes[order], kind="stable")]
-    classes = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+    classes = [order[places] for places in ClassIndex.of(codes[order]).members()]
     return [classes[index] for index in random.permutation(len(classes))]
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,7 @@ from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import differentiable_on_mesh, place, row_sharding, take_rows, whole
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host
+from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host, upper_bound
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import anchors as _anchors
 from jaxml._space import coordinates as _coordinates
@@ -30,6 +32,16 @@ from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 SAMPLE_ROWS = samples.SAMPLE_ROWS
 _FRAME_ROWS = 256
+
+
+class SpaceOptions(TypedDict, total=False):
+    """The arguments of `learn.space` that say nothing of single rows, and so serve labels and tuples alike."""
+
+    kernel: Kernel | None
+    anchors: Anchors | None
+    standardize: bool | str
+    features: Features | None
+    progress: bool | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +81,11 @@ class Examples:
     @property
     def count(self) -> Scalar:
         return len(self.x) if self.weights is None else (self.weights > 0).sum()
+
+    @property
+    def traced_weights(self) -> bool:
+        """Whether a derivative may be taken in the weights, and so at a weight of 0."""
+        return is_traced(self.weights)
 
     @property
     def standardize(self) -> bool:
@@ -125,6 +142,13 @@ class Examples:
         x, _, weights = self.padded(index)
         return to_host(_kernel.with_width(self.given_kernel, self.scaler, x, weights))
 
+    def at_widths(self, factors: Iterable[float], index: AnyArray | None = None) -> Sequence[_kernel.Kernel | None]:
+        """A search's candidates. A kernel with no `gamma` gets that of the rows `index`, times each factor."""
+        kernel = self.kernel_from(index)
+        if isinstance(kernel, _kernel.BuiltInKernel) and _kernel.lacks_width(self.given_kernel):
+            return [_kernel.at_width(kernel, kernel.parameters["gamma"] * factor) for factor in factors]
+        return [kernel]
+
     def _require_room(self) -> None:
         """Check `anchors`, and refuse a kernel fit that is too large before any work is done."""
         if self.given_kernel is None and self.anchors is not None:
@@ -148,7 +172,7 @@ class Examples:
         return positions if self.weights is None else take_rows(np.flatnonzero(self.weights), positions)
 
     def _anchor_rows(self) -> AnyArray | None:
-        n = len(self.x) if is_traced(self.weights) else int(self.count)
+        n = upper_bound(self.count, len(self.x))
         if isinstance(self.anchors, str):
             key = settings.random_key(self.key, 'anchors="auto"')
             settings.require_eager('anchors="auto"', self.x, self.weights, self.kernel, self.scaler, key, self.lam)

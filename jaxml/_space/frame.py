@@ -9,14 +9,14 @@ from jax import Array
 from jaxml._model.features import Chain, KernelColumns, chain
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
-from jaxml._pairs.sets import ClassIndex
+from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt, segment_sum, typical_row
-from jaxml._runtime.progress import warn
+from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host
+from jaxml._runtime.tracing import as_jax, is_traced, surely, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml.typing import Features
 
@@ -97,11 +97,9 @@ class Frame:
 
         `cure` names the setting that can collapse this learner's metric.
         """
-        if is_traced(status) or status != Status.STOPPED:
-            spread = _is_spread(z, least_extent)
-            if not is_traced(spread) and not spread:
-                causes = "check that the rows, and the kernel's values, differ."
-                warn(f"The metric maps every row to one point: {cure}{', or ' * bool(cure)}{causes}")
+        if not surely(status == int(Status.STOPPED)):
+            causes = f"{cure}{', or ' * bool(cure)}check that the rows, and the kernel's values, differ."
+            spread = warn_unless(_is_spread(z, least_extent), f"The metric maps every row to one point: {causes}")
             status = unless(spread, Status.COLLAPSED, status)
         status = unless(to_host(self.valid) & to_host(valid), Status.BAD_INPUT, status)
         numbers = {"objective": objective, "converged": status == int(Status.CONVERGED), "lam": lam, "history": history}

@@ -229,7 +229,7 @@ class Space:
         return Chain((*before, columns)), trim(weights, self.dimension), z
 
     def _result(
-        self, operator: AnyArray, objective: ArrayLike, status: AnyArray, lam: ArrayLike | None,
+        self, operator: AnyArray, objective: ArrayLike, status: Status | AnyArray, lam: ArrayLike | None,
         history: ArrayLike | None, steps: ArrayLike | None, threshold: ArrayLike | None,
     ) -> Fit:  # fmt: skip
         threshold = self._threshold(threshold)

@@ -10,7 +10,7 @@ from jaxml._inputs import arrays, labels
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._runtime.numerics import segment_sum
 from jaxml._runtime.placement import take_rows, whole
-from jaxml._runtime.tracing import is_traced, namespace
+from jaxml._runtime.tracing import namespace, surely, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space import weightless
@@ -55,15 +55,15 @@ def check(
     same = labels.same_flags(flags, x[:m], names[0]) if len(names) == 2 else None
     weights, valid = arrays.sample_weights(sample_weight, x[:m], names[0])
     weights = np.ones(m) if weights is None else weights
-    kept = np.arange(m) if is_traced(weights) else np.flatnonzero(weights)
+    kept = np.flatnonzero(weights) if surely(weights.min() == 0) else np.arange(m)
     origin = (kept + m * np.arange(len(names))[:, None]).ravel()
     if len(kept) < m:
         x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)
     place = np.arange(len(x), dtype=np.int32)
     row_weights = None if sample_weight is None else namespace(weights).tile(weights, len(names))
-    if shared.get("kernel") is not None and not is_traced(x):
+    if shared.get("kernel") is not None and isinstance(rows := to_host(x), np.ndarray):
         # Tuples usually share their points, and a kernel's cost is cubic in the number of points.
-        first, place = arrays.distinct_rows(np.asarray(x))
+        first, place = arrays.distinct_rows(rows)
         x, origin = take_rows(x, first), origin[first]
         row_weights = np.bincount(place) if row_weights is None else segment_sum(row_weights, place, len(x))
     with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {names[origin[row] // m]}"):

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxml import _widths
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
-from jaxml._runtime.tracing import is_traced, varying_like
+from jaxml._runtime.tracing import upper_bound, varying_like
 from jaxml._runtime.types import AnyArray, Scalar
 
 _EXACT_RADIUS_ROWS = 2**15
@@ -58,4 +58,4 @@ def diverse_rows(
     size, most = size_for(x, counted), least if exactly else len(x)
     mask = pad_weights(None if counted is None else counted.astype(x.dtype), len(x), size, x.dtype)
     index, found = _greedy(pad_rows(x, size), mask, least, most, x.dtype.type(0) if exactly else radius, method)
-    return trim(index, most if is_traced(found) else int(found))
+    return trim(index, upper_bound(found, most))

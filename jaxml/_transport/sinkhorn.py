@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxml._papers import rvml as paper
 from jaxml._runtime import versions
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import add_diagonal, dot, nonzero
 
-_MASS_FLOOR = 1e-3
 _ROW_ITERATIONS = 6
 _CLASS_ITERATIONS = 300
 
@@ -141,7 +141,7 @@ def class_regularized_plan(
         plan, potential, error = _balance(*lax.stop_gradient((closeness, penalty, masses, warm, tol)), cycles)
         plan = _as_function_of(closeness - penalty[codes], row_masses, plan)
         mass = dot(membership, plan)
-        following = eta / epsilon * 0.5 / jnp.sqrt(mass * copies + _MASS_FLOOR)
+        following = eta / epsilon * paper.class_penalty_slope(mass * copies)
         return (following, (potential, _log(mass) + penalty - following), plan), error
 
     # Every column starts with an entry of 1 in the kernel, so none begins empty.

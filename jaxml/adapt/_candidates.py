@@ -17,7 +17,7 @@ from jaxml._runtime.tracing import to_device
 from jaxml._selection.folds import by_class
 from jaxml._space import samples
 from jaxml._space.scaling import already_warned
-from jaxml.adapt._linear_maps import LinearMaps, descend, principal, whitener
+from jaxml.adapt._linear_maps import LinearMaps, contrastive_changes, principal, whitener
 from jaxml.typing import Features
 
 KERNEL_ROWS = 4096
@@ -77,7 +77,7 @@ class Candidates:
                 batch.extend(runs.pop())
             return self._maps.directions(self._x[batch[:_BATCH]]), self._codes[batch[:_BATCH]]
 
-        (change,) = descend(_loss, draw, [np.zeros((self._maps.width,) * 2, self._maps.dtype)], decay)
+        (change,) = contrastive_changes(_loss, draw, [np.zeros((self._maps.width,) * 2, self._maps.dtype)], decay)
         return self._maps.metric(np.eye(len(change)) + change)
 
     def shortened(self, metric: Metric | None, rank: int) -> Metric:

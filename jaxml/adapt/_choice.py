@@ -1,7 +1,7 @@
-"""Choosing among candidates by their held-out scores, and reporting the choice."""
+"""The choice between the input and the other candidates, and its report."""
 
 import dataclasses
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,15 +12,15 @@ from jaxml._model.result import Fit, shared_fields
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._selection.folds import Scores
+from jaxml._selection.contest import Contest
 from jaxml._space.frame import Frame
 
 T = TypeVar("T")
 
 INPUT, PCA = "input", "pca"
 _KEPT = {INPUT: "The input is kept as it is", PCA: "The input is kept, on its principal axes"}
-# A candidate must surely gain this much on the input. What it may lose on some queries counts so many times.
-LEAST_GAIN, _HARM = 0.005, 4.0
+# A candidate must surely gain this much on the input.
+LEAST_GAIN = 0.005
 
 
 class Trial(NamedTuple):
@@ -76,44 +76,24 @@ def identity(rows: np.ndarray) -> Metric:
     return dataclasses.replace(metric, features=Shift.by(offset))
 
 
-class Contest(Generic[T]):
-    """Each candidate's scores on each kind of held-out query. `weights` says how much each kind matters.
-
-    The `baseline` wins unless another candidate is clearly better.
-    """
+class Choice(Contest[str, T]):
+    """A contest whose `baseline` wins unless another candidate is clearly better."""
 
     def __init__(self, weights: dict[str, float], baseline: str = INPUT) -> None:
-        self._weights = {kind: weight / sum(weights.values()) for kind, weight in weights.items()}
-        self._scores: dict[str, dict[str, Scores]] = {}
+        super().__init__(weights, LEAST_GAIN)
         self.baseline = baseline
-        self.recipes: dict[str, T] = {}
-
-    def enter(self, name: str, scores: dict[str, Scores], recipe: T) -> float:
-        """`recipe` says how to fit the candidate again. Returns its score."""
-        self._scores[name], self.recipes[name] = scores, recipe
-        return self._trial(name).score
-
-    def gain(self, name: str, rival: str | None = None, only: str | None = None) -> float:
-        weights, other = self._weights if only is None else {only: 1.0}, self._scores[rival or self.baseline]
-        gains = {kind: self._scores[name][kind].sure_gain(other[kind]) for kind in weights}
-        return sum(weights[kind] * min(gain, _HARM * gain) for kind, gain in gains.items())
 
     def _trial(self, name: str) -> Trial:
-        means = {kind: float(scores.values.mean()) for kind, scores in self._scores[name].items()}
-        score = sum(weight * means[kind] for kind, weight in self._weights.items())
-        return Trial(
-            name, score, 0.0 if name == self.baseline else self.gain(name), means.get("known"), means.get("new")
-        )
+        means, gain = self.means(name), 0.0 if name == self.baseline else self.gain(name, self.baseline)
+        return Trial(name, self.score(name), gain, means.get("known"), means.get("new"))
 
     def trials(self) -> dict[str, Trial]:
         """By falling gain."""
-        return {trial.name: trial for trial in sorted(map(self._trial, self._scores), key=lambda trial: -trial.gain)}
+        return {trial.name: trial for trial in sorted(map(self._trial, self.recipes), key=lambda trial: -trial.gain)}
 
-    def winner(self, preferred: str = "") -> str:
-        """A `preferred` candidate yields only to a clear winner."""
-        trials = self.trials()
-        rival = preferred if preferred in trials and trials[preferred].gain >= LEAST_GAIN else self.baseline
-        return next((name for name in trials if name != rival and self.gain(name, rival) >= LEAST_GAIN), rival)
+    def chosen(self, preferred: str = "") -> str:
+        """A `preferred` candidate that beats the baseline yields only to a clear winner."""
+        return self.winner(self.winner(self.baseline, {preferred} & self.recipes.keys()), self.trials())
 
     def result(
         self, winner: str, metric: Metric, frame: Frame, z: np.ndarray, why_kept: str, threshold: float | None = None

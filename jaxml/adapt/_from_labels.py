@@ -13,11 +13,12 @@ from jaxml._runtime.numerics import unit_rows
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import bar, silenced
 from jaxml._selection import copies
-from jaxml._selection.folds import LEAST_CLASSES, Scores, class_folds, closeness, joined
+from jaxml._selection.contest import Scores, closeness
+from jaxml._selection.folds import LEAST_CLASSES, class_folds, joined
 from jaxml._space import samples
 from jaxml.adapt import _choice, _linear_maps, _wild_rows
 from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, Candidates, KernelLearner
-from jaxml.adapt._choice import INPUT, PCA, AdaptedFit, Contest
+from jaxml.adapt._choice import INPUT, PCA, AdaptedFit, Choice
 from jaxml.typing import Labels, Rows
 
 _RANKS = (16, 32, 64)
@@ -64,7 +65,7 @@ class _Search:
         links: np.ndarray,
     ) -> None:
         self._x, self._codes, self._links, self._weights = x, codes, links, weights
-        self.contest: Contest[Recipe] = Contest(weights)
+        self.contest: Choice[Recipe] = Choice(weights)
         self._folds = [Candidates(x[rows], codes[rows], key, linear) for rows, _ in folds]
         self._held = [
             (each, kind, held[kind]) for each, (_, held) in zip(self._folds, folds, strict=True) for kind in weights
@@ -92,7 +93,7 @@ class _Search:
     def try_blends(self, learner: KernelLearner) -> None:
         """The kernel's half serves known classes, so its partner is the linear map that is best on new ones."""
         partner = max(
-            _LINEAR, key=lambda name: self.contest.gain(name, only="new" if "new" in self._weights else "known")
+            _LINEAR, key=lambda name: self.contest.gain(name, INPUT, only="new" if "new" in self._weights else "known")
         )
         firsts = self._tables(self.contest.recipes[partner])
         embedded = [fold.embedded(learner, self._x[rows]) for fold, _, rows in self._held]
@@ -113,7 +114,7 @@ class _Search:
         """A second contest, among the principal components of the input and of the first one's leaders."""
         names = [name for name in self.contest.trials() if name != INPUT]
         leaders = dict.fromkeys(names[:_FINALISTS] + [name for name in names if name in _LINEAR][:_LINEAR_FINALISTS])
-        recipes, self.contest = self.contest.recipes, Contest(self._weights, PCA)
+        recipes, self.contest = self.contest.recipes, Choice(self._weights, PCA)
 
         def make(name: str | None, candidates: Candidates) -> Metric:
             return candidates.shortened(None if name is None else recipes[name](candidates), rank)
@@ -199,7 +200,7 @@ def fit(
             stage()
         if rank is not None:
             search.shorten(rank)
-    winner = search.contest.winner()
+    winner = search.contest.chosen()
     metric = search.contest.recipes[winner](Candidates(rows, codes, key, linear))
     z = np.asarray(metric(rows[sample]))
     return search.contest.result(winner, metric, _choice.frame_of(raw.shape[1:], codes[sample], z.dtype), z, why_kept)

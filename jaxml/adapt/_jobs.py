@@ -19,7 +19,7 @@ from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_rows, padded_size
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
-from jaxml._selection.folds import closeness
+from jaxml._selection.contest import closeness
 from jaxml.adapt._linear_maps import DECAYS
 
 if TYPE_CHECKING:

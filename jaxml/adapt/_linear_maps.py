@@ -52,7 +52,7 @@ def _step(
     return optimizers.advance(objective, state, optimizers.UNIT_ADAM, rate)[0]
 
 
-def descend(
+def contrastive_changes(
     loss: Callable[..., Array], draw: Callable[[], object], zeros: list[np.ndarray], decay: float, steps: int = STEPS
 ) -> list[np.ndarray]:
     """The changes D that lower `loss(changes, batch) + decay ‖D‖²`, on batches from `draw`."""

@@ -19,7 +19,7 @@ from jaxml._space.starts import widened
 from jaxml.adapt import _choice
 from jaxml.adapt._candidates import MOMENT_ROWS
 from jaxml.adapt._jobs import Job, Judgements
-from jaxml.adapt._linear_maps import STEPS, LinearMaps, descend, principal, whitener
+from jaxml.adapt._linear_maps import STEPS, LinearMaps, contrastive_changes, principal, whitener
 
 _HUB_ROWS, _HUB_NEIGHBOURS = 8192, 3
 
@@ -149,7 +149,7 @@ class PairMaps:
         parts = zip(matrices, self._apart, strict=True)
         return Start(self._apart, tuple(widened(matrix[:, :columns], columns) / side.radius for matrix, side in parts))
 
-    def _descend(
+    def _changes(
         self, loss: Callable[..., Array], prepare: Callable[..., tuple], shapes: list[tuple[int, int]], decay: float
     ) -> list[np.ndarray]:
         random, dtype = settings.host_generator(self.key), arrays.float_type(self.job.queries)
@@ -160,7 +160,7 @@ class PairMaps:
             return *prepare(a, b), known, dtype.type(self.temperature)
 
         zeros = [np.zeros(shape, dtype) for shape in shapes]
-        return descend(with_settings(loss, (type(self.job).loss,)), draw, zeros, decay, steps)
+        return contrastive_changes(with_settings(loss, (type(self.job).loss,)), draw, zeros, decay, steps)
 
     def descended(self, start: Start, decay: float) -> Maps:
         """The start, with its columns at mean length 1, plus the change that lowers the job's loss."""
@@ -170,7 +170,7 @@ class PairMaps:
             for m in start.matrices
         ]
         filled = [np.eye(side.width) if m is None else m for side, m in zip(sides, matrices, strict=True)]
-        changes = self._descend(
+        changes = self._changes(
             _on_the_sphere,
             lambda a, b: (matrices, sides[0].directions(a), sides[-1].directions(b)),
             [m.shape for m in filled],
@@ -199,7 +199,7 @@ class PairMaps:
             return a, a if weight is None else a @ start, other.centred(b) / other.radius
 
         if decay is not None:
-            (change,) = self._descend(_toward_documents, prepare, [change.shape], decay)
+            (change,) = self._changes(_toward_documents, prepare, [change.shape], decay)
         whole = (change[:-1] if weight is None else matrix + change[:-1]) @ back * other.radius / inputs.radius
         whole = whole if inputs.axes is None else inputs.axes @ whole
         whole = whole + np.eye(len(whole)) if weight is None else whole

@@ -13,9 +13,10 @@ from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.progress import bar, silenced, warn
 from jaxml._selection import copies
-from jaxml._selection.folds import FOLDS, LEAST_CLASSES, Scores, pair_folds, pair_members
+from jaxml._selection.contest import Scores
+from jaxml._selection.folds import FOLDS, LEAST_CLASSES, pair_folds, pair_members
 from jaxml.adapt import _choice, _linear_maps
-from jaxml.adapt._choice import INPUT, LEAST_GAIN, PCA, AdaptedFit, Contest
+from jaxml.adapt._choice import INPUT, LEAST_GAIN, PCA, AdaptedFit, Choice
 from jaxml.adapt._jobs import CORPUS_TO_SCORE, Job, Judgements, Matches, Scored
 from jaxml.adapt._linear_maps import WHITENINGS, contrastive_name, whitening_name
 from jaxml.adapt._pair_maps import Maps, PairMaps, Start
@@ -123,7 +124,7 @@ class PairSearch:
         recipes = {w: functools.partial(PairMaps.onto_documents, weight=w, decay=None) for w in _WEIGHTS}
         best = max(_WEIGHTS, key=lambda weight: self._enter(f"regression({weight:g})", recipes[weight]))
         name, usual = f"regression({best:g})", ""
-        if not self._one_width or self._contest.gain(name) > 0:
+        if not self._one_width or self._contest.gain(name, self._contest.baseline) > 0:
             usual = self._descents(
                 f"{name} + ", functools.partial(PairMaps.onto_documents, weight=best), self.job.decays
             )
@@ -169,25 +170,25 @@ class PairSearch:
     def _run(self, folds: int, only_baseline: bool) -> str:
         name, recipe = self._baseline()
         self._used = folds
-        self._contest: Contest[Recipe] = Contest({"held": 1.0}, name)
+        self._contest: Choice[Recipe] = Choice({"held": 1.0}, name)
         self._enter(name, recipe)
         if only_baseline:
             return name
         usual = self._try_queries() if self.sides == "queries" else self._try_shared() if self._one_width else ""
         usual = self._try_cca(usual) if self.sides == "both" else usual
         # Held-out scores hardly tell the decays apart, so the usual one wins unless another is clearly better.
-        winner = self._contest.winner(usual)
+        winner = self._contest.chosen(usual)
         if not self._can_test_hubs():
             return winner
         plain = whitening_name(0) if winner == INPUT else winner
         self._enter(plain + _HUBS, functools.partial(self._with_hubs, plain, self._contest.recipes[plain]))
-        return self._contest.winner(winner)
+        return self._contest.chosen(winner)
 
     def _winner(self, why_not: str) -> str:
         clusters = self._folds[0][2]
         if len(clusters) >= _ENOUGH_CASES and len(np.unique(clusters)) >= _ENOUGH_CLUSTERS:
             winner = self._run(1, bool(why_not))
-            if len(self._first_held) == _HELD or self._contest.gain(winner) >= _CLEAR_GAIN:
+            if len(self._first_held) == _HELD or self._contest.gain(winner, self._contest.baseline) >= _CLEAR_GAIN:
                 return winner
         return self._run(len(self._folds), bool(why_not))
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jaxml._pairs.classes import ClassIndex
+
 _SCALES = (10, 20, 50)
 _SHRINKAGE = 0.5
 _LLOYD_ROUNDS = 10
@@ -45,7 +47,7 @@ def _lloyd(x: np.ndarray, centres: np.ndarray) -> np.ndarray:
 def local_discriminants(x: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """Up to `count` unit vectors, as columns, from regions of a few sizes around k-means centres."""
     x, codes = x.astype(np.float64), np.unique(codes, return_inverse=True)[1]
-    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    members = ClassIndex.of(codes).members()
     crowded = len(members) > _CLASSES_PER_REGION
     per_region = min(min(len(members), _CLASSES_PER_REGION) - 1, x.shape[1]) * len(_SCALES)
     seeds = x[random.choice(len(x), min(-(-count // per_region), len(x)), replace=False)]

@@ -2,24 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import optax
 from jax import Array
 
 from jaxml._descent import loop, optimizers, stopping
-from jaxml._descent.loop import Descent
 from jaxml._inputs import settings
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
 from jaxml._ridge.systems import narrowed
+from jaxml._runtime.driver import Callback, Iterate, Solver, drive, seeing
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
-from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.status import Status, unless, warn_of_steps
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import starts
@@ -67,24 +65,26 @@ class Composition:
         projections, location = pad_rows((self.x @ bases, location), n)
         return TripletProblem(projections, triplets, np.int32(count), self.lam, self.x.dtype.type(size), location)
 
-    def _descend(self, problem: TripletProblem, first: np.ndarray, **options: Any) -> Descent:
+    def _by_batches(
+        self, problem: TripletProblem, first: np.ndarray, callback: Callback[Iterate], baseline: float = loop.NEGLIGIBLE
+    ) -> Iterate:
         optimizer = optimizers.UNIT_ADAM if self.optimizer is None else optimizers.keyed(self.optimizer)
         rule = stopping.rule(self.optimizer is None, self.max_steps, self.tol, 25)
         count = len(self.triplets.rows)
         batch = self.batch_size or (count if optimizers.wants_whole_batch(self.optimizer) else _ROWS_PER_BATCH)
         sampler = loop.Uniform(np.int32(count), batch) if batch < count else None
-        found = loop.minimize(
-            problem,
-            to_device(first),
-            optimizer,
-            rule,
-            name="SCML",
-            sampler=sampler,
-            key=self.key,
-            progress=self.progress,
-            **options,
-        )
-        return to_host(found._replace(value=_triplets.total(problem, found.weights)))
+        solver = loop.descend(problem, to_device(first), optimizer, rule, sampler, self.key, baseline)
+        found = drive(solver, "SCML", self.progress, callback, rule.warns_after)
+        return to_host(found._replace(objective=_triplets.total(problem, found.state)))
+
+    def _by_newton_steps(self, first: np.ndarray) -> Solver[np.ndarray]:
+        for count, step in enumerate(
+            _sparse_weights.steps(self.x, self.bases, self.triplets, float(self.lam), first), 1
+        ):
+            yield (last := Iterate(step.weights.astype(self.x.dtype), step.objective, count))
+            if (converged := step.gap <= self.tol * step.objective + _NEGLIGIBLE) or count >= self.max_steps:
+                break
+        return last._replace(status=unless(converged, Status.OUT_OF_STEPS))
 
     def _even_weight(self) -> float:
         """The weight for all bases that puts the first far row at about the margin."""
@@ -101,9 +101,7 @@ class Composition:
         factor = np.linalg.cholesky((self.bases.T @ self.bases).astype(float) ** 2 + 1e-5 * np.eye(len(along)))
         return nnls(factor.T, np.linalg.solve(factor, along), maxiter=30 * len(along))[0]
 
-    def global_weights(
-        self, init: Metric | None = None, callback: Callable[[Descent], object] | None = None
-    ) -> Descent:
+    def global_weights(self, init: Metric | None = None, callback: Callback[Iterate] = None) -> Iterate:
         stopping.rule(True, self.max_steps, self.tol, 1)  # This checks both, whichever solver follows.
         count, dtype = self.bases.shape[1], self.x.dtype
         first = None if init is None else self._warm_weights(init)
@@ -112,47 +110,29 @@ class Composition:
         if self.optimizer is not None or self.batch_size is not None or not self.tol:
             even = self._even_weight()
             first = np.full(count, even, dtype) if first is None else first.astype(dtype)
-            return self._descend(self._problem(self.bases, _GLOBAL_RATE * even), first, callback=callback)
-        history = []
-        steps = _sparse_weights.steps(
-            self.x, self.bases, self.triplets, float(self.lam), np.zeros(count) if first is None else first
+            return self._by_batches(self._problem(self.bases, _GLOBAL_RATE * even), first, callback)
+        solver = self._by_newton_steps(np.zeros(count) if first is None else first)
+        return drive(solver, "SCML", self.progress, callback, self.max_steps)
+
+    def _fit(self, operator: np.ndarray, last: Iterate) -> Fit:
+        return self.space.fit(
+            operator, last.objective, status=last.status, lam=self.lam, history=last.history, steps=last.steps
         )
-        for step in bar("SCML", self.progress, steps, unit=" steps"):
-            history.append(step.objective)
-            converged = step.gap <= self.tol * step.objective + _NEGLIGIBLE
-            found = Descent(
-                step.weights.astype(dtype),
-                dtype.type(step.objective),
-                np.array(history, dtype),
-                np.array(len(history)),
-                unless(converged, Status.OUT_OF_STEPS),
-            )
-            if callback is not None and callback(stopped := found._replace(status=unless(False, Status.STOPPED))):
-                return stopped
-            if converged or len(history) >= self.max_steps:
-                break
-        if not converged:
-            warn_of_steps("SCML", self.max_steps)
-        return found
 
-    def _fit(self, operator: np.ndarray, descent: Descent) -> Fit:
-        details = {"lam": self.lam, "history": descent.history, "steps": descent.steps}
-        return self.space.fit(operator, descent.value, status=descent.status, **details)
-
-    def result(self, descent: Descent) -> SCMLFit:
-        weights = np.asarray(descent.weights)
+    def result(self, last: Iterate) -> SCMLFit:
+        weights = np.asarray(last.state)
         used = np.flatnonzero(weights) if weights.any() else [0]
-        fit = self._fit(narrowed(self.bases[:, used] * np.sqrt(weights[used])), descent)
+        fit = self._fit(narrowed(self.bases[:, used] * np.sqrt(weights[used])), last)
         return SCMLFit(
             **shared_fields(fit), bases=to_device(self.bases[:, used]), basis_weights=to_device(weights[used])
         )
 
-    def local(self, location: Metric, z: np.ndarray, callback: Callable[[Fit], object] | None) -> Fit:
+    def local(self, location: Metric, z: np.ndarray, callback: Callback[Fit]) -> Fit:
         """From the global weights. `z` is the rows under `location`."""
         first = self.global_weights()
-        used = np.flatnonzero(first.weights) if first.weights.any() else [0]
+        used = np.flatnonzero(first.state) if first.state.any() else [0]
         # At unit length, slopes and intercepts move the weights alike.
-        unit, roots = 1 / (np.sqrt(np.sum(z**2, axis=1).mean()) or z.dtype.type(1)), np.sqrt(first.weights[used])
+        unit, roots = 1 / (np.sqrt(np.sum(z**2, axis=1).mean()) or z.dtype.type(1)), np.sqrt(first.state[used])
         location = dataclasses.replace(location, weights=to_device(np.asarray(location.weights) * unit))
         extra = (0, 0), (0, min(padded_size(len(used)), self.bases.shape[1]) - len(used))
         bases, parameters = (
@@ -160,15 +140,14 @@ class Composition:
             np.pad(np.pad(roots[None], extra), ((z.shape[1], 0), (0, 0))),
         )
 
-        def result(descent: Descent) -> Fit:
-            learned = np.asarray(descent.weights)
+        def result(last: Iterate) -> Fit:
+            learned = np.asarray(last.state)
             kept = np.flatnonzero(learned.any(axis=0)) if learned.any() else [0]
-            fit = self._fit(bases[:, kept] * learned.any(), descent)
+            fit = self._fit(bases[:, kept] * learned.any(), last)
             parts = to_device((learned[:-1, kept], learned[-1, kept]))
             return dataclasses.replace(fit, metric=LocalMetric(fit.metric.with_threshold(1.0), location, *parts))  # type: ignore[arg-type]
 
         problem = self._problem(
             bases, _LOCAL_RATE * np.sqrt(np.mean(roots**2)), np.pad(z * unit, ((0, 0), (0, 1)), constant_values=1)
         )
-        watch = None if callback is None else lambda so_far: callback(result(so_far))
-        return result(self._descend(problem, parameters, baseline=1.0, callback=watch))
+        return result(self._by_batches(problem, parameters, seeing(callback, result), baseline=1.0))

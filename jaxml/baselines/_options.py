@@ -5,21 +5,17 @@ from typing import TypedDict
 
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
-from jaxml.typing import Anchors, Features, Kernel, Label, Numbers
+from jaxml._space.examples import SpaceOptions
+from jaxml.typing import Label, Numbers
 
 
-class TupleOptions(TypedDict, total=False):
+class TupleOptions(SpaceOptions, total=False):
     """As in `learn.space`."""
 
-    kernel: Kernel | None
-    anchors: Anchors | None
-    standardize: bool | str
-    features: Features | None
     sample_weight: Numbers | None
-    progress: bool | None
 
 
-class SpaceOptions(TupleOptions, total=False):
+class LabelOptions(TupleOptions, total=False):
     """For a closed form from labels. The `Tuple` types are for pairs, and the `Descent` types for iterations."""
 
     unlabeled: Label | None
@@ -35,7 +31,7 @@ class _Descent(TypedDict, total=False):
     callback: Callable[[Fit], bool | None] | None
 
 
-class DescentOptions(SpaceOptions, _Descent, total=False):
+class DescentOptions(LabelOptions, _Descent, total=False):
     pass
 
 

@@ -5,15 +5,16 @@ It is written against `namespace`, so the one body runs on NumPy in float64, and
 
 from typing import NamedTuple
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit, failed_unless
-from jaxml._pairs.sets import ClassIndex
-from jaxml._runtime.numerics import constant, dot, nonzero, segment_sum
+from jaxml._pairs.classes import ClassIndex
+from jaxml._runtime.numerics import constant, dot, nonzero
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import is_traced, namespace
+from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.starts import widened
 from jaxml.baselines._spanned import centred, inverse_root, span
@@ -31,18 +32,15 @@ class Scatter(NamedTuple):
 
     @staticmethod
     def of(space: learn.Space, lam: ArrayLike) -> "Scatter":
-        shrinkage, valid = settings.number(lam, "lam", space.dtype if is_traced(lam) else float, zero_ok=True)
         x, weights = centred(space)
+        dtype = float if namespace(x, to_host(lam)) is np else space.dtype
+        shrinkage, valid = settings.number(lam, "lam", dtype, zero_ok=True)
         axes = span(x * (weights > 0)[:, None], space)
         return Scatter(space, axes, dot(x, axes), weights, shrinkage, valid)
 
     def about_groups(self, groups: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
         """Each row less the mean of its group, that group's weight, and its count of rows that have weight."""
-        first = ClassIndex.of(groups).first
-
-        def totals(values: AnyArray) -> AnyArray:
-            return segment_sum(values, first, len(first))[first]
-
+        totals = ClassIndex.of(groups).totals
         masses, counts = totals(self.weights), totals((self.weights > 0).astype("int32"))
         return self.x - totals(self.weights[:, None] * self.x) / nonzero(masses)[:, None], masses, counts
 

@@ -1,6 +1,7 @@
 """What the classic learners share: float64 coordinates in the span of the rows, tuples from labels, and L-BFGS."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,13 +13,14 @@ from jax import Array
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
-from jaxml._pairs.sets import ClassIndex
+from jaxml._pairs.classes import ClassIndex
+from jaxml._runtime.driver import Iterate, OwnLoop, Solver, drive, seeing
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import A, dot, eigh, nonzero, principal_axes, weighted_mean
 from jaxml._runtime.placement import whole
-from jaxml._runtime.progress import bar, warn
-from jaxml._runtime.status import Status, unless, warn_of_steps
-from jaxml._runtime.tracing import is_traced, namespace, to_device
+from jaxml._runtime.progress import warn
+from jaxml._runtime.status import Status, unless
+from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import starts, tuples
 from jaxml._space.space import is_linear, space_of, with_same_pairs
@@ -48,8 +50,8 @@ def centred(space: learn.Space) -> tuple[AnyArray, AnyArray]:
     require_memory(8 * short * (4 * long + 40 * short), job, "Pass fewer anchors=.", on_host=True)
     x: AnyArray
     weights: AnyArray
-    x, weights = whole((space.coordinates(), space.weights))
-    if not is_traced(x, weights):
+    x, weights = to_host(whole((space.coordinates(), space.weights)))
+    if namespace(x, weights) is np:
         x, weights = np.array(x, float), np.asarray(weights, float)
     return x - weighted_mean(x, weights), weights
 
@@ -60,7 +62,7 @@ def span(x: AnyArray, space: learn.Space) -> AnyArray:
     Under a trace their number cannot set a shape, so there it is the square matrix that projects on them.
     """
     least = (64 * np.finfo(space.dtype).eps) ** 2 + 1e-13
-    if is_traced(x):
+    if namespace(x) is jnp:
         with jax.default_matmul_precision("highest"):
             return dot(jnp.linalg.pinv(x, rtol=least**0.5), x)
     values, axes = principal_axes(x, x.shape[1])
@@ -84,7 +86,7 @@ class Spanned:
 
     @staticmethod
     def of(space: learn.Space, options: Mapping[str, object]) -> "Spanned":
-        settings.require_eager("This learner", space, jax.device_put(0))
+        settings.require_eager("This learner", space)
         x, weights = map(np.asarray, centred(space))
         axes = np.asarray(span(x, space))
         return Spanned(space, options, axes, x @ axes, weights)
@@ -133,44 +135,22 @@ class Spanned:
     def differences(self, left: np.ndarray, right: np.ndarray) -> Differences:
         return Differences(self.x, left, right)
 
-    def fit(
-        self, operator: np.ndarray, history: list[float], status: Status | AnyArray, lam: float | None, value: float
+    def fit(self, operator: np.ndarray, last: Iterate, lam: float | None) -> Fit:
+        """The result whose embedding is `self.x @ operator`."""
+        operator = (self.axes @ operator).astype(self.space.dtype)
+        history = last.history if last.steps else np.array([last.objective])
+        return self.space.fit(operator, last.objective, status=last.status, lam=lam, history=history, steps=last.steps)
+
+    def solved(
+        self, name: str, solver: Solver[T] | OwnLoop[T], operator_of: Callable[[T], np.ndarray], lam: float | None
     ) -> Fit:
-        """The result whose embedding is `self.x @ operator`. `history` has the objective after each step."""
-        operator, values = (self.axes @ operator).astype(self.space.dtype), np.array(history or [value])
-        return self.space.fit(operator, value, status=status, lam=lam, history=values, steps=len(history))
+        """The result of a solver, from whose state `operator_of` makes an operator on `self.x`."""
 
-    def watched(
-        self,
-        name: str,
-        steps: Callable[[Callable[[T], bool]], tuple[T, bool]],
-        finish: Callable[[T], np.ndarray],
-        value: Callable[[T], float],
-        lam: float | None = None,
-    ) -> Fit:
-        """Run `steps(report)`, which returns its last iterate and whether it converged.
+        def result(last: Iterate[T]) -> Fit:
+            return self.fit(operator_of(last.state), last, lam)
 
-        `report(iterate)` is true when it should stop, `finish` gives its operator, and `value` its objective.
-        """
-        history: list[float] = []
-        stopped: list[Fit] = []
-        callback = self.options.get("callback")
-
-        def result(iterate: T, status: Status | AnyArray) -> Fit:
-            return self.fit(finish(iterate), history, status, lam, value(iterate))
-
-        def report(iterate: T) -> bool:
-            history.append(value(iterate))
-            shown.update()
-            if callback is not None and callback(so_far := result(iterate, Status.STOPPED)):
-                stopped.append(so_far)
-            return bool(stopped)
-
-        with bar(name, self.options.get("progress"), unit=" steps") as shown:
-            last, converged = steps(report)
-        if not (stopped or converged or not self.tol):
-            warn_of_steps(name, self.max_steps)
-        return stopped[0] if stopped else to_device(result(last, unless(converged, Status.OUT_OF_STEPS)))
+        callback = seeing(self.options.get("callback"), result)
+        return result(drive(solver, name, self.options.get("progress"), callback, self.max_steps if self.tol else None))
 
     @property
     def max_steps(self) -> int:
@@ -214,21 +194,24 @@ class Spanned:
             value, gradient = objective(whitener @ entries.reshape(start.shape))
             return value / unit, (whitener.T @ gradient).ravel() / unit
 
-        def steps(report: Callable[[OptimizeResult], bool]) -> tuple[OptimizeResult, bool]:
+        def solve(report: Callable[[Iterate[np.ndarray]], None]) -> Iterate[np.ndarray]:
+            counts = itertools.count(1)
+
             def between(intermediate_result: OptimizeResult) -> None:
-                if report(intermediate_result):
-                    raise StopIteration
+                report(Iterate(intermediate_result.x, unit * intermediate_result.fun, next(counts)))
 
             limits = {"maxiter": self.max_steps, "maxfun": 2**30, "ftol": self.tol, "gtol": 0}
             found = minimize(flat, start.ravel(), jac=True, method="L-BFGS-B", callback=between, options=limits)
             stationary = np.linalg.norm(found.jac) * np.linalg.norm(found.x) <= 1e-4 * max(abs(found.fun), 1 / unit)
-            return found, bool(found.success or stationary)
+            return Iterate(
+                found.x, unit * found.fun, found.nit, unless(found.success or stationary, Status.OUT_OF_STEPS)
+            )
 
-        def finish(found: OptimizeResult) -> np.ndarray:
-            operator = whitener @ found.x.reshape(start.shape)
+        def operator_of(entries: np.ndarray) -> np.ndarray:
+            operator = whitener @ entries.reshape(start.shape)
             return operator if rescale is None else rescale(operator)
 
-        return self.watched(name, steps, finish, lambda found: unit * found.fun, lam)
+        return self.solved(name, solve, operator_of, lam)
 
 
 def inverse_root(scatter: A, shrinkage: Scalar) -> A:

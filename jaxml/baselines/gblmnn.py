@@ -14,14 +14,12 @@ from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
 from jaxml._pairs.row_losses import mean_over_rows
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.driver import Iterate, Solver, drive, seeing
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.padding import pad_rows, pad_zeros
 from jaxml._runtime.placement import whole
-from jaxml._runtime.progress import bar
-from jaxml._runtime.status import Status
-from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space.scaling import already_warned
 from jaxml.baselines import lmnn
@@ -112,28 +110,37 @@ def fit(
             **shared,
         )
     linear = np.asarray(start.metric.weights)
-    trees: list[Tree] = []
-    history: list[np.ndarray] = []
     loss = row_loss(*pad_zeros(target_neighbors(examples, k), len(weights)), np.asarray(push, scaled.dtype))
 
     def at(z: np.ndarray) -> list[np.ndarray]:
         return list(map(np.asarray, _value_and_slope(pad_rows(z, len(weights)), loss, codes, weights)))
 
-    def result(status: Status | AnyArray) -> Fit:
+    def boost(z: np.ndarray, rate: float) -> Solver[tuple[list[Tree], np.ndarray]]:
+        """Its state is the trees so far, and the rows' embeddings."""
+        value, slope = at(z)
+        trees: list[Tree] = []
+        for _ in range(num_trees):
+            tree, change = grower.grow(-float(examples.count) * slope[:n] / nonzero(np.asarray(weights))[:n, None])
+            for step in [*(rate / 2**attempt for attempt in range(_HALVINGS)), 0.0]:
+                if step and (reached := at(z + step * change))[0] <= value:
+                    z, (value, slope), rate = z + step * change, reached, step
+                    break
+            trees.append(tree._replace(leaves=step * tree.leaves))
+            yield Iterate((trees, z), value, np.int32(len(trees)))
+        return Iterate((trees, z), value, np.int32(num_trees), start.status)
+
+    def result(last: Iterate[tuple[list[Tree], np.ndarray]]) -> Fit:
+        trees, z = last.state
         forest = Forest(linear, *map(np.stack, zip(*trees, strict=True)))
         features, identity = chain(examples.scaler, forest), np.eye(z.shape[1], dtype=z.dtype)
-        embedded, steps = z[examples.frame.index], np.int32(len(trees))
-        return examples.frame.fit(features, identity, embedded, value, status, history=np.array(history), steps=steps)
+        return examples.frame.fit(
+            features,
+            identity,
+            z[examples.frame.index],
+            last.objective,
+            last.status,
+            history=last.history,
+            steps=last.steps,
+        )
 
-    value, slope = at(z := scaled @ linear)
-    for _ in bar("GB-LMNN", progress, range(num_trees), unit=" trees"):
-        tree, change = grower.grow(-float(examples.count) * slope[:n] / nonzero(np.asarray(weights))[:n, None])
-        for step in [*(rate / 2**attempt for attempt in range(_HALVINGS)), 0.0]:
-            if step and (reached := at(z + step * change))[0] <= value:
-                z, (value, slope), rate = z + step * change, reached, step
-                break
-        trees.append(tree._replace(leaves=step * tree.leaves))
-        history.append(value)
-        if callback is not None and callback(so_far := result(Status.STOPPED)):
-            return so_far
-    return result(start.status)
+    return result(drive(boost(scaled @ linear, rate), "GB-LMNN", progress, seeing(callback, result)))

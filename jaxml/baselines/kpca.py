@@ -20,7 +20,7 @@ from jaxml._runtime.numerics import constant, dot, eigh, jittered_cholesky, nonz
 from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_traced, namespace, to_host
+from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
@@ -71,7 +71,7 @@ def _of_gram(
 
 def _exact(examples: Examples, rank: int) -> _Components:
     (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
-    by_row, variances, rest = _of_gram(examples.kernel, examples.scaler, x, weights, rank, is_traced(examples.weights))
+    by_row, variances, rest = _of_gram(examples.kernel, examples.scaler, x, weights, rank, examples.traced_weights)
     rows, means, vectors = trim(by_row, n)
     ones = np.ones(n, x.dtype)
     assert examples.kernel is not None

@@ -9,13 +9,14 @@ from jax.typing import ArrayLike
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
+from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.numerics import dot, eigh, nonzero, safe_sqrt
 from jaxml._runtime.placement import whole
-from jaxml._runtime.tracing import broadcasting, is_traced, namespace, to_host
+from jaxml._runtime.tracing import broadcasting, namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space.space import with_same_pairs
 from jaxml._space.starts import check_rank
-from jaxml.baselines._options import SpaceOptions, for_the_space
+from jaxml.baselines._options import LabelOptions, for_the_space
 from jaxml.baselines._scatter import Scatter
 from jaxml.typing import Labels, Rows
 
@@ -51,17 +52,17 @@ def _pulls(x: AnyArray, codes: AnyArray, weights: AnyArray, k: int) -> AnyArray:
 
 def _pulls_by_class(x: AnyArray, codes: AnyArray, weights: AnyArray, k: int) -> AnyArray:
     """Run `_pulls` one class at a time, which skips the pairs across classes. That is not possible when traced."""
-    if is_traced(x, codes, weights):
+    if namespace(x, codes, weights) is not np:
         return _pulls(x, codes, weights, k)
-    order = np.argsort(codes, kind="stable")
-    classes = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
-    return np.concatenate([_pulls(x[rows], codes[rows], weights[rows], k) for rows in classes])[np.argsort(order)]
+    classes = ClassIndex.of(codes)
+    pulls = [_pulls(x[rows], codes[rows], weights[rows], k) for rows in classes.members()]
+    return np.concatenate(pulls)[np.argsort(classes.order)]
 
 
 @broadcasting()
 def fit(
     x: Rows, y: Labels, *, key: Array | None = None, rank: int | None = None, k: int = 7, lam: ArrayLike = 1e-3,
-    **options: Unpack[SpaceOptions],
+    **options: Unpack[LabelOptions],
 ) -> Fit:  # fmt: skip
     """Find Fisher's discriminant directions, with each same-class pair weighted by its affinity exp(-d² / σᵢσⱼ).
 
@@ -89,7 +90,7 @@ def fit(
         Local Fisher Discriminant Analysis, JMLR 8, 2007.
     """
     k = settings.count(k, "k")
-    space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, SpaceOptions)))
+    space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
     data, codes = Scatter.of(space, lam), to_host(whole(space.codes))
     assert codes is not None
     u, weights, n = data.x, data.weights, data.weights.sum()

@@ -11,11 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import learn
-from jaxml._inputs import arrays
+from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
+from jaxml._runtime.driver import seeing
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.tracing import as_jax, to_host
-from jaxml.baselines.nca import _neighbour_weights, _penalty_weight
+from jaxml.baselines.nca import _neighbour_weights
 from jaxml.typing import Anchors, Features, Kernel, Numbers, Rows
 
 __all__ = ["fit"]
@@ -91,7 +92,7 @@ def fit(
     arrays.same_length(x, "x", targets, "y")
     if (offset := arrays.large_offset(targets)) is not None:  # Shifting the targets only reduces rounding error.
         targets = np.asarray(targets) - offset
-    unit, weight = arrays.unit_of(targets, _SAFE_EXPONENT), _penalty_weight(lam)
+    unit, weight = arrays.unit_of(targets, _SAFE_EXPONENT), settings.optional_weight(lam, "lam")
     space = learn.space(
         x, targets=targets / unit, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
         features=features, sample_weight=sample_weight, progress=progress,
@@ -103,10 +104,9 @@ def fit(
         scaled = {"objective": fit.objective, "history": fit.history, "lam": fit.lam}
         return dataclasses.replace(fit, **jax.tree.map(lambda each: as_jax(to_host(each) * unit**2), scaled))
 
-    watch = (lambda fit: callback(in_own_units(fit))) if callable(callback) else callback
     found = learn.minimize(
         _Regression(_squared_error, weight is not None), space, lam=None if weight is None else weight / unit**2,
         key=key, rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
-        callback=watch, progress=progress,
+        callback=seeing(callback, in_own_units), progress=progress,
     )  # fmt: skip
     return in_own_units(found)

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
+from jaxml._runtime.driver import Iterate
 from jaxml._runtime.status import Status
 from jaxml.baselines._options import DescentOptions, TupleDescentOptions
 from jaxml.baselines._spanned import Constraints, Spanned, inverse_root
@@ -21,7 +22,7 @@ def _solve(data: Spanned, pairs: Constraints, lam: float) -> Fit:
     near, far = (data.differences(*(side[kind] for side in pairs.members)) for kind in kinds)
     pulls, pushes = (pairs.weights[kind] / pairs.weights[kind].sum() for kind in kinds)
     if not far.scatter(pushes).any():  # No metric parts them.
-        return data.fit(np.zeros((width, width)), [], Status.CONVERGED, lam, 0.0)
+        return data.fit(np.zeros((width, width)), Iterate(None, 0.0, 0, Status.CONVERGED), lam)
     scatter = near.scatter(pulls)
     scatter += 1e-9 * (scatter.trace() or 1) / width * np.eye(width)
     whitener = inverse_root(scatter, lam)

@@ -12,8 +12,6 @@ from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._pairs.row_losses import on_embeddings
 from jaxml._runtime.numerics import constant, dot, ones_where, typical_row
-from jaxml._runtime.tracing import is_traced
-from jaxml._runtime.types import AnyArray
 from jaxml._space.space import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -32,12 +30,6 @@ def _neighbour_weights(z: Array, weights: Array, rows: Array) -> Array:
 def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
     odds = _neighbour_weights(z, weights, rows)
     return (odds * ones_where(codes[rows, None] != codes)).sum(axis=1) / odds.sum(axis=1)
-
-
-def _penalty_weight(lam: ArrayLike) -> AnyArray | None:
-    """None for a plain 0, since that is the method as published, which has no λ."""
-    weight = jnp.asarray(lam) if is_traced(lam) else settings.number(lam, "lam", zero_ok=True)[0]
-    return weight if is_traced(weight) or weight else None
 
 
 def objective(z: Array, y: Labels) -> Array:
@@ -109,6 +101,6 @@ def fit(
     )  # fmt: skip
     return learn.minimize(
         learn.RowLoss(_soft_error), with_same_pairs(space), key=key, rank=rank, init=init, optimizer=optimizer,
-        lam=_penalty_weight(lam), batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback,
-        progress=progress,
+        lam=settings.optional_weight(lam, "lam"), batch_size=batch_size, max_steps=max_steps, tol=tol,
+        callback=callback, progress=progress,
     )  # fmt: skip

@@ -2,7 +2,6 @@
 
 from typing import Unpack
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,7 +16,7 @@ from jaxml._runtime.types import AnyArray
 from jaxml._space import tuples
 from jaxml._space.space import space_of, with_same_pairs
 from jaxml._space.starts import check_rank
-from jaxml.baselines._options import SpaceOptions, TupleOptions, for_the_space
+from jaxml.baselines._options import LabelOptions, TupleOptions, for_the_space
 from jaxml.baselines._scatter import Scatter
 from jaxml.typing import Labels, Rows
 
@@ -39,7 +38,7 @@ def _whiten(data: Scatter, groups: AnyArray, rank: int | None) -> Fit:
 @broadcasting()
 def fit(
     x: Rows, y: Labels, *, key: Array | None = None, rank: int | None = None, lam: ArrayLike = 0.1,
-    **options: Unpack[SpaceOptions],
+    **options: Unpack[LabelOptions],
 ) -> Fit:  # fmt: skip
     """Whiten by the covariance C within groups: M = C⁻¹.
 
@@ -64,7 +63,7 @@ def fit(
     References:
         Bar-Hillel, Hertz, Shental and Weinshall, Learning Distance Functions using Equivalence Relations, ICML 2003.
     """
-    space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, SpaceOptions)))
+    space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
     assert space.codes is not None
     return _whiten(Scatter.of(space, lam), to_host(whole(space.codes)), rank)
 
@@ -94,7 +93,7 @@ def fit_pairs(
 
     pairs = tuples.check({"xa": xa, "xb": xb}, same, key=key, both_kinds=False, **for_the_space(options, TupleOptions))
     space = space_of(pairs.examples)
-    settings.require_eager("rca.fit_pairs", space, pairs.same, jax.device_put(0))
+    settings.require_eager("rca.fit_pairs", space, pairs.same)
     if pairs.same is None or not pairs.same.any():
         raise ValueError("same has no same pair, and RCA learns from those alone.")
     data, (first, place) = Scatter.of(space, lam), arrays.distinct_rows(np.asarray(pairs.examples.x))

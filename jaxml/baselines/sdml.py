@@ -1,6 +1,5 @@
 """Sparse-determinant metric learning."""
 
-from collections.abc import Callable
 from typing import Unpack
 
 import numpy as np
@@ -8,7 +7,9 @@ from jax import Array
 
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
+from jaxml._runtime.driver import Iterate, Solver
 from jaxml._runtime.limits import require_memory
+from jaxml._runtime.status import Status
 from jaxml.baselines._options import DescentOptions, TupleDescentOptions
 from jaxml.baselines._spanned import Constraints, Spanned
 from jaxml.typing import Labels, Rows
@@ -35,23 +36,24 @@ def _solve(data: Spanned, pairs: Constraints, balance: float | None, lam: float)
     identity = np.eye(len(signed))
     linear, penalties, first = identity + balance * signed, lam * (1 - identity), data.first()
 
-    def steps(report: Callable[[np.ndarray], bool]) -> tuple[np.ndarray, bool]:
+    def steps() -> Solver[np.ndarray]:
         """The alternating direction method: one copy of M stays definite, and the other sparse."""
         sparse, dual = identity if first is None else data.axes @ first @ first.T @ data.axes.T, 0 * identity
-        for _ in range(data.max_steps):
+        for count in range(1, data.max_steps + 1):
             values, vectors = np.linalg.eigh(sparse - dual - linear)
             definite = vectors * (values + np.sqrt(values**2 + 4)) / 2 @ vectors.T
             before, sparse = sparse, np.sign(definite + dual) * np.maximum(np.abs(definite + dual) - penalties, 0)
             dual += definite - sparse
             residual = np.sum((definite - sparse) ** 2 + (sparse - before) ** 2)
-            if report(definite) or residual <= 1e-3 * data.tol * np.sum(sparse**2):
-                return sparse, True
-        return definite, False
+            yield (last := Iterate(definite, value(definite), count))
+            if residual <= 1e-3 * data.tol * np.sum(sparse**2):
+                return Iterate(sparse, value(sparse), count, Status.CONVERGED)
+        return last._replace(status=Status.OUT_OF_STEPS)
 
     def value(matrix: np.ndarray) -> float:
         return np.sum(linear * matrix + penalties * np.abs(matrix)) - np.linalg.slogdet(matrix)[1]
 
-    return data.watched("SDML", steps, lambda matrix: data.axes.T @ np.linalg.cholesky(matrix), value, lam)
+    return data.solved("SDML", steps(), lambda matrix: data.axes.T @ np.linalg.cholesky(matrix), lam)
 
 
 def fit(

@@ -7,13 +7,14 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import labels, settings
-from jaxml._pairs.episodes import Classes, classes_of, draw
+from jaxml._pairs.classes import ClassIndex
+from jaxml._pairs.episodes import draw, drawable
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.pytree import describe
-from jaxml._runtime.tracing import broadcasting, is_traced, to_host
+from jaxml._runtime.tracing import broadcasting, to_host, upper_bound
 from jaxml.evaluate._embeddings import count_beside, embeddings, mean, unsharded
 from jaxml.typing import Labels, Rows
 
@@ -32,11 +33,11 @@ class FewShot(NamedTuple):
 
 
 def _accuracies(
-    ways: int, shots: int, queries: int, shared: tuple[Array, Classes, Array, Array], episodes: Array
+    ways: int, shots: int, queries: int, shared: tuple[Array, ClassIndex, Array, Array, Array], episodes: Array
 ) -> Array:
     """The accuracy in each of the numbered `episodes`, whose rows follow from the key and the number alone."""
-    z, classes, usable, key_bits = shared
-    rows, sizes = draw(classes, usable, key_bits, episodes, ways, shots + queries)
+    z, classes, leaders, usable, key_bits = shared
+    rows, sizes = draw(classes, leaders, usable, key_bits, episodes, ways, shots + queries)
     drawn = z[rows]  # Episodes × ways × slots × columns.
     # Comparing with a class's sum, not its mean, keeps ties between integer embeddings exact.
     sums = drawn[:, :, :shots].sum(axis=2)
@@ -76,15 +77,16 @@ def few_shot_accuracy(
     queries, episodes = settings.count(queries, "queries"), settings.count(episodes, "episodes", 2)
     key_bits = settings.key_bits(settings.random_key(key))
     require_memory(64 * episodes, f"Drawing {episodes} episodes", "Pass fewer episodes.")
-    classes, usable, skipped = classes_of(to_host(labels.encode(unsharded(y), z, x_name="z").codes), shots + 1)
-    if not is_traced(usable) and usable < ways:
-        raise ValueError(f"ways is {ways}, but only {usable} classes have more than shots={shots} rows.")
-    largest = len(z) if is_traced(usable) else int(classes.sizes.max())
-    queries = max(min(queries, largest - shots), 1)
-    shared = *pad_rows((constant(z), classes), size_for(z, classes)), usable.astype("uint32"), key_bits
+    classes = ClassIndex.of(labels.encode(unsharded(y), z, x_name="z").codes)
+    leaders, usable, skipped = drawable(classes, shots + 1)
+    enough = settings.require(
+        usable >= ways, f"ways is {ways}, but only {usable} classes have more than shots={shots} rows."
+    )
+    queries = max(min(queries, upper_bound(classes.size.max(), len(z)) - shots), 1)
+    shared = *pad_rows((constant(z), classes, leaders), size_for(z, classes)), usable.astype("uint32"), key_bits
     block, width = with_settings(_accuracies, (ways, shots, queries)), ways * (shots + queries) * max(ways, z.shape[1])
     scores = to_host(map_rows(block, shared, np.arange(episodes, dtype=np.uint32), width=width, least=1))
-    valid = valid & (usable >= ways)
+    valid = valid & enough
     accuracy = mean(scores, valid)
     interval = mean(1.96 * scores.astype(float).std(ddof=1) / episodes**0.5, valid)
     return FewShot(accuracy, interval, count_beside(accuracy, skipped))

@@ -13,7 +13,6 @@ from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.numerics import dot, nonzero
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import whole
-from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe
 from jaxml._runtime.tracing import broadcasting, is_traced, namespace, under_transform
 from jaxml._runtime.types import AnyArray, Flag
@@ -121,7 +120,7 @@ def _of_whole_ranking(
     return _by_query(_ties.expected(values, gains, excluded), (grades > 0).sum(axis=1), best, cuts)
 
 
-def _in_two_passes(
+def _on_host(
     z: Embeddings, grades: "csr_array", exclude: "csr_array | None", cuts: tuple[int, ...], progress: bool | None
 ) -> np.ndarray:
     """Compute per-query scores from the top documents, ranking the whole corpus only for queries that need it."""
@@ -133,22 +132,20 @@ def _in_two_passes(
     best = np.zeros((len(queries), min(k, counts.max())))
     for highest, row in zip(best, np.split(grades.data, grades.indptr[1:-1]), strict=True):
         highest[: len(row)] = np.sort(row)[::-1][: len(highest)]
-    table, left = np.zeros((len(queries), 2 + 2 * len(cuts))), np.flatnonzero(counts)
-    with bar("ranking", progress, total=len(left), unit=" queries") as shown:
-        # A few depths let calls with different numbers of exclusions share a program.
-        for depth in (min(padded_size(k + 1 + spare, least=_FIRST_DEPTH), len(documents)), len(documents)):
-            settled = np.full(len(queries), depth == len(documents))
-            for rows, ranked in ranking.in_blocks(queries, documents, left, depth, None, z.dissimilarity):
-                values, found, excluded = np.asarray(ranked.values), (rows[:, None], np.asarray(ranked.rows)), None
-                gains = grades[found].toarray()
-                if exclude is not None:
-                    excluded, values, gains = map(np.asarray, _moved_last(exclude[found].toarray() > 0, values, gains))
-                table[rows] = _by_query(_ties.expected(values, gains, excluded), counts[rows], best[rows], cuts)
-                needed = np.maximum(k, 1 + np.where(gains.any(axis=1), (gains > 0).argmax(axis=1), depth))
-                settled[rows] |= ~_ties.is_cut(values[:, : depth - spare], needed)
-                shown.update(settled[rows].sum())
-            left = left[~settled[left]]
-    return table
+
+    def of_block(rows: np.ndarray, ranked: ranking.Ranked) -> tuple[AnyArray, AnyArray]:
+        values, found, excluded = np.asarray(ranked.values), (rows[:, None], np.asarray(ranked.rows)), None
+        gains, depth = grades[found].toarray(), values.shape[1]
+        if exclude is not None:
+            excluded, values, gains = map(np.asarray, _moved_last(exclude[found].toarray() > 0, values, gains))
+        needed = np.maximum(k, 1 + np.where(gains.any(axis=1), (gains > 0).argmax(axis=1), depth))
+        scores = _by_query(_ties.expected(values, gains, excluded), counts[rows], best[rows], cuts)
+        return scores, _ties.is_cut(values[:, : depth - spare], needed)
+
+    # A few depths let calls with different numbers of exclusions share a program.
+    depth = min(padded_size(k + 1 + spare, least=_FIRST_DEPTH), len(documents))
+    table, scored = np.zeros((len(queries), 2 + 2 * len(cuts))), np.flatnonzero(counts)
+    return ranking.in_two_passes(of_block, table, queries, documents, scored, depth, None, z.dissimilarity, progress)
 
 
 @broadcasting()
@@ -210,7 +207,7 @@ def ranking_scores(
         table = ranking.map_ranked(score, None, (grades, barred), queries, documents, shape[1], None, z.dissimilarity)
     else:
         sparse = None if exclude is None else judgements.grades(exclude, "exclude", shape)
-        table = _in_two_passes(z, judgements.grades(relevant, "relevant", shape), sparse, cuts, progress)
+        table = _on_host(z, judgements.grades(relevant, "relevant", shape), sparse, cuts, progress)
 
     def result(columns: list[Any], skipped: object) -> Ranking:
         parts = columns[1 : 1 + len(cuts)], columns[1 + len(cuts) :]

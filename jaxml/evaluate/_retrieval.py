@@ -11,7 +11,6 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import whole
-from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe
 from jaxml._runtime.tracing import (
     accelerator_path,
@@ -146,22 +145,17 @@ def _table(z: Embeddings, codes: AnyArray, asked: _Queries, k: int, full_map: bo
     if asked.relevant is None or under_transform(z):
         score, check = with_settings(_by_query, (k,)), with_settings(_is_unsettled, (k,))
         return ranking.map_ranked(score, codes, asked, queries, gallery, depth, excluded, z.dissimilarity, check)
-    table, scored = np.zeros((len(queries), 7)), np.flatnonzero(asked.relevant)
-    resident = to_device(codes) if accelerator_path() else None
-    with bar("retrieval", progress, total=len(scored), unit=" queries") as shown:
-        for length in (depth, len(gallery)):
-            settled = np.zeros(len(queries), bool)
-            for rows, ranked in ranking.in_blocks(queries, gallery, scored, length, excluded, z.dissimilarity):
-                block = _Queries(asked.codes[rows], asked.own[rows], asked.relevant[rows])
-                if isinstance(ranked.rows, np.ndarray) or resident is None:
-                    ranked = to_host(ranked)
-                    table[rows], unsettled = _by_query(k, ranked, codes, block), _is_unsettled(k, ranked, block)
-                else:
-                    table[rows], unsettled = _on_device(k, ranked, resident, block)
-                settled[rows] = (length == len(gallery)) | ~np.asarray(unsettled)
-                shown.update(settled[rows].sum())
-            scored = scored[~settled[scored]]
-    return table
+    relevant, resident = asked.relevant, to_device(codes) if accelerator_path() else None
+
+    def of_block(rows: np.ndarray, ranked: ranking.Ranked) -> tuple[AnyArray, AnyArray]:
+        block = _Queries(asked.codes[rows], asked.own[rows], relevant[rows])
+        if resident is not None and not isinstance(ranked.rows, np.ndarray):
+            return _on_device(k, ranked, resident, block)
+        ranked = to_host(ranked)
+        return _by_query(k, ranked, codes, block), _is_unsettled(k, ranked, block)
+
+    table, scored = np.zeros((len(queries), 7)), np.flatnonzero(relevant)
+    return ranking.in_two_passes(of_block, table, queries, gallery, scored, depth, excluded, z.dissimilarity, progress)
 
 
 def _summary(sums: AnyArray, skipped: AnyArray, full_map: bool, valid: Flag) -> Retrieval:

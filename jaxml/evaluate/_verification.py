@@ -20,7 +20,7 @@ from jaxml._runtime.numerics import A, constant, nonzero
 from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.placement import whole
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.tracing import broadcasting, is_traced, namespace, to_host
+from jaxml._runtime.tracing import broadcasting, namespace, surely, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml.evaluate import _tally
 from jaxml.evaluate._embeddings import all_finite, embeddings, mean, nan_unless, unsharded
@@ -51,10 +51,9 @@ def _check(
     if z is not None and y is not None and distances is None and same is None:
         (rows,), valid, unit, _ = embeddings({"z": z})
         codes = to_host(labels.encode(unsharded(y), rows, x_name="z").codes)
-        if len(codes) < 3 and is_traced(codes):
-            raise ValueError(f"z has {len(codes)} rows, too few to hold both a same and a different pair.")
         labels.require_two_classes(codes)
         labels.require_same_pairs(codes)
+        settings.require(len(codes) > 2, f"z has {len(codes)} rows, too few to hold both a same and a different pair.")
         return _Pairs(False, rows, codes, valid, unit)
     if z is not None or y is not None or distances is None or same is None:
         raise ValueError("Pass either z and y, or distances= and same=.")
@@ -73,7 +72,7 @@ def _count(pairs: _Pairs, progress: bool | None) -> tuple[_tally.Tally, Flag]:
         tally = _tally.of_listed(pairs.values, pairs.kinds)
     else:
         tally = _tally.of_labelled(pairs.values, pairs.kinds, progress)
-        if is_traced(pairs.unit) or pairs.unit != 1:
+        if not surely(pairs.unit == 1):
             tally = tally._replace(levels=tally.levels.astype(float) * pairs.unit)
     return tally, pairs.valid & tally.same.any() & tally.different.any()
 
@@ -315,7 +314,7 @@ def pair_risk(
     listed, values, kinds, valid, unit = _check(z, y, distances, same, both_kinds=False)
     # Listed scores, such as minus the cosine, may be negative.
     threshold = to_host(threshold)
-    signed = listed and (is_traced(threshold) or np.asarray(threshold).dtype.kind in "if")
+    signed = listed and namespace(threshold).asarray(threshold).dtype.kind in "if"
     sign = 1 - 2 * (namespace(threshold).asarray(threshold) < 0).astype("int8") if signed else 1
     dtype = np.promote_types(values.dtype, np.float32) if values.dtype.kind == "f" else float
     size, valid_threshold = settings.number(sign * threshold, "threshold", dtype, zero_ok=True)

@@ -8,20 +8,22 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._descent.loop import Descent, Problem, random_bits
+from jaxml._descent.loop import Problem, random_bits
 from jaxml._pairs import sweeps
-from jaxml._pairs.sets import ClassIndex
+from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.derivatives import refusing_derivative
+from jaxml._runtime.driver import Iterate
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.numerics import searchsorted
 from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import namespace, own_trace, under_transform
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.tracing import namespace, own_trace
+from jaxml._runtime.types import AnyArray
+from jaxml._space.problem import Embed, StepLoss
 from jaxml._space.space import Space
-from jaxml.learn._objective import Defaults, Embed, Objective, StepLoss
+from jaxml.learn._objective import Defaults, Objective
 
 _ESTIMATE_BATCHES = 16
 _TABLES = 16
@@ -68,7 +70,7 @@ class _OnBatch:
 
 def require_room(problem: Problem[optax.Params], weights: optax.Params, rows: int, sampled: bool) -> None:
     """Only XLA knows how much memory a user's loss takes, so it is asked if a few tables of pairs would not fit."""
-    if under_transform(problem, weights) or _TABLES * 4 * rows**2 < memory_limit():
+    if _TABLES * 4 * rows**2 < memory_limit():
         return
 
     def gradient(problem: Problem[optax.Params], weights: optax.Params, batch: Array | None) -> optax.Params:
@@ -80,11 +82,11 @@ def require_room(problem: Problem[optax.Params], weights: optax.Params, rows: in
     require_memory(getattr(program.memory_analysis(), "temp_size_in_bytes", 0), f"The loss on {rows} rows", way_out)
 
 
-def without_derivative_in(sample_weights: AnyArray, descent: Descent, value: Scalar) -> tuple[Descent, Scalar]:
+def without_derivative_in(sample_weights: AnyArray, last: Iterate) -> Iterate:
     """The weights only steer which rows are drawn, so a derivative in them would silently be 0."""
     message = "A plain loss sees sample_weight only through its batches. For a derivative in it, use a learn.RowLoss."
     zero = 0 * refusing_derivative(sample_weights, message).sum()
-    return descent._replace(weights=jax.tree.map(lambda each: each + zero, descent.weights)), value + zero
+    return last._replace(state=jax.tree.map(lambda each: each + zero, last.state), objective=last.objective + zero)
 
 
 class BatchLoss(Objective):

@@ -10,23 +10,22 @@ from jax.typing import ArrayLike
 
 from jaxml import regularizers
 from jaxml._descent import optimizers
-from jaxml._descent.loop import Descent
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless, shared_fields
-from jaxml._runtime.functions import Function
+from jaxml._runtime.driver import Iterate, drive, seeing
+from jaxml._runtime.functions import Function, is_exactly
 from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host
-from jaxml._runtime.types import Scalar
+from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host, under_transform
 from jaxml._space import starts
+from jaxml._space.problem import as_pytree
 from jaxml._space.space import Space
 from jaxml.learn._batch_loss import BatchLoss, require_room, without_derivative_in
-from jaxml.learn._descent import Job, rule_for
 from jaxml.learn._objective import Objective
-from jaxml.learn._problem import SpaceProblem, as_pytree
+from jaxml.learn._run import Descent, rule_for
 from jaxml.learn._tuple_loss import TupleLoss
 from jaxml.typing import Numbers, Regularizer, Rows
 
@@ -110,15 +109,13 @@ def minimize(
     """
     if not isinstance(space, Space):
         raise TypeError(f"space must come from learn.space(x, y), got {type(space).__name__}.")
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function of the fit so far, got {callback!r}.")
     objective = _as_objective(loss, space, tuples, tuple_labels)
     defaults = objective.defaults(space)
     settings.choice(defaults.optimizer, "Defaults.optimizer", optimizers.BUILT_IN)
     weight, valid = (None, True) if lam is None else settings.number(lam, "lam", space.dtype, zero_ok=True)
     valid &= objective.valid if isinstance(objective, TupleLoss) else True
     penalty = Function.of(regularizer, "regularizer")
-    if lam is None and not penalty.is_exactly(regularizers.trace):
+    if lam is None and not is_exactly(penalty, regularizers.trace):
         raise ValueError("regularizer= needs lam=, its weight.")
     if not optimizers.wants_whole_batch(optimizer) and batch_size is None:
         batch_size = defaults.batch_size
@@ -127,7 +124,7 @@ def minimize(
         batch_size = batch_size if batch_size < (defaults.size or len(space)) else None
     if key is not None or batch_size is not None:
         key = settings.random_key(key, "Drawing batches")
-    to_optimum = rule_for(objective.stopping(batch_size, optimizer is None), optimizer is None, max_steps, tol).tol > 0
+    rule = rule_for(objective.stopping(batch_size, optimizer is None), optimizer is None, max_steps, tol)
 
     if init is None:
         rank, columns = starts.check_rank(rank, defaults.rank, space)
@@ -137,7 +134,7 @@ def minimize(
         columns = first.shape[1]
     first = space._padded(to_host(first))
     params = jax.tree.map(lambda leaf: arrays.cast(to_host(jax.numpy.asarray(leaf)), space.dtype), params)
-    problem = SpaceProblem(
+    problem = objective._problem(
         space._coordinates, as_pytree(objective.loss(space, batch_size), "loss"), weight, penalty,
         rows=None if defaults.padded else len(space),
         dimension=space.dimension if penalty.user_supplied else None, has_params=params is not None,
@@ -145,23 +142,25 @@ def minimize(
     sampler = None if batch_size is None else as_pytree(objective.sampler(space, batch_size), "sampler")
     weights = first if params is None else (first, params)
     problem = to_device(problem)
-    job = Job(objective, defaults, space, problem, batch_size, sampler, key, progress)
-    if to_optimum:  # Its derivative does not go through the steps.
-        job, weights = dataclasses.replace(job, problem=constant(problem), sampler=constant(sampler)), constant(weights)
+    descent = Descent(objective, defaults, space, problem, batch_size, sampler, key)
+    if rule.tol:  # The derivative of an optimum does not go through the steps.
+        descent = dataclasses.replace(descent, problem=constant(problem), sampler=constant(sampler))
+        weights = constant(weights)
 
-    def result(descent: Descent, value: Scalar) -> DescentFit:
-        operator, params = problem.split(to_host(descent.weights))
+    def result(last: Iterate) -> DescentFit:
+        operator, params = problem.split(to_host(last.state))
         found = starts.widened(trim(operator, space.dimension), columns)
-        fit = space._result(found, value, descent.status, weight, descent.history, descent.steps, defaults.threshold)
+        fit = space._result(found, last.objective, last.status, weight, last.history, last.steps, defaults.threshold)
         fields = shared_fields(failed_unless(valid, Status.BAD_INPUT, fit))
         return DescentFit(**fields, operator=as_jax(to_device(found)), params=to_device(params))
 
-    watch = None if callback is None else lambda so_far: callback(result(so_far, so_far.value))
-    if isinstance(objective, BatchLoss):
+    if isinstance(objective, BatchLoss) and not under_transform(problem, weights):
         require_room(problem, weights, batch_size or len(space), batch_size is not None)
-    descent, value = job.verified(job.descend(weights, optimizer, max_steps, tol, watch), first, optimizer, tol)
-    if to_optimum and is_traced(problem, descent):
-        descent, value = job.differentiable(problem, descent, value)
+    solver = descent.solver(weights, optimizer, rule)
+    last = drive(solver, defaults.name, progress, seeing(callback, result), rule.warns_after)
+    last = descent.verified(last, first, optimizer, tol)
+    if rule.tol and is_traced(problem, last):
+        last = descent.differentiable(problem, last)
     if isinstance(objective, BatchLoss) and space._weighted and is_traced(space._weights):
-        descent, value = without_derivative_in(space._weights, descent, value)
-    return result(descent, value)
+        last = without_derivative_in(space._weights, last)
+    return result(last)

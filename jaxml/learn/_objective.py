@@ -3,23 +3,20 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
-import optax
 from jax import Array
 
 from jaxml._descent import loop, stopping
 from jaxml._descent.preconditioner import Preconditioner
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import starts
+from jaxml._space.problem import SpaceProblem, StepLoss
 from jaxml._space.space import Space
 
 # At the start, the variance of the embeddings. Much more would saturate a softmax of distances.
 _FIRST_VARIANCE = 2.0
-
-Embed = Callable[[Array | None], Array]
-StepLoss = Callable[[Embed, Array | None, optax.Params], Array]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,6 +80,8 @@ class Objective(abc.ABC):
         >>> round(jnp.var(fit.metric([[0.0], [1.0], [3.0]])).item(), 1)
         1.0
     """
+
+    _problem: ClassVar[type[SpaceProblem]] = SpaceProblem
 
     @abc.abstractmethod
     def loss(self, space: Space, batch_size: int | None) -> StepLoss:

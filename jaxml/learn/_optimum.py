@@ -21,7 +21,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.derivatives import refusing_factor
 from jaxml._runtime.numerics import dot, hashed, nonzero
 from jaxml._runtime.tracing import own_trace, varying_like
-from jaxml.learn._problem import SpaceProblem
+from jaxml._space.problem import SpaceProblem
 
 Loss = Callable[[list[Array], optax.Params], Array]
 """From all the arrays that the objective reads, and the weights."""
@@ -116,7 +116,7 @@ def _solve(hessian: Vectors, right: Array, damping: Array, is_true: Callable[[Ar
             return carry[0] + 1, found, solved
 
         first = varying_like((jnp.zeros((), right.dtype), right, jnp.array(False)), damping, right)
-        _, found, solved = lax.while_loop(lambda carry: usable & ~carry[2] & (carry[0] < _ATTEMPTS), attempt, first)
+        found, solved = lax.while_loop(lambda carry: usable & ~carry[2] & (carry[0] < _ATTEMPTS), attempt, first)[1:]
         return jnp.where(solved & is_true(found), unit * found, jnp.nan)
 
     return lax.custom_linear_solve(lambda v: hessian(v) + damping * v, right, solve, symmetric=True)
@@ -137,7 +137,7 @@ def _conjugate_gradients(apply: Vectors, right: Array) -> tuple[Array, Array]:
         following = residual + dot(residual, residual) / energy * direction
         return count + 1, found + length * direction, residual, following, length > 0
 
-    first = varying_like((jnp.int32(0), 0 * right, right, right, jnp.array(True)), apply(right))
+    first: tuple[Array, ...] = varying_like((jnp.int32(0), 0 * right, right, right, jnp.array(True)), apply(right))
     _, found, residual, _, definite = lax.while_loop(unfinished, step, first)
     return found, definite & (jnp.linalg.norm(residual) <= _WORST_RESIDUAL * jnp.linalg.norm(right))
 

@@ -13,8 +13,9 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.types import AnyArray
+from jaxml._space.problem import Embed, StepLoss
 from jaxml._space.space import Space
-from jaxml.learn._objective import Defaults, Embed, Objective, StepLoss
+from jaxml.learn._objective import Defaults, Objective
 
 
 @pytree

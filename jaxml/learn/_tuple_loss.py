@@ -15,8 +15,9 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray
+from jaxml._space.problem import Embed, StepLoss
 from jaxml._space.space import Space
-from jaxml.learn._objective import Defaults, Embed, Objective, StepLoss
+from jaxml.learn._objective import Defaults, Objective
 from jaxml.typing import Numbers, Rows
 
 # Beyond so many tuples, a descent in batches reports its objective on a sample of this size.

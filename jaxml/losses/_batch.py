@@ -31,7 +31,7 @@ def embeddings(z: Array, name: str = "z") -> Array:
 
 def codes_together(a: Labels, a_name: str, b: Labels, b_name: str) -> tuple[Array, Array]:
     """Vectors that are equal where the labels are. Labels that are on a device stay there."""
-    if all(isinstance(y, jax.Array) and y.dtype.kind in "biu" for y in (a, b)):
+    if isinstance(a, jax.Array) and isinstance(b, jax.Array) and {a.dtype.kind, b.dtype.kind} <= set("biu"):
         return jnp.asarray(labels.comparable(a, a)), jnp.asarray(labels.comparable(b, b))
     first, second = labels.encode_together(a, a_name, b, b_name)
     return jnp.asarray(first), jnp.asarray(second)

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml._inputs import labels, settings
-from jaxml._runtime.numerics import as_float, ones_where
-from jaxml._runtime.tracing import is_traced
+from jaxml._papers import maurer as paper
+from jaxml._runtime.numerics import as_float
 from jaxml.typing import Margin
 
 # An optimum under the hinge moves in small jerks as pairs cross the corner. A narrower rounding would follow those,
@@ -25,15 +23,6 @@ def _aligned(a: Array, b: Array) -> tuple[Array, Array]:
     if a.ndim == 1 and b.shape == (len(a), 1):
         return a, b[:, 0]
     return a, b
-
-
-def _signs(same: ArrayLike) -> tuple[Array, Array]:
-    """1 for same pairs, and 1 for different ones. A traced value that is no flag gives NaN."""
-    given = same if isinstance(same, Array) else jnp.asarray(same) if is_traced(same) else np.asarray(same)
-    labels.require_flags(given)
-    flags = jnp.asarray(given > 0)
-    scale = 1 if given.dtype == bool else jnp.where((given == 0) | (abs(given) == 1), 1, jnp.nan)
-    return ones_where(flags) * scale, ones_where(~flags)
 
 
 def hinge(t: ArrayLike, margin: ArrayLike = 1.0) -> Array:
@@ -53,7 +42,7 @@ def hinge(t: ArrayLike, margin: ArrayLike = 1.0) -> Array:
     References:
         Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
-    return jax.nn.relu(1 - as_float(t) / settings.positive(margin, "margin"))
+    return paper.hinge(as_float(t) / settings.positive(margin, "margin"))
 
 
 def smooth_hinge(t: ArrayLike, margin: ArrayLike = 1.0, width: ArrayLike = 0.5) -> Array:
@@ -113,12 +102,11 @@ def pair_loss(
         >>> pair_loss(jnp.array([0.5, 0.5]), jnp.array([True, False]), margin=(1.0, 0.5)).tolist()
         [0.5, 2.0]
     """
-    slack, (alike, unlike) = 1 - as_float(squared_distances), _signs(same)
-    (_, unlike), (slack, alike) = _aligned(slack, unlike), _aligned(slack, alike)
-    pairs = jnp.broadcast_shapes(slack.shape, alike.shape)
+    squares, flags = _aligned(as_float(squared_distances), jnp.asarray(labels.comparable_flags(same)))
+    pairs = jnp.broadcast_shapes(squares.shape, flags.shape)
     margins = settings.split_margin(margin, per_pair=not pairs or pairs[-1] <= 2)
     same_margin, different_margin = (settings.positive(each, "margin") for each in margins)
-    return loss(slack * (alike * (1 / same_margin) - unlike * (1 / different_margin)))
+    return paper.pair_loss(labels.nan_unless_flags(squares, flags), flags > 0, (same_margin, different_margin), loss)
 
 
 def rounded_hinge(t: Array) -> Array:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxml._inputs import arrays, labels, settings
 from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.sharding import reduces_rows
-from jaxml._runtime.tracing import broadcasting, is_readable
+from jaxml._runtime.tracing import broadcasting
 from jaxml.losses._batch import cosines, embeddings, log_sum_exp, mean
 from jaxml.typing import Labels
 
@@ -19,8 +19,7 @@ def _to_proxies(z: Array, y: Labels, proxies: Array) -> tuple[Array, Array]:
     """Each row's cosine with each proxy, and which is its own. A traced label that has no proxy gives NaN."""
     rows, proxies = embeddings(z), embeddings(proxies, "proxies")
     arrays.same_width(rows, "z", proxies, "proxies")
-    codes = labels.values(y) if is_readable(y) else labels.comparable(y, rows, "z")
-    arrays.same_length(rows, "z", codes, "y")
+    codes = labels.numbered(y, rows, "z")
     message = f"y must hold the row number of each class's proxy, from 0 to {len(proxies) - 1}."
     settings.require(codes.dtype.kind in "biuf", message)
     own = codes[:, None] == np.arange(len(proxies))

@@ -1,8 +1,6 @@
 """Maurer's generalisation bound."""
 
-import dataclasses
-import math
-
+import jax
 import numpy as np
 from jax import Array
 
@@ -13,14 +11,12 @@ from jaxml._model.bounds import Bound
 from jaxml._model.features import KernelColumns
 from jaxml._model.training_rows import before_kernel, kernel_columns
 from jaxml._pairs.sets import ListedPairs
+from jaxml._papers import maurer as paper
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.functions import Function
 from jaxml.maurer import _problem
 from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Label, Labels, Rows
-
-# The factors on the complexity and on the logarithm.
-_FORMS = {"talk": (8, 1), "paper": (4, 0.5)}
 
 
 def _farthest(shared: tuple[KernelColumns | None, Array], rows: Array) -> Array:
@@ -61,7 +57,7 @@ def risk_bound(
         Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
         Maurer, Learning to compare, a talk on the same work.
     """
-    settings.choice(form, "form", _FORMS)
+    settings.choice(form, "form", ("talk", "paper"))
     x, pairs = _problem.revisit(fit, data, unlabeled=unlabeled)
     delta = float(settings.share(delta, "delta")[0])
     norm = float(np.linalg.norm(np.asarray(fit.metric.spectrum().singular_values) ** 2))
@@ -77,12 +73,8 @@ def risk_bound(
         violated.append(f"the feature space has diameter {diameter:.4g}, above 1")
     if norm < 1:
         violated.append(f"‖T*T‖_F is {norm:.4g}, below 1, so 1 stands in for it")
-    hinge = dataclasses.replace(fit._terms, loss=Function.of(losses.hinge, "loss"))
-    margin, size, counted = float(min(fit.margin)), len(pairs), max(norm, 1)
-    terms = {
-        "empirical_risk": float(pairs.mean(hinge, fit.metric._embed(x, "x"))),
-        "complexity": _FORMS[form][0] * counted / margin / math.sqrt(size),
-        "confidence": math.sqrt(_FORMS[form][1] * math.log(2 * counted / delta) / size),
-    }
+    hinge = jax.tree_util.Partial(paper.pair_loss, margin=fit.margin, loss=Function.of(losses.hinge, "loss"))
+    margin, size, mean_hinge = float(min(fit.margin)), len(pairs), float(pairs.mean(hinge, fit.metric._embed(x, "x")))
+    terms = paper.risk_bound(mean_hinge, max(norm, 1), margin, size, delta, form)
     constants = {"gram_norm": norm, "margin": margin, "diameter": diameter, "m": size, "delta": delta}
     return Bound(sum(terms.values()), terms, constants, sum(terms.values()) >= 1, tuple(violated))

@@ -16,15 +16,18 @@ from jaxml._model.features import Chain
 from jaxml._model.result import shared_fields
 from jaxml._model.training_rows import before_kernel, kernel_columns
 from jaxml._pairs.sets import ListedPairs, Pairs
+from jaxml._papers import maurer as paper
+from jaxml._runtime.driver import drive
+from jaxml._runtime.functions import is_exactly
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.versions import enable_x64
 from jaxml._space import coordinates
 from jaxml.maurer import _descent, _problem, _semidefinite, _state
 from jaxml.maurer._objective import Terms, check_terms
-from jaxml.maurer._pair_objective import THRESHOLD
+from jaxml.maurer._pair_objective import RESUMING_RATE, THRESHOLD
 from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Margin, Numbers, Regularizer, Rows
 
@@ -39,7 +42,7 @@ def _in_float64() -> Iterator[None]:
 
 def _regularizer_name(terms: Terms) -> str:
     for name in _semidefinite.REGULARIZERS:
-        if terms.regularizer.is_exactly(getattr(regularizers, name)) and terms.loss.is_exactly(losses.hinge):
+        if is_exactly(terms.regularizer, getattr(regularizers, name)) and is_exactly(terms.loss, losses.hinge):
             settings.number(terms.lam, "For a certificate, lam")
             return name
     raise ValueError("A certificate needs losses.hinge and one of the regularizers in jaxml.regularizers.")
@@ -57,7 +60,7 @@ def _program(points: np.ndarray, pairs: Pairs, terms: Terms) -> _semidefinite.Pr
     else:
         rows, (same, weights) = points - points.mean(axis=0), to_host(pairs.points.against(pairs.points))
     slopes = np.where(same, 1 / terms.margin[0], -1 / terms.margin[1])
-    return _semidefinite.Program(rows, weights, slopes, terms.strength, _regularizer_name(terms))
+    return _semidefinite.Program(rows, weights, slopes, terms, _regularizer_name(terms))
 
 
 def _limits(tol: float, max_steps: int) -> tuple[float, int]:
@@ -123,16 +126,15 @@ def solve_convex(
         space = _descent.space_for(dataclasses.replace(examples, x=x, weights=weights), terms, rescale)
         _require_room(pairs, space.dimension)
         program = _program(np.asarray(space.coordinates()), pairs, terms)
-        found = _semidefinite.solve(program, method, tol, max_steps, progress)
-        gap = max(found.objective - found.lower_bound, 0.0)
-        if gap > tol * found.objective:
+        found = drive(_semidefinite.solve(program, method, tol, max_steps), "convex", progress)
+        operator, gap = found.state.operator, max(found.objective - found.state.lower_bound, 0.0)
+        if found.status != Status.CONVERGED:
             warn(f"solve_convex stopped at a relative gap of {gap / found.objective:.1e}: raise max_steps or tol.")
-        status, steps = unless(gap <= tol * found.objective, Status.OUT_OF_STEPS), np.asarray(found.steps, np.int32)
         fit = space.fit(
-            found.operator, found.objective, status=status, lam=terms.lam, history=found.history, steps=steps,
+            operator, found.objective, status=found.status, lam=terms.lam, history=found.history, steps=found.steps,
             threshold=THRESHOLD,
         )  # fmt: skip
-        state = _state.in_space(space, fit.metric, found.operator, steps, terms, _descent.RESUMING_RATE)
+        state = _state.in_space(space, fit.metric, operator, np.asarray(found.steps, np.int32), terms, RESUMING_RATE)
         result = MaurerFit(**shared_fields(fit), _terms=terms, gap=gap, state=state)  # type: ignore[arg-type]
         result = cast_floats(result, examples.x.dtype)
     return to_device(result)
@@ -169,7 +171,8 @@ def certify(
         True
     """
     x, pairs = _problem.revisit(fit, data, sample_weight, unlabeled)
-    name, limits = _regularizer_name(fit._terms), _limits(tol, max_steps)
+    _regularizer_name(fit._terms)
+    limits = _limits(tol, max_steps)
     columns, inputs = kernel_columns(fit.metric), np.asarray(before_kernel(fit.metric, x), np.float64)
     _require_room(pairs, inputs.shape[1] if columns is None else len(inputs))
     z, singular_values = fit.metric(x), fit.metric.spectrum().singular_values
@@ -180,8 +183,8 @@ def certify(
             # The jitter only enlarges the space, so the bound stays a bound.
             exact = coordinates.exact(columns.kernel, Chain(()), inputs, np.ones(len(inputs), bool))
             points = np.sqrt(columns.scale) * np.asarray(exact.rows)
-        penalty = terms.strength * getattr(regularizers, name)(np.diag(singular_values))
-        objective = float(pairs.mean(terms, z)) + float(penalty)
-        bound = _semidefinite.solve(_program(points, pairs, terms), "lbfgs", *limits, progress).lower_bound
+        objective = float(paper.objective(np.diag(singular_values), z, pairs, terms))
+        solver = _semidefinite.solve(_program(points, pairs, terms), "lbfgs", *limits)
+        bound = drive(solver, "convex", progress).state.lower_bound
     objective, gap = jax.device_put(cast_floats((objective, max(objective - bound, 0.0)), fit.metric.weights.dtype))
     return dataclasses.replace(fit, objective=objective, gap=gap)

@@ -1,8 +1,6 @@
 """Maurer's classifier by gradient descent on an operator of limited rank."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import TypedDict, Unpack
 
 import optax
 from jax import Array
@@ -11,57 +9,19 @@ from jax.typing import ArrayLike
 from jaxml import learn, losses, regularizers
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
-from jaxml._model.result import failed_unless, shared_fields
-from jaxml._pairs.sets import ListedPairs, Pairs
-from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import as_jax, to_device
-from jaxml._runtime.types import Flag
+from jaxml._runtime.driver import seeing
 from jaxml._space.examples import Examples
 from jaxml._space.space import at_unit_diameter, space_of
-from jaxml.maurer import _problem, _state
+from jaxml.maurer import _problem
 from jaxml.maurer._objective import Terms, check_terms
 from jaxml.maurer._pair_objective import OnLabels, OnListedPairs
 from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Loss, Margin, Numbers, Regularizer, Rows
 
-# The learning rate of a stream that resumes a finished fit. It is low so that the stream stays near that optimum.
-RESUMING_RATE = 0.05
-
 
 def space_for(examples: Examples, terms: Terms, rescale: bool) -> learn.Space:
     space = space_of(examples.regularized(terms.strength))
     return at_unit_diameter(space) if rescale else space
-
-
-class _Options(TypedDict, total=False):
-    key: Array
-    rank: int | None
-    init: Metric | ArrayLike | None
-    optimizer: optax.GradientTransformation | None
-    batch_size: int | None
-    max_steps: int | None
-    tol: float | None
-    progress: bool | None
-
-
-def descend(
-    space: learn.Space,
-    pairs: Pairs,
-    terms: Terms,
-    valid: Flag,
-    callback: Callable[[MaurerFit], bool | None] | None = None,
-    **options: Unpack[_Options],
-) -> MaurerFit:
-    def result(fit: learn.DescentFit) -> MaurerFit:
-        state = _state.in_space(space, fit.metric, fit.operator, fit.steps, terms, RESUMING_RATE)
-        fit = dataclasses.replace(failed_unless(valid, Status.BAD_INPUT, fit), lam=as_jax(to_device(terms.lam)))
-        return MaurerFit(**shared_fields(fit), _terms=terms, state=state)
-
-    watch = (lambda fit: callback(result(fit))) if callable(callback) else callback
-    objective = OnListedPairs(pairs, terms, space) if isinstance(pairs, ListedPairs) else OnLabels(pairs, terms, space)
-    return result(
-        learn.minimize(objective, space, lam=terms.strength, regularizer=terms.regularizer, callback=watch, **options)
-    )
 
 
 def fit(
@@ -127,10 +87,13 @@ def fit(
         sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes,
     )  # fmt: skip
     terms, valid = check_terms(lam, _problem.count(pairs), margin, loss, regularizer, examples.x.dtype)
-    return descend(
-        space_for(examples, terms, rescale), pairs, terms, valid, key=settings.random_key(key), rank=rank, init=init,
-        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
+    objective = OnLabels(pairs, terms, space_for(examples, terms, rescale), valid)
+    found = learn.minimize(
+        objective, objective.space, lam=terms.strength, regularizer=terms.regularizer, key=settings.random_key(key),
+        rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
+        callback=seeing(callback, objective.result), progress=progress,
     )  # fmt: skip
+    return objective.result(found)
 
 
 def fit_pairs(
@@ -186,7 +149,10 @@ def fit_pairs(
         features=features, progress=progress,
     )  # fmt: skip
     terms, valid = check_terms(lam, _problem.count(pairs), margin, loss, regularizer, examples.x.dtype)
-    return descend(
-        space_for(examples, terms, rescale), pairs, terms, valid, key=settings.random_key(key), rank=rank, init=init,
-        optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=callback, progress=progress,
+    objective = OnListedPairs(pairs, terms, space_for(examples, terms, rescale), valid)
+    found = learn.minimize(
+        objective, objective.space, lam=terms.strength, regularizer=terms.regularizer, key=settings.random_key(key),
+        rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
+        callback=seeing(callback, objective.result), progress=progress,
     )  # fmt: skip
+    return objective.result(found)

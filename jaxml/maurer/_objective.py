@@ -1,6 +1,7 @@
-"""Maurer's objective, and single steps on it for users' own loops."""
+"""The doors to Maurer's objective and step, for users' own loops."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,14 @@ from jaxml import losses, regularizers
 from jaxml._descent import optimizers
 from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays, labels, settings
-from jaxml._pairs.sets import all_pairs
-from jaxml._runtime.blocks import map_rows, sum_rows
+from jaxml._pairs.sets import Differences, all_pairs
+from jaxml._papers import maurer as paper
+from jaxml._papers.maurer import Terms
+from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import as_float, dot
 from jaxml._runtime.placement import gather, row_sharding, shard_like
-from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Labels, Loss, Margin, Regularizer, Rows
@@ -27,30 +29,9 @@ from jaxml.typing import Labels, Loss, Margin, Regularizer, Rows
 Batch = tuple[Rows, Labels] | tuple[Rows, Rows, Labels]
 
 
-@pytree
-class Terms:
-    """The objective's settings. Called on squared distances and same flags, it gives each pair's loss."""
-
-    lam: AnyArray
-    num_examples: AnyArray
-    margin: tuple[AnyArray, AnyArray]
-    loss: Function
-    regularizer: Function
-
-    @property
-    def strength(self) -> AnyArray:
-        return self.lam / self.num_examples**0.5
-
-    @property
-    def ceiling(self) -> AnyArray:
-        """An upper bound on the hinge loss of a collapsed metric, in which all points coincide."""
-        return 1 + 1 / self.margin[0] + 1 / self.margin[1]
-
-    def __call__(self, squared_distances: Array, same: Array) -> Array:
-        return losses.pair_loss(squared_distances, same, self.margin, self.loss)
-
-    def penalty(self, operator: Array) -> Array:
-        return self.regularizer(operator) * self.strength
+def ceiling(terms: Terms) -> AnyArray:
+    """An upper bound on the hinge loss of a collapsed metric, in which all points coincide."""
+    return 1 + 1 / terms.margin[0] + 1 / terms.margin[1]
 
 
 def check_terms(
@@ -64,28 +45,33 @@ def check_terms(
     return terms, valid & valid_same & valid_different
 
 
-def _project(weights: Array, x: Array) -> Array:
-    return dot(as_float(x), weights)
+def _project(weights: Array, x: Array, other: Array | None = None) -> Array:
+    return dot(as_float(x) if other is None else as_float(x) - as_float(other), weights)
 
 
-def _listed_cost(shared: tuple[Terms, Array], counted: Array, xa: Array, xb: Array, same: Array) -> Array:
-    terms, weights = shared
-    return jnp.sum(counted * terms(jnp.sum(dot(as_float(xa) - as_float(xb), weights) ** 2, axis=1), same))
+def _read(
+    weights: Array, batch: tuple[Array, ...], sharding: NamedSharding | None
+) -> tuple[Callable[[Array], Array], paper.Pairs]:
+    """What embeds a batch's rows or, for listed pairs, their differences; and its pairs."""
+    *sides, known = batch
+    arrays.same_width(sides[0], "The batch", weights.T, "the weights' input")
+    for part in batch[1:]:
+        arrays.same_length(sides[0], "The batch's first array", part, "another")
+
+    def embed(weights: Array) -> Array:
+        z = map_rows(_project, weights, *sides, width=sides[0].shape[1], sharding=sharding)
+        return labels.nan_unless_classes(z, known) if len(sides) == 1 else labels.nan_unless_flags(z, known[:, None])
+
+    if len(sides) == 2:
+        return embed, Differences(known > 0, 1 / len(known))
+    dtype = jnp.result_type(as_float(sides[0]), weights)
+    return embed, dataclasses.replace(all_pairs(gather(known, sharding), None, dtype), sharding=sharding)
 
 
 @compiled(("sharding",))
 def _objective(weights: Array, batch: tuple[Array, ...], terms: Terms, sharding: NamedSharding | None) -> Array:
-    x = batch[0]
-    arrays.same_width(x, "The batch", weights.T, "the weights' input")
-    for part in batch[1:]:
-        arrays.same_length(x, "The batch's first array", part, "another")
-    if len(batch) == 3:
-        risk = sum_rows(_listed_cost, (terms, weights), *batch, width=x.shape[1], sharding=sharding) / len(x)
-    else:
-        z = map_rows(_project, weights, x, width=x.shape[1], sharding=sharding)
-        z, pairs = labels.nan_unless_classes(z, batch[1]), all_pairs(gather(batch[1], sharding), None, z.dtype)
-        risk = dataclasses.replace(pairs, sharding=sharding).mean(terms, z)
-    return risk + terms.penalty(weights)
+    embed, pairs = _read(weights, batch, sharding)
+    return paper.objective(weights, embed(weights), pairs, terms)
 
 
 def _prepare(
@@ -96,7 +82,9 @@ def _prepare(
         raise ValueError("batch must be (x, y) or (xa, xb, same).")
     *sides, given = batch
     n, sharding = arrays.shape(sides[0])[0], row_sharding(sides[0])
-    known = labels.comparable(given, range(n)) if len(sides) == 1 else labels.comparable_flags(given)
+    known = (
+        labels.comparable(given, range(n)) if len(sides) == 1 else labels.vector(labels.comparable_flags(given), "same")
+    )
     dtype = jnp.promote_types(weights.dtype, jnp.float32)
     terms, _ = check_terms(lam, n if num_examples is None else num_examples, margin, loss, regularizer, dtype)
     return shard_like((*sides, known), sharding), terms, sharding
@@ -165,7 +153,9 @@ def _step(
     terms: Terms,
     sharding: NamedSharding | None,
 ) -> tuple[State, Array]:
-    return optimizers.advance(lambda weights: _objective(weights, batch, terms, sharding), state, optimizer)
+    embed, pairs = _read(state.weights, batch, sharding)
+    weights, opt_state, value = paper.step(state.weights, state.opt_state, optimizer, embed, pairs, terms)
+    return State(weights, opt_state, state.steps + 1), value
 
 
 def step(

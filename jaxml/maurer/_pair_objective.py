@@ -1,29 +1,37 @@
-"""Maurer's objective as a `learn.Objective`, for `learn.minimize`."""
+"""How `learn.minimize` descends Maurer's objective: its batches, its start and its stopping rule."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml import learn, losses, regularizers
 from jaxml._descent import stopping
+from jaxml._model.result import failed_unless, shared_fields
 from jaxml._pairs.sets import AllPairs, LabelledPairs, ListedPairs, Pairs
 from jaxml._pairs.sweeps import Sweep, over_pairs
-from jaxml._runtime.functions import Function
-from jaxml._runtime.padding import padded_size
+from jaxml._papers import maurer as paper
+from jaxml._runtime.functions import Function, is_exactly
+from jaxml._runtime.padding import padded_size, size_for
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.tracing import is_traced, namespace
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.status import Status
+from jaxml._runtime.tracing import as_jax, namespace, to_device
+from jaxml._runtime.types import AnyArray, Flag
 from jaxml._space import starts
+from jaxml._space.problem import Embed, SpaceProblem
 from jaxml.losses._margins import rounded_hinge
-from jaxml.maurer import _whitening
-from jaxml.maurer._objective import Terms
+from jaxml.maurer import _state, _whitening
+from jaxml.maurer._objective import Terms, ceiling
+from jaxml.maurer._problem import MaurerFit
 
 RANK, RATE, THRESHOLD = 64, 0.5, 1.0
+# The learning rate of a stream that resumes a finished fit. It is low so that the stream stays near that optimum.
+RESUMING_RATE = 0.05
 _POINTS_PER_BATCH = 512
 _PAIRS_PER_BATCH = 1024
 _PAIRS_PER_CHUNK = 20_000
@@ -35,40 +43,54 @@ _ALL_PAIRS_ROWS, _ESTIMATE_BATCHES = 20_000, 64
 
 
 @pytree
-class _ListedLoss:
-    """The loss over listed pairs. A batch is an array of pair indices."""
+class _Listed:
+    """Listed pairs. A batch is an array of their numbers."""
 
     pairs: ListedPairs
     terms: Terms
 
-    def __call__(self, embed: Callable[[Array | None], Array], batch: Array | None, params: None) -> Array:
-        return (
-            self.pairs.mean(self.terms, embed(None))
-            if batch is None
-            else self.pairs.batch_mean(self.terms, embed, batch)
-        )
+    def __call__(self, embed: Embed, batch: Array | None) -> tuple[Array, paper.Pairs]:
+        return (embed(None), self.pairs) if batch is None else self.pairs.batch(embed, batch)
 
 
 @pytree
-class _LabelledLoss:
-    """The loss over all pairs of labelled rows. A batch is an array of row indices."""
+class _Probes:
+    """Fixed batches whose mean stands for all the pairs, when those are too many. Its z is stacked by batch."""
+
+    batches: AllPairs
+
+    def mean(self, cost: paper.Cost, z: AnyArray) -> Array:
+        return jax.lax.map(lambda batch: batch[0].mean(cost, batch[1]), (self.batches, z)).mean()
+
+
+@pytree
+class _Labelled:
+    """All the pairs of labelled rows. A batch is an array of row numbers."""
 
     points: AllPairs
     terms: Terms
     in_batches: AllPairs | None = None
-    """The same rows, reweighted so that a minibatch's mean loss is an unbiased estimate of the full loss."""
+    """The same rows, reweighted so that a batch's mean loss is an unbiased estimate of the full loss."""
     probes: AllPairs | None = None
-    """Fixed batches whose mean loss estimates the full loss, when there are too many pairs to compute it."""
 
-    def __call__(self, embed: Callable[[Array | None], Array], batch: Array | None, params: None) -> Array:
-        def of_batch(points: AllPairs) -> Array:
-            return points.mean(self.terms, embed(jax.numpy.asarray(points.identities)))
-
+    def __call__(self, embed: Embed, batch: Array | None) -> tuple[Array, paper.Pairs]:
         if batch is not None and self.in_batches is not None:
-            return of_batch(take_rows(self.in_batches, batch.astype("int32")))
-        if self.probes is not None:
-            return jax.lax.map(of_batch, self.probes).mean()
-        return self.points.mean(self.terms, embed(None))
+            points = take_rows(self.in_batches, batch.astype("int32"))
+            return embed(jnp.asarray(points.identities)), points
+        if self.probes is None:
+            return embed(None), self.points
+        return jax.lax.map(embed, jnp.asarray(self.probes.identities)), _Probes(self.probes)
+
+
+@pytree
+class _Problem(SpaceProblem):
+    """Its `step_loss` only picks a step's embeddings and pairs. The paper's objective does the rest."""
+
+    step_loss: _Listed | _Labelled  # type: ignore[assignment]
+
+    def loss(self, weights: Array, batch: Array | None) -> Array:
+        z, pairs = self.step_loss(functools.partial(self.embed, weights), batch)
+        return paper.objective(weights[: self.dimension], z, pairs, self.step_loss.terms)
 
 
 def _probes(sweep: Sweep, in_batches: AllPairs) -> AllPairs:
@@ -79,20 +101,29 @@ def _probes(sweep: Sweep, in_batches: AllPairs) -> AllPairs:
 class _PairObjective(learn.Objective):
     """The base of the objectives on labelled and listed pairs. Each instance serves one fit, on one space."""
 
-    def __init__(self, pairs: Pairs, terms: Terms, space: learn.Space) -> None:
-        self._terms, self._whitening = terms, functools.cache(lambda: _whitening.of(pairs, terms, space))
+    _problem = _Problem
+
+    def __init__(self, pairs: Pairs, terms: Terms, space: learn.Space, valid: Flag) -> None:
+        self.space, self._terms, self._valid = space, terms, valid
+        self._whitening = functools.cache(lambda: _whitening.of(pairs, terms, space))
+
+    def result(self, fit: learn.DescentFit) -> MaurerFit:
+        state = _state.in_space(self.space, fit.metric, fit.operator, fit.steps, self._terms, RESUMING_RATE)
+        fit = failed_unless(self._valid, Status.BAD_INPUT, fit)
+        fit = dataclasses.replace(fit, lam=as_jax(to_device(self._terms.lam)))
+        return MaurerFit(**shared_fields(fit), _terms=self._terms, state=state)
 
     def _stopping(self, pairs_a_batch: int | None, interval: int | None = None) -> learn.Stopping:
         # The stopping rule compares means over chunks of steps, so a chunk needs enough pairs to keep the noise low.
         span = stopping.CHUNK if pairs_a_batch is None else max(stopping.CHUNK, _PAIRS_PER_CHUNK // pairs_a_batch)
         return learn.Stopping(
             max_steps=800 * span, tol=1e-4 if pairs_a_batch is None else 2e-2, interval=interval or span,
-            strict=True, baseline=self._terms.ceiling, check="descent",
+            strict=True, baseline=ceiling(self._terms), check="descent",
         )  # fmt: skip
 
     @property
     def _smooth_terms(self) -> Terms:
-        if not self._terms.loss.is_exactly(losses.hinge):
+        if not is_exactly(self._terms.loss, losses.hinge):
             return self._terms
         return dataclasses.replace(self._terms, loss=Function.of(rounded_hinge, "loss"))
 
@@ -101,8 +132,8 @@ class _PairObjective(learn.Objective):
 
 
 class OnListedPairs(_PairObjective):
-    def __init__(self, pairs: ListedPairs, terms: Terms, space: learn.Space) -> None:
-        super().__init__(pairs, terms, space)
+    def __init__(self, pairs: ListedPairs, terms: Terms, space: learn.Space, valid: Flag) -> None:
+        super().__init__(pairs, terms, space, valid)
         self._pairs = pairs
 
     def defaults(self, space: learn.Space) -> learn.Defaults:
@@ -111,11 +142,10 @@ class OnListedPairs(_PairObjective):
             threshold=THRESHOLD, padded=True,
         )  # fmt: skip
 
-    def loss(self, space: learn.Space, batch_size: int | None) -> _ListedLoss:
-        pairs = self._pairs
-        return _ListedLoss(pairs if is_traced(pairs) else pairs.padded(padded_size(len(pairs))), self._terms)
+    def loss(self, space: learn.Space, batch_size: int | None) -> Any:
+        return _Listed(self._pairs.padded(size_for(self._pairs.left, self._pairs)), self._terms)
 
-    def smooth_loss(self, space: learn.Space) -> _ListedLoss:
+    def smooth_loss(self, space: learn.Space) -> Any:
         return dataclasses.replace(self.loss(space, None), terms=self._smooth_terms)
 
     def stopping(self, batch_size: int | None, default_optimizer: bool) -> learn.Stopping:
@@ -127,8 +157,8 @@ class OnListedPairs(_PairObjective):
 
 
 class OnLabels(_PairObjective):
-    def __init__(self, pairs: LabelledPairs, terms: Terms, space: learn.Space) -> None:
-        super().__init__(pairs, terms, space)
+    def __init__(self, pairs: LabelledPairs, terms: Terms, space: learn.Space, valid: Flag) -> None:
+        super().__init__(pairs, terms, space, valid)
         self._pairs, self._points = pairs, space.pad(pairs.points)
         self._sweep = functools.cache(lambda batch_size: over_pairs(pairs, batch_size, len(self._points)))
 
@@ -141,21 +171,23 @@ class OnLabels(_PairObjective):
     def sampler(self, space: learn.Space, batch_size: int) -> Sweep:
         return self._sweep(batch_size)[0]
 
-    def loss(self, space: learn.Space, batch_size: int | None) -> _LabelledLoss:
+    def loss(self, space: learn.Space, batch_size: int | None) -> Any:
         if batch_size is None:
-            return _LabelledLoss(self._points, self._terms)
+            return _Labelled(self._points, self._terms)
         probes = _probes(*self._sweep(_POINTS_PER_BATCH)) if len(self._points) > padded_size(_ALL_PAIRS_ROWS) else None
-        return _LabelledLoss(self._points, self._terms, self._sweep(batch_size)[1], probes)
+        return _Labelled(self._points, self._terms, self._sweep(batch_size)[1], probes)
 
-    def smooth_loss(self, space: learn.Space) -> _LabelledLoss:
+    def smooth_loss(self, space: learn.Space) -> Any:
         many = len(self._points) ** 2 > _ESTIMATE_BATCHES * _POINTS_PER_BATCH**2
         probes = _probes(*self._sweep(_POINTS_PER_BATCH)) if many else None
-        return _LabelledLoss(self._points, self._smooth_terms, None, probes)
+        return _Labelled(self._points, self._smooth_terms, None, probes)
 
     def stopping(self, batch_size: int | None, default_optimizer: bool) -> learn.Stopping:
         if batch_size is None:
             return self._stopping(None)
-        usual = self._terms.loss.is_exactly(losses.hinge) and self._terms.regularizer.is_exactly(regularizers.gram_norm)
+        usual = is_exactly(self._terms.loss, losses.hinge) and is_exactly(
+            self._terms.regularizer, regularizers.gram_norm
+        )
         steady = usual and default_optimizer and batch_size >= _POINTS_PER_BATCH
         return self._stopping(batch_size * (batch_size - 1) // 2, _SWEEP_CHUNK if steady else None)
 

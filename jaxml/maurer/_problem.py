@@ -1,7 +1,7 @@
 """From the user's labels or pairs to checked examples and the pairs among them."""
 
 import dataclasses
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import numpy as np
 from jax import Array
@@ -15,10 +15,10 @@ from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import examples as _examples
 from jaxml._space import tuples
-from jaxml._space.examples import Examples
+from jaxml._space.examples import Examples, SpaceOptions
 from jaxml.maurer._objective import Terms
 from jaxml.maurer._state import StreamState
-from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
+from jaxml.typing import Label, Labels, Numbers, Rows
 
 
 @pytree
@@ -40,23 +40,12 @@ class MaurerFit(Fit):
         return self._terms.margin
 
 
-class SpaceOptions(TypedDict, total=False):
-    """As in `learn.space`."""
-
-    kernel: Kernel | None
-    anchors: Anchors | None
-    key: Array | None
-    standardize: bool | str
-    features: Features | None
-    progress: bool | None
-
-
 def from_labels(
     x: Rows, y: Labels, sample_weight: Numbers | None = None, unlabeled: Label | None = None,
-    num_classes: int | None = None, **options: Unpack[SpaceOptions],
+    num_classes: int | None = None, key: Array | None = None, **options: Unpack[SpaceOptions],
 ) -> tuple[Examples, LabelledPairs]:  # fmt: skip
     examples = _examples.check(
-        x, y, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, **options
+        x, y, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, key=key, **options
     )
     codes, weights = to_host(whole((examples.codes, examples.weights)))
     assert codes is not None
@@ -65,9 +54,14 @@ def from_labels(
 
 
 def from_pairs(
-    xa: Rows, xb: Rows, same: Labels, sample_weight: Numbers | None = None, **options: Unpack[SpaceOptions]
+    xa: Rows,
+    xb: Rows,
+    same: Labels,
+    sample_weight: Numbers | None = None,
+    key: Array | None = None,
+    **options: Unpack[SpaceOptions],
 ) -> tuple[Examples, ListedPairs]:
-    found = tuples.check({"xa": xa, "xb": xb}, same, sample_weight, **options)
+    found = tuples.check({"xa": xa, "xb": xb}, same, sample_weight, key=key, **options)
     assert found.same is not None
     return found.examples, ListedPairs(found.members[0], found.members[1], found.same, found.weights)
 

@@ -1,13 +1,13 @@
 """Choosing kernel, margin and λ on held-out classes or pairs."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from jax import Array
 
 from jaxml import kernels as built_in
-from jaxml import losses, regularizers
+from jaxml import learn, losses, regularizers
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.metric import Metric
@@ -17,12 +17,14 @@ from jaxml._runtime.progress import bar, silenced, warn
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import to_device
-from jaxml._runtime.types import Flag
+from jaxml._runtime.types import AnyArray, Flag
 from jaxml._selection import copies
-from jaxml._selection.folds import FOLDS, LEAST_CLASSES, Scores, class_folds, closeness, pair_folds, pair_members
-from jaxml._space.examples import Examples
+from jaxml._selection.contest import Contest, Scores, closeness
+from jaxml._selection.folds import FOLDS, LEAST_CLASSES, class_folds, pair_folds, pair_members
+from jaxml._space.examples import Examples, SpaceOptions
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import Terms, check_terms
+from jaxml.maurer._pair_objective import OnLabels, OnListedPairs
 from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -100,10 +102,10 @@ class _Data(NamedTuple):
     def at(self, index: np.ndarray) -> "_Data":
         return take_rows(self, index)
 
-    def checked(self, **options: Unpack[_problem.SpaceOptions]) -> tuple[Examples, Pairs]:
+    def checked(self, key: Array, **options: Unpack[SpaceOptions]) -> tuple[Examples, Pairs]:
         if self.same is None:
-            return _problem.from_labels(self.x, self.y, self.weights, **options)
-        return _problem.from_pairs(self.x, self.y, self.same, self.weights, **options)
+            return _problem.from_labels(self.x, self.y, self.weights, key=key, **options)
+        return _problem.from_pairs(self.x, self.y, self.same, self.weights, key, **options)
 
     def weighed(self, values: np.ndarray) -> np.ndarray:
         """Scores whose plain mean is their weighted mean."""
@@ -168,11 +170,37 @@ def _hold_out_pairs(data: _Data, same: np.ndarray, max_rows: int, key: Array) ->
     return data.at(trained), score
 
 
-def _at_widths(examples: Examples) -> Sequence[_kernel.Kernel | None]:
-    kernel = examples.kernel
-    if isinstance(kernel, _kernel.BuiltInKernel) and _kernel.lacks_width(examples.given_kernel):
-        return _kernel.at_widths(kernel, _WIDTHS)
-    return [kernel]
+class _Fitter(NamedTuple):
+    """Fits at any margin and λ, in one space."""
+
+    kernel: _kernel.Kernel | None
+    space: learn.Space
+    pairs: Pairs
+
+    @staticmethod
+    def _terms(pairs: Pairs, margin: float, lam: float, dtype: np.dtype) -> tuple[Terms, Flag]:
+        return check_terms(lam, len(pairs), margin, losses.hinge, regularizers.gram_norm, dtype)
+
+    @staticmethod
+    def of(data: _Data, key: Array, lam: float, **options: Unpack[SpaceOptions]) -> "_Fitter":
+        examples, pairs = data.checked(key, **options)
+        terms = _Fitter._terms(pairs, 1.0, lam, examples.x.dtype)[0]
+        return _Fitter(examples.given_kernel, _descent.space_for(examples, terms, rescale=True), pairs)
+
+    def fit(self, margin: float, lam: float, **options: Any) -> MaurerFit:
+        terms, valid = self._terms(self.pairs, margin, lam, self.space.dtype)
+        kind: Any = OnListedPairs if isinstance(self.pairs, ListedPairs) else OnLabels
+        objective = kind(self.pairs, terms, self.space, valid)
+        return objective.result(
+            learn.minimize(objective, self.space, lam=terms.strength, regularizer=terms.regularizer, **options)
+        )
+
+
+class _Candidate(NamedTuple):
+    trial: Trial
+    fitter: _Fitter
+    operator: AnyArray | None
+    """A start for other margins and values of λ, unless the fit collapsed."""
 
 
 def search(
@@ -237,53 +265,38 @@ def search(
     data = _Data.of(x, y, same, sample_weight, unlabeled, groups)
     if same is None:
         labels.encode(data.y, data.x, num_classes=num_classes)
-    shared: _problem.SpaceOptions = {"key": key, "standardize": standardize, "features": features}
+    shared = SpaceOptions(standardize=standardize, features=features)
     if any(kernel is not None for kernel in kernels):  # Bad data, or a final fit that is too large, should not wait.
-        data.checked(**shared | {"kernel": next(filter(None, kernels)), "anchors": anchors})
+        data.checked(key, **shared | {"kernel": next(filter(None, kernels)), "anchors": anchors})
     trained, score = (
         _hold_out_classes(data, max_rows, key) if data.same is None else _hold_out_pairs(data, data.same, max_rows, key)
     )
+    contest: Contest[int, _Candidate] = Contest({"held": 1.0})
 
-    def fitter(
-        data: _Data, lam: float, max_steps: int | None = None, **options: Unpack[_problem.SpaceOptions]
-    ) -> Callable[..., MaurerFit]:
-        """Fits at any margin and λ, in one space."""
-        examples, pairs = data.checked(**shared | options)
-
-        def terms(lam: float, margin: float) -> tuple[Terms, Flag]:
-            return check_terms(lam, len(pairs), margin, losses.hinge, regularizers.gram_norm, examples.x.dtype)
-
-        space = _descent.space_for(examples, terms(lam, 1.0)[0], rescale=True)
-        return lambda margin, lam, init=None: _descent.descend(
-            space, pairs, *terms(lam, margin), init=init, key=key, rank=rank, max_steps=max_steps,
-            progress=options["progress"],
-        )  # fmt: skip
-
-    tried: list[tuple[Trial, Scores, _kernel.Kernel | None]] = []
-
-    def enter(kernel: _kernel.Kernel | None, margin: float, lam: float, fit: MaurerFit) -> None:
-        scores = score(fit.metric)
-        if fit.status == Status.COLLAPSED:  # What is left of it may still rank well, but it decides nothing.
+    def enter(fitter: _Fitter, margin: float, lam: float, first: AnyArray | None = None) -> int:
+        fit = fitter.fit(margin, lam, key=key, rank=rank, init=first, max_steps=_TRIAL_STEPS, progress=False)
+        scores, collapsed = score(fit.metric), fit.status == Status.COLLAPSED
+        if collapsed:  # What is left of it may still rank well, but it decides nothing.
             scores = scores._replace(values=np.full_like(scores.values, 0.5))
-        tried.append((Trial(*_kernel.name_and_gamma(kernel), margin, lam, float(scores.values.mean())), scores, kernel))
-
-    def leader(first: int, rivals: range) -> int:
-        better = [index for index in rivals if tried[index][1].sure_gain(tried[first][1]) > 0]
-        return max(better, key=lambda index: tried[index][0].auc, default=first)
+        trial = Trial(*_kernel.name_and_gamma(fitter.kernel), margin, lam, float(scores.values.mean()))
+        operator = None if collapsed or fit.state is None else fit.state.training.weights
+        contest.enter(number := len(contest.recipes), {"held": scores}, _Candidate(trial, fitter, operator))
+        return number
 
     with silenced():  # A candidate that fails shows it in its score.
-        fitted = []
-        families = [trained.checked(**shared | {"kernel": family})[0] for family in kernels]
-        for kernel in bar("kernels", progress, [each for examples in families for each in _at_widths(examples)]):
-            refit = fitter(trained, lams[0], _TRIAL_STEPS, kernel=kernel, progress=False)
-            fitted.append((refit, refit(margins[0], lams[0])))
-            enter(kernel, margins[0], lams[0], fitted[-1][1])
-        best = leader(0, range(len(tried)))
-        (refit, start), kernel = fitted[best], tried[best][2]
-        first = None if start.status == Status.COLLAPSED or start.state is None else start.state.training.weights
-        for margin, lam in bar("margins", progress, [(margin, lam) for margin in margins for lam in lams][1:]):
-            enter(kernel, margin, lam, refit(margin, lam, first))
-    winner = tried.pop(leader(best, range(len(fitted), len(tried))))[0]
-    final = fitter(data, winner.lam, kernel=kernel, anchors=None if kernel is None else anchors, progress=progress)
-    others = sorted((trial for trial, *_ in tried), key=lambda trial: -trial.auc)
-    return SearchedFit(**vars(final(winner.margin, winner.lam)), kernel=to_device(kernel), trials=(winner, *others))
+        families = [trained.checked(key, **shared | {"kernel": family})[0] for family in kernels]
+        rivals = [
+            enter(_Fitter.of(trained, key, lams[0], **shared | {"kernel": kernel}), margins[0], lams[0])
+            for kernel in bar("kernels", progress, [each for family in families for each in family.at_widths(_WIDTHS)])
+        ]
+        leader = contest.winner(0, sorted(rivals, key=contest.score, reverse=True))
+        _, fitter, operator = contest.recipes[leader]
+        grid = [(margin, lam) for margin in margins for lam in lams][1:]
+        rivals = [enter(fitter, margin, lam, operator) for margin, lam in bar("margins", progress, grid)]
+    winner = contest.recipes.pop(contest.winner(leader, sorted(rivals, key=contest.score, reverse=True))).trial
+    shared |= {"kernel": fitter.kernel, "anchors": None if fitter.kernel is None else anchors, "progress": progress}
+    final = _Fitter.of(data, key, winner.lam, **shared).fit(
+        winner.margin, winner.lam, key=key, rank=rank, progress=progress
+    )
+    others = sorted((each.trial for each in contest.recipes.values()), key=lambda trial: -trial.auc)
+    return SearchedFit(**vars(final), kernel=to_device(fitter.kernel), trials=(winner, *others))

@@ -13,13 +13,15 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxml import distances, regularizers
+from jaxml import distances
 from jaxml._descent import optimizers
+from jaxml._papers import maurer as paper
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.driver import Iterate, Solver
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_zeros, padded_size
-from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray
 
@@ -39,11 +41,13 @@ class Program:
     weights: AnyArray
     slopes: AnyArray
     """r / γ, so that u = 1 - slope (1 - d²)."""
-    strength: AnyArray
+    terms: paper.Terms
     regularizer: str = static()
 
-    def squared(self, operator: Array) -> Array:
-        z = dot(self.rows, operator)
+    def mean(self, cost: paper.Cost, z: AnyArray) -> Array:
+        return jnp.sum(self.weights * cost(self.squared(jnp.asarray(z)), jnp.asarray(self.slopes > 0)))
+
+    def squared(self, z: Array) -> Array:
         return jnp.sum(z**2, axis=1) if self.weights.ndim == 1 else distances.squared_euclidean(z, z)
 
     def scatter(self, coefficients: AnyArray) -> AnyArray:
@@ -54,10 +58,7 @@ class Program:
         return dot(self.rows.T, both.sum(axis=1)[:, None] * self.rows - dot(both, self.rows))
 
     def violations(self, operator: Array) -> Array:
-        return 1 - self.slopes * (1 - self.squared(operator))
-
-    def penalty(self, operator: Array) -> Array:
-        return self.strength * getattr(regularizers, self.regularizer)(operator)
+        return 1 - self.slopes * (1 - self.squared(dot(self.rows, operator)))
 
 
 _Trial = tuple[Array, Array, Array, Array, Array]
@@ -66,20 +67,7 @@ _Trial = tuple[Array, Array, Array, Array, Array]
 
 class Certified(NamedTuple):
     operator: np.ndarray
-    objective: float
     lower_bound: float
-    history: np.ndarray
-    steps: int
-
-
-@compiled()
-def _lower_bound(program: Program, alpha: Array) -> Array:
-    pull = jax.nn.relu(-jnp.linalg.eigvalsh(program.scatter(program.weights * alpha * program.slopes)))
-    gain = jnp.sum(program.weights * alpha * (1 - program.slopes))
-    if program.regularizer == "squared_gram_norm":
-        return gain - jnp.sum(pull**2) / (4 * program.strength)
-    norm = pull.max() if program.regularizer == "trace" else jnp.linalg.norm(pull)
-    return gain * jnp.minimum(1, program.strength / norm)
 
 
 def _slopes_at(violations: Array, alpha: Array, width: Array) -> Array:
@@ -89,13 +77,13 @@ def _slopes_at(violations: Array, alpha: Array, width: Array) -> Array:
 @compiled(effort="normal")
 def _lbfgs_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
     """On a factor of M, in whitened coordinates. At full rank it has no spurious local minimum."""
-    scale = lax.rsqrt(variances + program.strength)[:, None]
+    scale = lax.rsqrt(variances + program.terms.strength)[:, None]
 
     def smoothed(whitened: Array) -> Array:
         violations = program.violations(scale * whitened)
         slopes = lax.stop_gradient(_slopes_at(violations, alpha, width))
         costs = slopes * violations - width / 2 * (slopes - alpha) ** 2
-        return jnp.sum(program.weights * costs) + program.penalty(scale * whitened)
+        return jnp.sum(program.weights * costs) + paper.penalty(scale * whitened, program.terms)
 
     def one_step(_: Array, state: optimizers.State) -> optimizers.State:
         return optimizers.advance(smoothed, state, _LBFGS, same_loss=True)[0]
@@ -107,7 +95,7 @@ def _lbfgs_round(program: Program, operator: Array, alpha: Array, width: Array, 
 def _proximal_root(program: Program, matrix: Array, step: Array) -> Array:
     """Project on the semidefinite cone, shrink by the regulariser, and take the square root."""
     values, vectors = jnp.linalg.eigh(matrix)
-    values, shrink = jax.nn.relu(values), step * program.strength
+    values, shrink = jax.nn.relu(values), step * program.terms.strength
     if program.regularizer == "trace":
         values = jax.nn.relu(values - shrink)
     elif program.regularizer == "gram_norm":
@@ -153,13 +141,12 @@ def _projection_round(program: Program, operator: Array, alpha: Array, width: Ar
 
 @compiled()
 def _review(program: Program, operator: Array, alpha: Array, width: Array) -> tuple[Array, Array, Array]:
-    violations = program.violations(operator)
-    alpha = _slopes_at(violations, alpha, width)
-    return (
-        alpha,
-        jnp.sum(program.weights * jax.nn.relu(violations)) + program.penalty(operator),
-        _lower_bound(program, alpha),
-    )
+    """The next α, the objective, and the lower bound that α gives."""
+    alpha = _slopes_at(program.violations(operator), alpha, width)
+    pulls = program.weights * alpha
+    scatter, gain = program.scatter(pulls * program.slopes), jnp.sum(pulls * (1 - program.slopes))
+    value = paper.objective(operator, dot(program.rows, operator), program, program.terms)
+    return alpha, value, paper.lower_bound(scatter, gain, program.terms.strength, program.regularizer)
 
 
 @compiled(portable=True)
@@ -178,7 +165,7 @@ def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
     return (axes if span is None else span @ axes)[:, kept], np.maximum(variances[kept], 1e-100)
 
 
-def solve(program: Program, method: str, tol: float, max_steps: int, progress: bool | None) -> Certified:
+def solve(program: Program, method: str, tol: float, max_steps: int) -> Solver[Certified]:
     """Iterate until the relative gap is within `tol`. It needs float64."""
     axes, variances = _principal_axes(program)
     program = dataclasses.replace(program, rows=np.asarray(program.rows) @ axes)
@@ -190,30 +177,28 @@ def solve(program: Program, method: str, tol: float, max_steps: int, progress: b
 
     def noise(columns: int) -> np.ndarray:
         return random.standard_normal((size, columns)) / np.sqrt(
-            (variances[:, None] + float(program.strength)) * size * columns
+            (variances[:, None] + float(program.terms.strength)) * size * columns
         )
 
     operator: AnyArray = noise(size if method == "projection" else min(size, _FIRST_RANK))
     alpha: AnyArray = (np.asarray(program.slopes) >= 0).astype(np.float64)
     best, width = np.zeros((size, 1)), _WIDTHS[0]
-    history: list[float] = []
     upper, lower = float(_review(program, best, alpha, np.float64(width))[1]), 0.0
     run_round = _lbfgs_round if method == "lbfgs" else _projection_round
-    with bar("convex", progress, unit=" steps") as shown:
-        while upper - lower > tol * upper and ROUND_STEPS * len(history) < max_steps:
-            operator = run_round(program, operator, alpha, np.float64(width), variances)
-            alpha, value, bound = _review(program, operator, alpha, np.float64(width))
-            operator = np.asarray(operator)
-            if value < upper:
-                best, upper = operator, float(value)
-            lower, width = max(lower, float(bound)), max(width * _WIDTHS[1], _WIDTHS[2])
-            history.append(upper)
-            if method == "lbfgs":
-                singular, rank = np.linalg.svd(operator, compute_uv=False), operator.shape[1]
-                if rank < size and len(history) > 2 and singular[-1] > 0.01 * singular[0]:
-                    operator = np.hstack([operator, np.zeros((size, min(rank, size - rank)))])
-                # A column that has shrunk to 0 has no gradient, so a little noise lets it grow back if needed.
-                operator = operator + 0.01 * min(1 - lower / upper, 1) * noise(operator.shape[1])
-            shown.set_postfix(gap=f"{1 - lower / upper:.1e}", refresh=False)
-            shown.update(ROUND_STEPS)
-    return Certified(axes @ best, upper, lower, np.array(history), ROUND_STEPS * len(history))
+    rounds = 0
+    while upper - lower > tol * upper and ROUND_STEPS * rounds < max_steps:
+        operator, rounds = run_round(program, operator, alpha, np.float64(width), variances), rounds + 1
+        alpha, value, bound = _review(program, operator, alpha, np.float64(width))
+        operator = np.asarray(operator)
+        if value < upper:
+            best, upper = operator, float(value)
+        lower, width = max(lower, float(bound)), max(width * _WIDTHS[1], _WIDTHS[2])
+        if method == "lbfgs":
+            singular, rank = np.linalg.svd(operator, compute_uv=False), operator.shape[1]
+            if rank < size and rounds > 2 and singular[-1] > 0.01 * singular[0]:
+                operator = np.hstack([operator, np.zeros((size, min(rank, size - rank)))])
+            # A column that has shrunk to 0 has no gradient, so a little noise lets it grow back if needed.
+            operator = operator + 0.01 * min(1 - lower / upper, 1) * noise(operator.shape[1])
+        yield Iterate(Certified(axes @ best, lower), upper, ROUND_STEPS * rounds)
+    status = unless(upper - lower <= tol * upper, Status.OUT_OF_STEPS)
+    return Iterate(Certified(axes @ best, lower), upper, ROUND_STEPS * rounds, status)

@@ -16,19 +16,22 @@ from jaxml._inputs import arrays, settings, streams
 from jaxml._model.features import chain
 from jaxml._model.metric import Metric
 from jaxml._pairs.sets import AllPairs, ListedPairs, Pairs
+from jaxml._papers import maurer as paper
 from jaxml._runtime.compilation import Traces, compiled, reusing_traces
+from jaxml._runtime.driver import Iterate, Solver, drive, seeing
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
-from jaxml._runtime.progress import warn
+from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import examples as _examples
 from jaxml._space import starts
+from jaxml._space.examples import SpaceOptions
 from jaxml._space.space import LEAST_EXTENT
 from jaxml.maurer import _descent, _problem, _state
-from jaxml.maurer._objective import Batch, Terms, check_terms
-from jaxml.maurer._pair_objective import RANK, RATE, THRESHOLD
+from jaxml.maurer._objective import Batch, Terms, ceiling, check_terms
+from jaxml.maurer._pair_objective import RANK, RATE, RESUMING_RATE, THRESHOLD
 from jaxml.maurer._problem import MaurerFit
 from jaxml.maurer._state import StreamState
 from jaxml.typing import Anchors, Features, Kernel, Label, Loss, Margin, Regularizer
@@ -64,17 +67,18 @@ def _begin(
     rank: int | None,
     rescale: bool,
     init: Metric | None,
-    **shared: Unpack[_problem.SpaceOptions],
+    key: Array | None,
+    **shared: Unpack[SpaceOptions],
 ) -> StreamState:
-    key = settings.random_key(shared["key"], "A new stream")
+    key = settings.random_key(key, "A new stream")
     streams.require_anchors(shared["kernel"], shared["anchors"])
     streams.require_enough_rows(shared["anchors"], len(x))
-    space = _descent.space_for(_examples.check(x, labelled=False, exact_ok=False, **shared), terms, rescale)
+    space = _descent.space_for(_examples.check(x, labelled=False, exact_ok=False, key=key, **shared), terms, rescale)
     if init is None:
         learned, columns = starts.check_rank(rank, RANK, space)
         operator, rate = starts.widened(starts.mixtures(space, key, learned), columns), RATE
     else:
-        operator, rate = starts.warm_start(init, space, rank), _descent.RESUMING_RATE
+        operator, rate = starts.warm_start(init, space, rank), RESUMING_RATE
     return _state.in_space(space, space.metric(operator), operator, np.zeros((), np.int32), terms, rate)
 
 
@@ -109,21 +113,69 @@ def _padded(x: np.ndarray, pairs: Pairs) -> tuple[np.ndarray, ListedPairs | AllP
 def _step(
     state: StreamState, x: Array, pairs: ListedPairs | AllPairs, optimizer: optimizers.Optimizer
 ) -> tuple[optimizers.State, Array]:
-    def loss(operator: Array) -> Array:
-        z = dataclasses.replace(state.coordinates, rows=x).embed(operator)
-        return pairs.mean(state.terms, z) + state.terms.penalty(operator)
-
+    training, embed = state.training, dataclasses.replace(state.coordinates, rows=x).embed
     # The stream's length is unknown, so the default rate decays without a horizon.
-    rate = state.rate * (1 + state.training.steps.astype(x.dtype) / 50) ** -0.75 if state.default_optimizer else 1
-    return optimizers.advance(loss, state.training, optimizer, rate)
+    rate = state.rate * (1 + training.steps.astype(x.dtype) / 50) ** -0.75 if state.default_optimizer else 1
+    weights, opt_state, value = paper.step(
+        training.weights, training.opt_state, optimizer, embed, pairs, state.terms, rate
+    )
+    return optimizers.State(weights, opt_state, training.steps + 1), value
 
 
-def _result(state: StreamState, recent: collections.deque[float], history: list[float], status: AnyArray) -> MaurerFit:
+def _steps(
+    batches: Iterable[Batch], unlabeled: Label | None, resumed: StreamState | None,
+    ready: Callable[[AnyArray, int], tuple[StreamState, optimizers.Optimizer]],
+) -> Solver[StreamState]:  # fmt: skip
+    """One step a batch. From the first batch's rows and count, `ready` gives the state and the optimiser."""
+    seen, contrasted = (0.0, False) if resumed is None else (float(resumed.terms.num_examples), True)
+    recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)
+    traces, earlier, latest = Traces(), np.inf, np.inf
+    for number, batch in streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", False):
+        with streams.in_batch(number), reusing_traces(traces):
+            settings.require_eager("A stream", batch)
+            x, pairs = _problem.check_batch(tuple(batch), unlabeled=unlabeled)
+            if number == 0:
+                state, optimizer = ready(x, len(pairs))
+            dtype = state.training.weights.dtype
+            seen, contrasted = seen + len(pairs), contrasted or pairs.has_different
+            if state.counts_rows:
+                terms = dataclasses.replace(state.terms, num_examples=np.asarray(seen, dtype))
+                state = dataclasses.replace(state, terms=terms)
+            rows, padded = _padded(np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs)
+            training, value = _step(state, rows, arrays.cast_floats(padded, dtype), optimizer)
+            state = dataclasses.replace(state, training=training)
+            recent.append(float(value))
+            if number == 0:
+                first, most = recent[0], float(ceiling(state.terms))
+            stopping.require_stable(recent[-1], first, most, strict=False)
+        if number % _CHUNK == _CHUNK - 1:
+            earlier, latest = latest, float(np.mean(recent))
+            yield Iterate(state, latest, number + 1)
+    if not contrasted:
+        raise ValueError("Each batch has 1 class or only same pairs, and at least 2 classes must meet.")
+    stopping.require_stable(np.mean(recent), first, 10 * most)
+    level = earlier - latest <= _LEVEL * min(latest, abs(first - latest))
+    z = to_host(dataclasses.replace(state.coordinates, rows=rows).embed(state.training.weights))
+    # A last batch with only one class may rightly map to one point, so that is not a collapse.
+    spread = not pairs.has_different or np.ptp(z, axis=0).max() > LEAST_EXTENT * THRESHOLD
+    warn_unless(spread, "The metric maps every row to one point: lower lam.")
+    return Iterate(
+        state, np.mean(recent), number + 1, unless(spread, Status.COLLAPSED, unless(level, Status.OUT_OF_STEPS))
+    )
+
+
+def _result(last: Iterate[StreamState]) -> MaurerFit:
+    state = last.state
     feature_map, weights = to_host(state.coordinates).model(to_host(state.training.weights))
-    dtype, steps = weights.dtype, state.training.steps
+    dtype, status = weights.dtype, np.asarray(last.status, np.int32)
     metric = Metric(chain(state.front, feature_map), weights, np.ones((), dtype), state.input_shape)
-    values = np.mean(recent).astype(dtype), status == Status.CONVERGED, state.terms.lam, np.array(history, dtype)
-    return to_device(MaurerFit(metric, *values, steps, state.terms, state=state, _status=status))  # type: ignore[arg-type]
+    values = (
+        np.asarray(last.objective, dtype),
+        status == Status.CONVERGED,
+        state.terms.lam,
+        np.array(last.history, dtype),
+    )
+    return to_device(MaurerFit(metric, *values, state.training.steps, state.terms, state=state, _status=status))  # type: ignore[arg-type]
 
 
 def fit_stream(
@@ -175,12 +227,7 @@ def fit_stream(
     """
     given = _Settings(lam, num_examples, margin, loss, regularizer)
     settings.require_eager("A stream", key, state, given, anchors, init)
-    shared: _problem.SpaceOptions = {
-        "kernel": kernel,
-        "anchors": anchors,
-        "standardize": standardize,
-        "features": features,
-    }
+    shared = SpaceOptions(kernel=kernel, anchors=anchors, standardize=standardize, features=features, progress=False)
     optimizers.wants_whole_batch(optimizer)  # This refuses a bad one before the stream loses a batch.
     if state is not None:
         if not isinstance(state, StreamState):
@@ -188,46 +235,11 @@ def fit_stream(
         _state.require_same_space(
             state, kernel, anchors, features, rank, standardize=standardize, rescale=rescale, init=init
         )
-    seen = float(state.terms.num_examples) if state is not None else 0.0
-    recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)
-    traces: Traces = {}
-    history: list[float] = []
-    contrasted = state is not None
-    for number, batch in streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", progress):
-        with streams.in_batch(number), reusing_traces(traces):
-            settings.require_eager("A stream", batch)
-            x, pairs = _problem.check_batch(tuple(batch), unlabeled=unlabeled)
-            if state is None:
-                terms = given._replace(num_examples=num_examples or len(pairs)).terms(None, arrays.float_type(x))
-                state = _begin(x, terms, rank, rescale, init, **shared | {"key": key, "progress": False})
-            if number == 0:
-                state, keyed = _ready(state, optimizer, given)
-            dtype = state.training.weights.dtype
-            seen, contrasted = seen + len(pairs), contrasted or pairs.has_different
-            if state.counts_rows:
-                terms = dataclasses.replace(state.terms, num_examples=np.asarray(seen, dtype))
-                state = dataclasses.replace(state, terms=terms)
-            rows, padded = _padded(np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs)
-            training, value = _step(state, rows, arrays.cast_floats(padded, dtype), keyed)
-            state = dataclasses.replace(state, training=training)
-            recent.append(float(value))
-            if number == 0:
-                first, ceiling = recent[0], float(state.terms.ceiling)
-            stopping.require_stable(recent[-1], first, ceiling, strict=False)
-        if number % _CHUNK == _CHUNK - 1:
-            history.append(float(np.mean(recent)))
-            if callback is not None and callback(
-                so_far := _result(state, recent, history, unless(False, Status.STOPPED))
-            ):
-                return so_far
-    assert state is not None
-    if not contrasted:
-        raise ValueError("Each batch has 1 class or only same pairs, and at least 2 classes must meet.")
-    stopping.require_stable(np.mean(recent), first, 10 * ceiling)
-    level = len(history) > 1 and history[-2] - history[-1] <= _LEVEL * min(history[-1], abs(first - history[-1]))
-    z = to_host(dataclasses.replace(state.coordinates, rows=rows).embed(state.training.weights))
-    # A last batch with only one class may rightly map to one point, so that is not a collapse.
-    collapsed = pairs.has_different and np.ptp(z, axis=0).max() <= LEAST_EXTENT * THRESHOLD
-    if collapsed:
-        warn("The metric maps every row to one point: lower lam.")
-    return _result(state, recent, history, unless(not collapsed, Status.COLLAPSED, unless(level, Status.OUT_OF_STEPS)))
+
+    def ready(x: AnyArray, count: int) -> tuple[StreamState, optimizers.Optimizer]:
+        if state is not None:
+            return _ready(state, optimizer, given)
+        terms = given._replace(num_examples=num_examples or count).terms(None, arrays.float_type(x))
+        return _ready(_begin(x, terms, rank, rescale, init, key, **shared), optimizer, given)
+
+    return _result(drive(_steps(batches, unlabeled, state, ready), "Maurer", progress, seeing(callback, _result)))

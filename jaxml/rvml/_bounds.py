@@ -1,8 +1,5 @@
 """The paper's two generalisation bounds."""
 
-import math
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +8,7 @@ from jaxml import distances, virtual_points
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.bounds import Bound
 from jaxml._model.training_rows import squared_feature_norms
+from jaxml._papers import rvml as paper
 from jaxml._runtime.blocks import map_rows, sum_rows
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.types import AnyArray
@@ -61,18 +59,13 @@ def _consistency(
     ]
     if not fit.converged:
         violated.append("the fit did not reach the optimum")
-    cx, cv = used["x_norm"], used["v_norm"]
-    growth = (1 + cx / math.sqrt(lam)) ** 2 if lam else math.inf
-    terms = {
-        "empirical_risk": float(np.sum((np.asarray(fit.metric(x), np.float64) - v) ** 2) / n),
-        "stability": 8 * cv**2 * cx**2 * growth / (lam * n) if lam else math.inf,
-        "confidence": (16 * cx**2 / lam + 1) * cv**2 * growth * math.sqrt(-math.log(delta) / (2 * n))
-        if lam
-        else math.inf,
-    }
+    risk = float(np.sum((np.asarray(fit.metric(x), np.float64) - v) ** 2) / n)
+    terms = paper.consistency_bound(risk, used["x_norm"], used["v_norm"], lam, n, delta)
     value = sum(terms.values())
-    # The zero map has risk at most cv².
-    return Bound(value, terms, used | {"n": n, "lam": lam, "delta": delta}, value >= cv**2, tuple(violated))
+    # The zero map has risk at most Cᵥ².
+    return Bound(
+        value, terms, used | {"n": n, "lam": lam, "delta": delta}, value >= used["v_norm"] ** 2, tuple(violated)
+    )
 
 
 def consistency_bound(
@@ -111,7 +104,7 @@ def consistency_bound(
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    settings.require_eager("consistency_bound", fit, x, y, targets, delta, x_norm, v_norm, jax.device_put(0))
+    settings.require_eager("consistency_bound", fit, x, y, targets, delta, x_norm, v_norm)
     x = arrays.rows(x)
     return _consistency(fit, x, _points(fit, x, y, targets), delta, x_norm, v_norm)
 
@@ -159,16 +152,16 @@ def pair_bound(
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    settings.require_eager("pair_bound", fit, x, y, targets, delta, x_norm, v_norm, jax.device_put(0))
+    settings.require_eager("pair_bound", fit, x, y, targets, delta, x_norm, v_norm)
     x = arrays.rows(x)
     v, codes = _points(fit, x, y, targets), labels.encode(y, x).codes
     labels.require_two_classes(codes)
     base, z = _consistency(fit, x, v, delta, x_norm, v_norm), np.asarray(fit.metric(x))
     v = v.astype(z.dtype)
     within, across = map_rows(_extremes, (v, codes), v, codes, width=v.size)
-    margins = 2 * within.max(), across.min() / 2
+    margins = paper.pair_margins(within, across)
     risk = float(sum_rows(_pair_costs, (z, codes, *margins), z, codes, width=len(z))) / len(z)
     constants = {"same_margin": float(margins[0]), "different_margin": float(margins[1]), "pair_risk": risk}
-    terms = {name: 8 * term for name, term in base.terms.items()}
+    value = sum((terms := paper.pair_bound(base.terms)).values())
     # The zero map pays the margin on different pairs, and nothing on the others.
-    return Bound(8 * base.value, terms, base.constants | constants, 8 * base.value >= float(margins[1]), base.violated)
+    return Bound(value, terms, base.constants | constants, value >= float(margins[1]), base.violated)

@@ -18,7 +18,7 @@ from jaxml._runtime.numerics import dot
 from jaxml._runtime.padding import pad_rows, trim
 from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status, short_of, unless
 from jaxml._runtime.tracing import is_traced, to_device, to_host
 from jaxml._runtime.types import Flag, Scalar
 from jaxml._space import examples as _examples
@@ -33,6 +33,8 @@ from jaxml.typing import Features, Labels, Rows
 SOLVERS = (*_solve.SOLVERS, "cg")
 # From this size on, "auto" solves a built-in kernel's system by Cholesky.
 _CHOLESKY_FROM = 512
+_NOT_REACHED = 'The conjugate gradients did not converge: raise lam, or pass solver="cholesky".'
+_LOST = "lam is lost in the rounding of the kernel's values: raise it, standardise x, or use float64."
 
 
 def _require_room_for(examples: Examples, basis: Basis | None, targets: int) -> None:
@@ -107,7 +109,7 @@ def _solve_exact(
 
 def _in_the_dual(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, systems.Solution]:
     (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
-    targets, form = pad_rows(whole(targets), len(x)), form._replace(traced_weights=is_traced(examples.weights))
+    targets, form = pad_rows(whole(targets), len(x)), form._replace(traced_weights=examples.traced_weights)
     if examples.given_kernel is None:
         return examples.scaler, _solve_wide(examples.scaler, x, targets, weights, lam, form)
     # The RBF's width comes from the distances that its Gram matrix needs anyway.
@@ -138,7 +140,9 @@ def _solved(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tu
     if basis is None:
         return *_in_the_dual(examples, targets, lam, form), True
     if basis.columns is not None:
-        if form.solver == "cg" or (form.solver == "auto" and _conjugate.is_cheaper(examples, basis, targets, lam)):
+        # A trace could not fall back on the direct solve, so there "auto" never takes conjugate gradients.
+        free = form.solver == "auto" and not is_traced(examples.x, basis, targets, lam)
+        if form.solver == "cg" or (free and _conjugate.is_cheaper(examples, basis, targets, lam)):
             solution, reached = _conjugate.solve(examples, basis, targets, lam, form)
             if form.solver == "cg" or is_traced(reached) or reached:
                 return chain(basis.scaler, basis.columns), solution, reached
@@ -153,13 +157,10 @@ def closed_form(
     """Solve the ridge regression and build the result. `made` says whether the virtual points' solver converged."""
     features, solution, reached = _solved(examples, targets, lam, form)
     solution, reached = to_host((solution, reached))
-    status = _solve.status_of(solution)
-    if not is_traced(reached) and not reached:
-        warn('The conjugate gradients did not converge: raise lam, or pass solver="cholesky".')
-    status = unless((made & reached) | (status != 0), Status.OUT_OF_STEPS, status)
-    if not is_traced(solution.resolved) and not solution.resolved:
-        warn("lam is lost in the rounding of the kernel's values: raise it, standardise x, or use float64.")
-    status = unless(solution.resolved | (status != 0), Status.SINGULAR, status)
+    status = short_of(_solve.status_of(solution), reached, Status.OUT_OF_STEPS, _NOT_REACHED)
+    status = short_of(
+        unless(made | (status != 0), Status.OUT_OF_STEPS, status), solution.resolved, Status.SINGULAR, _LOST
+    )
     warn_of_rank(form, solution)
     fit = examples.fit(features, solution.weights, solution.objective, status, lam=lam, valid=valid)
     return finished(fit, examples, targets, form)

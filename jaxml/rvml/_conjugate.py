@@ -12,13 +12,14 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.sharding import NamedSharding
 
+from jaxml._papers import rvml as paper
 from jaxml._ridge import systems
 from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.numerics import add_diagonal, cholesky, dot, lower_dot, nonzero, outer_gram
 from jaxml._runtime.placement import row_sharding, shard_like
-from jaxml._runtime.tracing import is_traced, to_device, varying_like
+from jaxml._runtime.tracing import to_device, varying_like
 from jaxml._runtime.types import Scalar
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
@@ -36,9 +37,9 @@ _Linear = Callable[[Array], Array]
 
 
 def is_cheaper(examples: Examples, basis: Basis, targets: Targets, lam: Scalar) -> bool:
-    """Whether CG should take under half the direct solve's time. Never when traced: there could be no fallback."""
+    """Whether CG should take under half the direct solve's time."""
     (n, d), m = examples.x.shape, basis.width(examples.x)
-    if is_traced(examples.x, basis, targets, lam) or not lam or examples.x.nbytes > memory_limit() / 4:
+    if not lam or examples.x.nbytes > memory_limit() / 4:
         return False
     return 2 * (_EXPECTED_PASSES * n * (d + 2 * targets.width + _KERNEL_COST) + 2 * m**2) < 1.25 * n * m
 
@@ -62,7 +63,7 @@ def _product(shared: tuple[Basis, Array, Array], counted: Array, x: Array, weigh
     return dot((counted_weights(counted, weights, x.dtype)[:, None] * dot(columns, coefficients)).T, columns).T
 
 
-def _descend(
+def _iterate(
     apply: _Linear, precondition: _Linear, right: Array, ceiling: Array, inputs: object
 ) -> tuple[Array, Array]:
     """Run CG on each column. `ceiling` is the objective at 0, and `inputs` are the arrays the two functions read."""
@@ -134,14 +135,14 @@ def _solve(
     def solve(apply: _Linear, right: Array) -> tuple[Array, Array]:
         # A derivative's right-hand side has another scale, so the tolerance is rescaled by its preconditioned norm.
         scale = jnp.sum(right * cho_solve((factor, True), right)) / nonzero(energy)
-        return _descend(apply, lambda residual: cho_solve((factor, True), residual), right, scale * fixed, factor)
+        return _iterate(apply, lambda residual: cho_solve((factor, True), residual), right, scale * fixed, factor)
 
     cross = varying_like(cross, lam)
     fixed, energy = lax.stop_gradient((ceiling, jnp.sum(cross * cho_solve((factor, True), cross))))
     operator, reached = lax.custom_linear_solve(apply, cross, solve, symmetric=True, has_aux=True)
     finite = jnp.isfinite(operator).all()
     solution = systems.Solution(
-        operator, jnp.maximum(ceiling - jnp.sum(operator * cross), 0), finite, jnp.isfinite(cross).all()
+        operator, paper.primal_minimum(operator, cross, ceiling), finite, jnp.isfinite(cross).all()
     )
     solution = solution if form.rank is None else systems.at_rank(solution, dot(cross.T, operator), form.rank)
     return solution._replace(weights=basis.weights(solution.weights)), reached & finite

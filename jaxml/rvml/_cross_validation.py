@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -21,6 +20,7 @@ from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._selection.contest import best
 from jaxml._selection.folds import dealt
 from jaxml._space import anchors as _anchors
 from jaxml._space.coordinates import Basis, Coordinates
@@ -205,7 +205,7 @@ def cross_validate(
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
         progress=progress,
     )  # fmt: skip
-    settings.require_eager("cross_validate", examples.x, examples.given_kernel, jax.device_put(0))
+    settings.require_eager("cross_validate", examples.x, examples.given_kernel)
     dtype = examples.x.dtype
     lams = np.sort([settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")])
     fold_of = _assign_folds(folds, groups, examples, key)
@@ -229,7 +229,7 @@ def cross_validate(
     del form
     table = np.column_stack(scores)
     means = np.nan_to_num(table.mean(axis=1, dtype=np.float64), nan=-1)
-    lam = np.asarray(lams[np.argmax(means >= means.max() - 1e-7)])
+    lam = np.asarray(lams[best(means, lams)])
     points, made = _targets.make(targets, examples)
     result = _closed_form.closed_form(examples, points, lam, solve, valid & made)
     return CrossValidatedFit(**vars(result), lams=to_device(lams), scores=to_device(table))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,17 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxml import learn, losses, regularizers
+from jaxml import learn
 from jaxml._descent import optimizers
 from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless
+from jaxml._papers import rvml as paper
 from jaxml._ridge.systems import solve_rows
-from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.driver import Callback, seeing
 from jaxml._runtime.numerics import as_float, constant, dot, weighted_mean
 from jaxml._runtime.placement import row_sharding, whole
 from jaxml._runtime.pytree import pytree, static
@@ -28,6 +31,7 @@ from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import is_traced, own_trace, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.examples import Examples
+from jaxml._space.problem import Embed, SpaceProblem
 from jaxml._space.space import space_of
 from jaxml.rvml._closed_form import finished
 from jaxml.rvml._result import RVMLFit
@@ -35,19 +39,23 @@ from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import Targets
 
 
-def _squared_error(weights: Array, counted: Array, x: Array, v: Array) -> Array:
-    return jnp.sum(counted[:, None] * losses.squared(dot(as_float(x), weights), v))
+def _project(weights: Array, x: Array) -> Array:
+    return dot(as_float(x), weights)
 
 
-@compiled(("sharding",))
-def _objective(weights: Array, batch: tuple[Array, Array], lam: Array, sharding: NamedSharding | None) -> Array:
+def _embedding(weights: Array, batch: tuple[Array, Array], sharding: NamedSharding | None) -> Callable[[Array], Array]:
     x, v = batch
     if weights.ndim != 2 or len(weights) != x.shape[1] or v.shape != (len(x), weights.shape[1]):
         raise ValueError(
             f"x @ weights must have the shape of v, but they are {x.shape}, {weights.shape} and {v.shape}."
         )
-    error = sum_rows(_squared_error, weights, x, v, width=x.shape[1], sharding=sharding)
-    return error / len(x) + lam * regularizers.trace(weights)
+    return lambda weights: map_rows(_project, weights, x, width=x.shape[1], sharding=sharding)
+
+
+@compiled(("sharding",))
+def _objective(weights: Array, batch: tuple[Array, Array], lam: Array, sharding: NamedSharding | None) -> Array:
+    residuals = _embedding(weights, batch, sharding)(weights) - as_float(batch[1])
+    return paper.objective(as_float(weights), residuals, 1 / len(residuals), lam)
 
 
 def objective(weights: Array, batch: tuple[Array, Array], *, lam: ArrayLike) -> Array:
@@ -103,7 +111,9 @@ def _step(
     optimizer: optimizers.Optimizer,
     sharding: NamedSharding | None,
 ) -> tuple[State, Array]:
-    return optimizers.advance(lambda weights: _objective(weights, batch, lam, sharding), state, optimizer)
+    embed = _embedding(state.weights, batch, sharding)
+    weights, opt_state, value = paper.step(state.weights, state.opt_state, optimizer, embed, as_float(batch[1]), lam)
+    return State(weights, opt_state, state.steps + 1), value
 
 
 def step(
@@ -131,21 +141,33 @@ def step(
 
 
 @pytree
-class _SquaredError:
+class _Residuals:
     v: AnyArray
     weights: AnyArray
     count: np.int32
     """The rows before their padding."""
     intercept: bool = static()
 
-    def __call__(self, embed: Callable[[Array | None], Array], batch: Array | None, params: None = None) -> Array:
+    def __call__(self, embed: Embed, batch: Array | None) -> tuple[Array, Array]:
+        """XL - V on a batch, and its rows' shares of the mean."""
         rows = slice(None) if batch is None else batch
         residuals, weights = embed(batch) - self.v[rows], jnp.asarray(self.weights[rows])
         if self.intercept:
             residuals = residuals - weighted_mean(residuals, weights + 1e-30)
-        total = dot(weights, jnp.sum(residuals**2, axis=1)) / self.weights.sum()
         # Centring a batch on itself takes one degree of freedom from it.
-        return total if batch is None else total * self.count.astype(total.dtype) / max(len(batch) - self.intercept, 1)
+        factor = 1 if batch is None else self.count.astype(weights.dtype) / max(len(batch) - self.intercept, 1)
+        return residuals, weights * (factor / self.weights.sum())
+
+
+@pytree
+class _Problem(SpaceProblem):
+    """Its `step_loss` only gives a step's residuals. The paper's objective does the rest."""
+
+    step_loss: _Residuals  # type: ignore[assignment]
+    lam: AnyArray
+
+    def loss(self, weights: Array, batch: Array | None) -> Array:
+        return paper.objective(weights, *self.step_loss(functools.partial(self.embed, weights), batch), self.lam)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,14 +175,16 @@ class _Regression(learn.Objective):
     points: AnyArray
     intercept: bool
 
+    _problem = _Problem
+
     def defaults(self, space: learn.Space) -> learn.Defaults:
         return learn.Defaults(name="RVML", batch_size=len(space), padded=True)
 
     def stopping(self, batch_size: int | None, default_optimizer: bool) -> learn.Stopping:
         return learn.Stopping(interval=100, baseline=(self.points**2).sum(axis=1).mean(), check="gradient")
 
-    def loss(self, space: learn.Space, batch_size: int | None) -> _SquaredError:
-        return _SquaredError(*space.pad((self.points, to_host(space.weights))), np.int32(len(space)), self.intercept)
+    def loss(self, space: learn.Space, batch_size: int | None) -> Any:
+        return _Residuals(*space.pad((self.points, to_host(space.weights))), np.int32(len(space)), self.intercept)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -186,12 +210,12 @@ def _differentiable(fit: learn.DescentFit, space: learn.Space, points: Array, la
     """Make a fit that was run on constant data differentiable in that data, through the closed form."""
     operator = _as_optimum(intercept, fit.operator, space, points, lam)
     metric, z = space.metric(operator), jnp.asarray(space.embed(operator, np.arange(len(space))))
-    error = _SquaredError(points, space.weights, np.int32(len(space)), intercept)(lambda _: z, None)
-    value = error + lam * regularizers.trace(operator)
+    residuals = _Residuals(points, space.weights, np.int32(len(space)), intercept)(lambda _: z, None)
+    value = paper.objective(operator, *residuals, lam)
     return dataclasses.replace(fit, metric=metric, lam=lam, objective=fit.objective + (value - constant(value)))
 
 
-def descend(
+def fit_by_descent(
     examples: Examples,
     targets: Targets,
     form: Form,
@@ -212,7 +236,7 @@ def descend(
     if isinstance(init, Metric):  # Only the same columns can start a regression.
         arrays.same_width(init.weights, "init's embedding", points, "the virtual points")
     first = np.zeros((space.dimension, points.shape[1]), space.dtype) if init is None else constant(init)
-    watch = (lambda fit: callback(finished(fit, examples, targets, form))) if callable(callback) else callback
+    watch: Callback[Fit] = seeing(callback, lambda fit: finished(fit, examples, targets, form))
     fit: Fit = learn.minimize(
         _Regression(constant(points), form.intercept), constant(space), lam=constant(lam), init=first, key=key,
         optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=watch, progress=progress,

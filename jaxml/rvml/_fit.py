@@ -94,7 +94,7 @@ def fit(
         stages.update()
         if optimizer is None:
             return _closed_form.closed_form(examples, points, lam, form, made, valid)
-    return _descent.descend(
+    return _descent.fit_by_descent(
         examples, points, form, made, lam=lam, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
         key=key if batch_size else None, init=init, callback=callback, progress=progress,
     )  # fmt: skip

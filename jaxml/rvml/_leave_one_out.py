@@ -16,6 +16,7 @@ from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
+from jaxml._selection.contest import best
 from jaxml._space.examples import SAMPLE_ROWS, Examples
 from jaxml.rvml._targets import FEW_CLASSES, Targets
 from jaxml.typing import Features
@@ -163,11 +164,6 @@ def path(
     targets, total = pad_rows(targets.compact(), len(x)), namespace(examples.count).asarray(examples.count, x.dtype)
     options = {"thin": thin, "intercept": intercept, "per_decade": per_decade}
     return to_host(_path(kernel, examples.scaler, x, targets, codes, weights, total, folds, **options))
-
-
-def best(accuracy: Array, error: Array) -> Array:
-    """The most accurate candidate and, among equals, the one of least error."""
-    return namespace(error).where(accuracy >= accuracy.max() - 1e-6, error, np.inf).argmin()
 
 
 def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> Array:

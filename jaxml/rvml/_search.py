@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -16,6 +15,7 @@ from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device
+from jaxml._selection.contest import best
 from jaxml._space import anchors as _anchors
 from jaxml._space import examples as _examples
 from jaxml._space import samples
@@ -53,13 +53,6 @@ class SearchedFit(RVMLFit):
     rows_searched: int = static()
 
     _shown = ("kernel",)
-
-
-def _at_widths(examples: Examples, widths: Sequence[float]) -> Sequence[_kernel.Kernel | None]:
-    kernel = examples.kernel_from(examples.sample())
-    if isinstance(kernel, _kernel.BuiltInKernel) and _kernel.lacks_width(examples.given_kernel):
-        return _kernel.at_widths(kernel, widths)
-    return [kernel]
 
 
 def _trials(kernel: _kernel.Kernel | None, scores: _leave_one_out.Path) -> list[Trial]:
@@ -119,7 +112,7 @@ def search(
         True
     """
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
-    settings.require_eager("search", x, y, key, widths, targets, sample_weight, anchors, groups, jax.device_put(0))
+    settings.require_eager("search", x, y, key, widths, targets, sample_weight, anchors, groups)
     key, y, max_rows = settings.random_key(key), labels.values(y), settings.count(max_rows, "max_rows", 2)
     fixed_points = _targets.are_given(targets) or targets == "classes"
     criterion = criterion or ("error" if fixed_points else "accuracy")
@@ -163,14 +156,14 @@ def search(
     with bar("search", progress, total=total, unit=" kernels") as shown:
         for examples, rule, form in families:
             points = _targets.make(rule, examples, index)[0]
-            for kernel in _at_widths(examples, widths):
+            for kernel in examples.at_widths(widths, examples.sample()):
                 scores = _leave_one_out.path(examples, kernel, index, points, form.intercept, 2, sources)
                 tried += [(trial, kernel, (examples, rule, form)) for trial in _trials(kernel, scores)]
                 shown.update()
         if not tried:
             raise ValueError("No candidate could be scored: the kernels give Gram matrices that are not finite.")
-        tried.sort(key=lambda entry: (-round(entry[0].accuracy, 6) * (criterion == "accuracy"), entry[0].error))
-        winner, kernel, (examples, rule, form) = tried[0]
+        merits = np.array([(trial.accuracy * (criterion == "accuracy"), trial.error) for trial, *_ in tried])
+        winner, kernel, (examples, rule, form) = tried[best(*merits.T)]
         lam = np.asarray(winner.lam, examples.x.dtype)
         examples = examples.with_kernel(kernel).regularized(lam)
         points, made = _targets.make(rule, examples)
@@ -180,5 +173,6 @@ def search(
         result = dataclasses.replace(
             result, metric=dataclasses.replace(result.metric, features=features, input_shape=shape)
         )
-    trials = tuple(entry[0] for entry in tried)
+    others = (tried[place][0] for place in np.lexsort((merits[:, 1], -merits[:, 0].round(6))))
+    trials = winner, *(trial for trial in others if trial is not winner)
     return SearchedFit(**vars(result), kernel=to_device(kernel), trials=trials, rows_searched=len(index))

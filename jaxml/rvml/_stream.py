@@ -67,7 +67,8 @@ def _counted_rows(x: Rows, y: Rows, weights: list[Numbers], unlabeled: Label | N
     """
     counted = np.ones(arrays.length(x), bool)
     if unlabeled is not None:
-        settings.require_eager("unlabeled=", y)
+        if not is_readable(y):
+            raise ValueError("A stream drops unlabeled= rows on the host, so it needs labels from outside any jit.")
         arrays.same_length(counted, "x", range(arrays.length(y)), "y")
         counted = ~labels.are_unlabeled(y, unlabeled)
     if weights and is_readable(weights, y) and row_sharding(x) is None:

@@ -12,12 +12,13 @@ from jaxml import virtual_points
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model.kernel import PRECOMPUTED, is_named
 from jaxml._model.metric import embed
+from jaxml._papers import rvml as paper
 from jaxml._runtime.numerics import dot, segment_sum
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, namespace, to_host
+from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, to_host
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml._space.examples import Examples
 from jaxml.typing import Labels, Rows
@@ -46,9 +47,7 @@ class Targets:
         return (self.num_classes or 0) > FEW_CLASSES
 
     def dense(self, dtype: DTypeLike) -> AnyArray:
-        if self.num_classes is None:
-            return self.values
-        return (self.values[:, None] == namespace(self.values).arange(self.num_classes)).astype(dtype)
+        return self.values if self.num_classes is None else paper.class_points(self.values, self.num_classes, dtype)
 
     def as_rows(self) -> AnyArray:
         """The points transposed. Class points are booleans."""

@@ -7,8 +7,9 @@ import pytest
 
 import jaxml
 from jaxml import adapt, evaluate
-from jaxml._selection.folds import Scores, class_folds, closeness
-from jaxml.adapt._choice import Contest
+from jaxml._selection.contest import Scores, closeness
+from jaxml._selection.folds import class_folds
+from jaxml.adapt._choice import Choice
 from jaxml.adapt._from_labels import _average_precisions
 from tests.helpers import KEY, assert_close
 
@@ -96,11 +97,11 @@ def test_the_held_out_score_is_map_at_r_and_its_limit_is_students():
 
 
 def test_a_loss_on_one_kind_of_query_counts_fourfold():
-    contest = Contest({"known": 1.0, "new": 1.0})
+    contest = Choice({"known": 1.0, "new": 1.0})
     for name, means in {"input": (0.5, 0.5), "lopsided": (0.8, 0.4)}.items():
         scores = (Scores(np.full(8, mean), np.arange(8)) for mean in means)
         contest.enter(name, dict(zip(("known", "new"), scores, strict=True)), None)
-    assert contest.gain("lopsided") == pytest.approx((0.3 - 4 * 0.1) / 2)
+    assert contest.gain("lopsided", "input") == pytest.approx((0.3 - 4 * 0.1) / 2)
 
 
 def test_faults_are_named():

@@ -102,7 +102,8 @@ def test_before_is_the_public_score_and_the_choice_does_no_harm(job, sides, rank
     searched = N if job not in ("labels", "matches") else 100 if capped else N // 3
     parts = np.argsort(given[2], kind="stable")[: N // searched * searched].reshape(-1, searched)
     expected = np.mean([public_score(job, plain, plain, *(each[rows] for each in given)) for rows in parts])
-    assert fit.before == pytest.approx(expected, abs=0.06)
+    # The score of 10 classes depends much on which ones meet.
+    assert fit.before == pytest.approx(expected, abs=0.08 if job == "labels" else 0.06)
     fresh = problem(job, 1, 3 * N)
     assert public_score(job, fit.metric, fit.metric.documents, *fresh) > public_score(job, plain, plain, *fresh) - 0.02
 
@@ -164,7 +165,7 @@ def test_a_gain_that_needs_records_to_recur_is_named():
 @pytest.mark.parametrize("hubs", [False, True])
 def test_the_threshold_of_two_sides_lies_midway_on_fresh_pairs(hubs, monkeypatch):
     if hubs:
-        monkeypatch.setattr("jaxml.adapt._choice.Contest.winner", lambda self, _: list(self.recipes)[-1])
+        monkeypatch.setattr("jaxml.adapt._choice.Choice.chosen", lambda self, _: list(self.recipes)[-1])
     fit = adapt.fit_pairs(*problem("matches", 0)[:2], key=KEY, sides="both")
     squares = np.asarray(fit.metric.pairwise(*problem("matches", 1)[:2])) ** 2
     within, across = squares.diagonal().mean() ** 0.5, squares.mean() ** 0.5

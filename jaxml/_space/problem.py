@@ -1,5 +1,6 @@
 """An objective bound to a space, as the training loop sees it."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,10 +13,11 @@ from jaxml._descent import loop
 from jaxml._descent.preconditioner import Preconditioner
 from jaxml._runtime.functions import Function, is_built_in
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.types import AnyArray
 from jaxml._space.coordinates import Coordinates
-from jaxml.learn._objective import StepLoss
 
+Embed = Callable[[Array | None], Array]
+StepLoss = Callable[[Embed, Array | None, optax.Params], Array]
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -26,7 +28,10 @@ def as_pytree(function: F, role: str) -> F | Function:
 
 @pytree
 class SpaceProblem(loop.Problem[optax.Params]):
-    """Its weights are the operator or, if the loss has parameters, the pair of both."""
+    """Its weights are the operator or, if the loss has parameters, the pair of both.
+
+    Its loss is an `Objective`'s plus the penalty. The two papers replace that sum by their own `objective`.
+    """
 
     coordinates: Coordinates
     step_loss: StepLoss
@@ -40,30 +45,25 @@ class SpaceProblem(loop.Problem[optax.Params]):
     preconditioner: Preconditioner | None = None
     step_sizes: optax.Params = None
     """The length of a step at rate 1, for each of the weights' arrays. None for the user's optimiser."""
+    as_served: bool = static(default=False)
+    """Whether to embed as the finished metric does, which lacks the jitter of an exact kernel's coordinates."""
 
     def split(self, weights: optax.Params) -> tuple[Array, optax.Params]:
         return weights if self.has_params else (weights, None)
 
-    def _penalty(self, operator: Array) -> Scalar:
-        return 0 if self.lam is None else self.lam * self.regularizer(operator[: self.dimension])
-
-    def _value(self, weights: optax.Params, batch: Array | None, all_rows: Callable[[Array], AnyArray]) -> Array:
-        operator, params = self.split(weights)
-
-        def embed(index: Array | None) -> Array:
-            z = all_rows(operator)[: self.rows] if index is None else self.coordinates.embed(operator, index)
-            return jnp.asarray(z)
-
-        if jnp.shape(value := self.step_loss(embed, batch, params)) != ():
-            raise ValueError(f"loss must return one number for a batch, got shape {jnp.shape(value)}. Take the mean.")
-        return value + self._penalty(operator)
+    def embed(self, operator: Array, index: Array | None) -> Array:
+        """The embeddings of the rows with these numbers, or of all."""
+        if index is not None:
+            return jnp.asarray(self.coordinates.embed(operator, index))
+        return jnp.asarray(
+            (self.coordinates.as_served if self.as_served else self.coordinates.embed)(operator)[: self.rows]
+        )
 
     def loss(self, weights: optax.Params, batch: Array | None) -> Array:
-        return self._value(weights, batch, self.coordinates.embed)
-
-    def total(self, weights: optax.Params) -> Array:
-        """The objective of the finished metric, which lacks the jitter that an exact kernel's coordinates have."""
-        return self._value(weights, None, self.coordinates.as_served)
+        operator, params = self.split(weights)
+        if jnp.shape(value := self.step_loss(functools.partial(self.embed, operator), batch, params)) != ():
+            raise ValueError(f"loss must return one number for a batch, got shape {jnp.shape(value)}. Take the mean.")
+        return value + (0 if self.lam is None else self.lam * self.regularizer(operator[: self.dimension]))
 
     def precondition(self, tree: optax.Params) -> optax.Params:
         if self.preconditioner is None:

@@ -1,7 +1,6 @@
 """Running one descent on a space, and verifying how it ended."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +9,20 @@ import optax
 from jax import Array
 
 from jaxml._descent import loop, optimizers, stopping
-from jaxml._descent.loop import Descent, Sampler
+from jaxml._descent.loop import Sampler
 from jaxml._descent.preconditioner import Preconditioner, inverse
 from jaxml._inputs import settings
 from jaxml._runtime.compilation import compiled
+from jaxml._runtime.driver import Iterate, Solver, drive
 from jaxml._runtime.numerics import constant, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_zeros, padded_size
-from jaxml._runtime.progress import warn
-from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import is_traced, namespace, to_host
+from jaxml._runtime.status import Status, short_of, unless
+from jaxml._runtime.tracing import is_traced, namespace, surely, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._space.problem import SpaceProblem, as_pytree
 from jaxml._space.space import Space
 from jaxml.learn import _optimum
 from jaxml.learn._objective import Defaults, Objective, Stopping
-from jaxml.learn._problem import SpaceProblem, as_pytree
 
 # The share of the objective that the default descent may still gain on a converged optimiser of the user's.
 _STALL = 0.03
@@ -66,7 +65,7 @@ def _is_steady(first: Array, last: Array, steps: Array) -> Array:
 
 @compiled()
 def _total(problem: SpaceProblem, weights: optax.Params) -> Array:
-    return problem.total(weights)
+    return dataclasses.replace(problem, as_served=True).loss(weights, None)
 
 
 @compiled()
@@ -87,7 +86,7 @@ def rule_for(plan: Stopping, default_optimizer: bool, max_steps: int | None, tol
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Descent:
     """An objective on a space, ready for descents from any start."""
 
     objective: Objective
@@ -97,8 +96,6 @@ class Job:
     batch_size: int | None
     sampler: Sampler | None
     key: Array | None
-    progress: bool | None
-    quiet: bool = False
 
     def _for_default_optimizer(self, weights: optax.Params) -> SpaceProblem:
         """With the preconditioner, and steps in proportion to the weights."""
@@ -112,82 +109,65 @@ class Job:
         sizes = sizes if problem.has_params else sizes[0]
         return dataclasses.replace(problem, preconditioner=preconditioner, step_sizes=sizes)
 
-    def descend(
-        self,
-        weights: optax.Params,
-        optimizer: optax.GradientTransformation | None = None,
-        max_steps: int | None = None,
-        tol: float | None = None,
-        callback: Callable[[Descent], object] | None = None,
-    ) -> Descent:
-        plan = self.objective.stopping(self.batch_size, optimizer is None)
-        return loop.minimize(
-            self._for_default_optimizer(weights) if optimizer is None else self.problem,
-            weights,
-            optimizers.BUILT_IN[self.defaults.optimizer] if optimizer is None else optimizers.keyed(optimizer),
-            rule_for(plan, optimizer is None, max_steps, tol),
-            name=self.defaults.name,
-            sampler=self.sampler,
-            key=self.key,
-            progress=self.progress,
-            baseline=plan.baseline,
-            searches=optimizers.wants_whole_batch(optimizer),
-            quiet=self.quiet,
-            callback=callback,
-        )
+    def solver(
+        self, weights: optax.Params, optimizer: optax.GradientTransformation | None, rule: stopping.Rule
+    ) -> Solver[optax.Params]:
+        problem = self._for_default_optimizer(weights) if optimizer is None else self.problem
+        keyed = optimizers.BUILT_IN[self.defaults.optimizer] if optimizer is None else optimizers.keyed(optimizer)
+        baseline = self.objective.stopping(self.batch_size, optimizer is None).baseline
+        searches = optimizers.wants_whole_batch(optimizer)
+        return loop.descend(problem, weights, keyed, rule, self.sampler, self.key, baseline, searches)
 
-    def differentiable(self, problem: SpaceProblem, descent: Descent, value: Scalar) -> tuple[Descent, Scalar]:
-        """The result of a descent on constant data, with the derivative that the optimum of `problem` has."""
+    def differentiable(self, problem: SpaceProblem, last: Iterate) -> Iterate:
+        """The end of a descent on constant data, with the derivative that the optimum of `problem` has."""
         if (smooth := self.objective.smooth_loss(self.space)) is not None:
             problem = dataclasses.replace(problem, step_loss=as_pytree(smooth, "smooth_loss"))
         if (preconditioner := self.objective.preconditioner(self.space)) is not None:
             preconditioner = _padded(constant(preconditioner), problem.coordinates.dimension)
-        converged = descent.status == int(Status.CONVERGED)
-        weights, value = _optimum.with_derivative(problem, descent.weights, constant(value), preconditioner, converged)
-        return descent._replace(weights=weights), value
+        converged, value = last.status == int(Status.CONVERGED), constant(last.objective)
+        weights, value = _optimum.with_derivative(problem, last.state, value, preconditioner, converged)
+        return last._replace(state=weights, objective=value)
 
-    def value(self, descent: Descent) -> Scalar:
+    def _value(self, last: Iterate) -> Scalar:
         """The objective of the finished metric. An eager descent on all the data has it already."""
-        known = self.sampler is None and self.problem.coordinates.jitter is None and not is_traced(descent)
-        return descent.value if known else to_host(_total(self.problem, descent.weights))
+        known = self.sampler is None and self.problem.coordinates.jitter is None and not is_traced(last)
+        return last.objective if known else to_host(_total(self.problem, last.state))
 
-    def _is_resolved(self, descent: Descent, value: Scalar) -> Flag:
+    def _is_resolved(self, last: Iterate, value: Scalar) -> Flag:
         """Whether the descent kept out of the jitter of an exact kernel, which the finished metric does not have."""
         coordinates = self.problem.coordinates
         jitter, scale, lam = to_host((coordinates.jitter, coordinates.scale, self.problem.lam))
-        if jitter is None or not (lam is None or is_traced(jitter, scale, lam) or 100 * jitter * scale**2 > lam):
+        if jitter is None or (lam is not None and surely(100 * jitter * scale**2 <= lam)):
             return True
-        if not is_traced(value, descent.value) and value <= (1 + _STALL / 3) * descent.value:
+        if surely(value <= (1 + _STALL / 3) * to_host(last.objective)):
             return True
         as_descended = dataclasses.replace(coordinates, jitter=0 * jitter)
-        promised = to_host(_total(dataclasses.replace(self.problem, coordinates=as_descended), descent.weights))
+        promised = to_host(_total(dataclasses.replace(self.problem, coordinates=as_descended), last.state))
         return _is_not_below((1 + _STALL) * promised, value)
 
-    def _gains_little_more(self, descent: Descent, value: Scalar) -> Flag:
-        quiet = dataclasses.replace(self, progress=False, quiet=True, problem=constant(self.problem))
-        further = quiet.descend(to_host(constant(descent.weights)))
-        return _is_not_below(quiet.value(further), (1 - _STALL) * value)
+    def _gains_little_more(self, last: Iterate, value: Scalar) -> Flag:
+        again = dataclasses.replace(self, problem=constant(self.problem))
+        rule = rule_for(self.objective.stopping(self.batch_size, True), True, None, None)
+        further = drive(again.solver(to_host(constant(last.state)), None, rule), self.defaults.name, False)
+        return _is_not_below(again._value(further), (1 - _STALL) * value)
 
     def verified(
-        self, descent: Descent, first: AnyArray, optimizer: optax.GradientTransformation | None, tol: float | None
-    ) -> tuple[Descent, Scalar]:
-        """The descent with its final status, and its objective. Levelling off is not yet convergence."""
+        self, last: Iterate, first: AnyArray, optimizer: optax.GradientTransformation | None, tol: float | None
+    ) -> Iterate:
+        """The last iterate with its final status and objective. Levelling off is not yet convergence."""
         check = self.objective.stopping(self.batch_size, optimizer is None).check
-        value, status = self.value(descent), descent.status
+        value, status = self._value(last), last.status
         passed: dict[Status, Flag] = {}
         if check == "weights" and optimizer is not None and not optimizers.wants_whole_batch(optimizer):
-            steady: Flag = _is_steady(first, self.problem.split(descent.weights)[0], descent.steps)
+            steady: Flag = _is_steady(first, self.problem.split(last.state)[0], last.steps)
             steady = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
             status = unless(steady, Status.DIVERGED, status)
-        elif tol != 0 and (is_traced(status) or status == Status.CONVERGED):
+        elif tol != 0 and not surely(status != int(Status.CONVERGED)):
             if check == "gradient":
-                passed[Status.STALLED] = _is_flat(*constant((self.problem, descent.weights)))
+                passed[Status.STALLED] = _is_flat(*constant((self.problem, last.state)))
             elif check == "descent":
-                passed[Status.SINGULAR] = self._is_resolved(descent, value)
-                passed[Status.STALLED] = optimizer is None or self._gains_little_more(descent, value)
+                passed[Status.SINGULAR] = self._is_resolved(last, value)
+                passed[Status.STALLED] = optimizer is None or self._gains_little_more(last, value)
         for failure, holds in passed.items():
-            failed = (unless(holds, failure) == int(failure)) & (status == int(Status.CONVERGED))
-            if not is_traced(failed) and failed:
-                warn(f"{self.defaults.name} {_SHORTFALLS[failure]}")
-            status = unless(~failed, failure, status)
-        return descent._replace(status=status), value
+            status = short_of(status, holds, failure, f"{self.defaults.name} {_SHORTFALLS[failure]}")
+        return last._replace(status=status, objective=value)

@@ -1,0 +1,35 @@
+"""The one index of rows by class."""
+
+import numpy as np
+
+from jaxml._runtime.numerics import segment_sum
+from jaxml._runtime.pytree import pytree
+from jaxml._runtime.tracing import namespace, to_host
+from jaxml._runtime.types import AnyArray
+
+
+@pytree
+class ClassIndex:
+    """Where each row's classmates are. Every array has one entry a row, so that the labels may be traced."""
+
+    order: AnyArray
+    """The rows, sorted by class."""
+    first: AnyArray
+    """For each row, where its class starts in `order`."""
+    size: AnyArray
+
+    @staticmethod
+    def of(labels: AnyArray) -> "ClassIndex":
+        labels = to_host(labels)  # XLA sorts far more slowly on a CPU.
+        xp = namespace(labels)
+        order = xp.argsort(labels, stable=True)
+        first, end = (xp.searchsorted(labels[order], labels, side=side) for side in ("left", "right"))
+        return ClassIndex(order.astype("int32"), first.astype("int32"), (end - first).astype("int32"))
+
+    def totals(self, values: AnyArray) -> AnyArray:
+        """For each row, the sum of `values` over its class."""
+        return segment_sum(values, self.first, len(self.first))[self.first]
+
+    def members(self) -> list[np.ndarray]:
+        """The rows of each class, for labels on the host."""
+        return np.split(np.asarray(self.order), np.unique(self.first)[1:])
