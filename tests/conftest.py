@@ -14,7 +14,13 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 jax.config.update("jax_num_cpu_devices", 4)
 # The arrays are tiny, so optimising the machine code would cost far more than it saves.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+# XLA's older code generator compiles twice as fast, where it still exists. An unknown flag would end the process.
+OLDER_GENERATOR = (
+    "--xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11)
+    else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0 {OLDER_GENERATOR}"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share an accelerator.
 compilation._MOST_PROGRAMS = 512  # The tests share more programs than one job does.
 # Tracing makes many short-lived objects, and lowering records a deep Python stack for each operation.

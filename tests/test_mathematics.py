@@ -214,8 +214,9 @@ def test_triplet_and_contrastive_losses_equal_loops():
     ).all()
 
 
-@pytest.mark.parametrize("shape", [(520, 600), (600, 520)])
-def test_a_few_principal_axes_of_many_equal_the_svds(shape):
+@pytest.mark.parametrize("shape", [(770, 800), (800, 770)])
+def test_a_few_principal_axes_of_many_equal_the_svds(shape, monkeypatch):
+    monkeypatch.delattr("numpy.linalg.eigh")  # Only the solver for a few eigenvectors may run.
     rows = np.random.default_rng(0).normal(size=shape)
     (values, axes), (_, singular, right) = principal_axes(rows, 5), np.linalg.svd(rows)
     np.testing.assert_allclose(values, singular[:5] ** 2)

@@ -1,7 +1,6 @@
 """Learning SCML's weights over a set of bases, global and local, and the results that they make."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 import optax

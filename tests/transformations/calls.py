@@ -255,3 +255,36 @@ ON_THE_HOST = {
     "adapt.fit_triplets": lambda x: adapt.fit_triplets(x, near(x), far(x), key=KEY, linear=True),
 }
 CALLS = PURE | SCORES | METRICS | PARTS | FITS | ON_THE_HOST
+# Each of these runs the code of the call that it names, with other arithmetic or another door. It is traced and
+# differentiated itself, and the costly transformations of that other call stand for its own.
+SHARES_CODE_WITH = {
+    "kernels.normalized_rbf": "kernels.rbf",
+    "kernels.hellinger_rbf": "kernels.rbf",
+    "regularizers.squared_gram_norm": "regularizers.gram_norm",
+    "evaluate.knn_predict": "evaluate.knn_accuracy-masks",
+    "evaluate.knn_accuracy": "evaluate.knn_accuracy-masks",
+    "evaluate.roc_curve": "evaluate.calibrate_threshold",
+    "evaluate.equal_error_rate": "evaluate.pair_auc",
+    "Metric.same": "Metric.distance",
+    "sampling.episode": "sampling.balanced_batch",
+    "learn.Space.coordinates": "learn.space",
+    "learn.Space.metric": "learn.Space.fit",
+    "learn.Space.pad": "learn.space",
+    "learn.Space.sample": "learn.Space.coordinates_at",
+    "rvml.objective": "rvml.step",
+    "rvml.Statistics.of": "rvml.Statistics.update",
+    "rvml.Statistics.merge": "rvml.Statistics.update",
+    "rvml.Statistics.fit": "rvml.Statistics.update",
+    "maurer.objective": "maurer.step",
+    "baselines.mlkr.fit": "baselines.nca.fit",
+    "baselines.rca.fit": "baselines.lfda.fit",
+    "rvml.consistency_bound": "rvml.pair_bound",
+    "baselines.mmc.fit": "baselines.itml.fit",
+    "baselines.sdml.fit": "baselines.itml.fit",
+    "baselines.lsml.fit": "baselines.itml.fit",
+    "baselines.mmc.fit_pairs": "baselines.itml.fit_pairs",
+    "baselines.sdml.fit_pairs": "baselines.itml.fit_pairs",
+    "baselines.lsml.fit_quadruplets": "baselines.itml.fit_pairs",
+    "baselines.scml.fit": "baselines.scml.fit_local",
+    "adapt.fit_triplets": "adapt.fit_pairs",
+}

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxml import maurer, rvml
-from tests.transformations.calls import CALLS, PURE, fitted, inputs
+from tests.transformations.calls import CALLS, PURE, SHARES_CODE_WITH, fitted, inputs
 from tests.transformations.checks import assert_same, case, one_number, refused, run
 from tests.transformations.table import ENTRIES, HOST_ONLY, PUBLIC, TABLE, entry, function_of
 
@@ -21,6 +21,7 @@ DEVICES = 2
 MAPS, MODES = ("jit", "vmap", "scan", "shard_map"), ("forward", "reverse")
 AXES = {"automatic": AxisType.Auto, "explicit": AxisType.Explicit}
 QUICK = {"kernels.rbf-columns", "losses.all_pairs_loss"}
+SCANNED = QUICK | {"rvml.fit", "maurer.fit", "maurer.step", "evaluate.retrieval_scores", "virtual_points.transport"}
 
 
 def mesh_of(axes):
@@ -29,8 +30,16 @@ def mesh_of(axes):
     return Mesh(np.array(jax.devices()[:DEVICES]), ("r",), axis_types=(AXES[axes],))
 
 
+def is_its_own_case(call, column):
+    """The body of a `scan` is traced just as a jitted function is, so a few calls stand for all there."""
+    if column == "scan":
+        return call in SCANNED
+    return column in ("jit", "reverse") or call not in SHARES_CODE_WITH
+
+
 def cases(columns, *entries, calls=CALLS, quick=QUICK):
     chosen = [(call, column) for call in calls for column in columns if entry(call, column) in entries]
+    chosen = [each for each in chosen if entries == ("no",) or is_its_own_case(*each)]
     return pytest.mark.parametrize(("call", "column"), [case(*each, quick=each[0] in quick) for each in chosen])
 
 
@@ -87,6 +96,9 @@ def test_the_table_has_every_public_function_once():
 
 
 def test_every_entry_is_one_that_a_test_runs():
+    for call, stand_in in SHARES_CODE_WITH.items():
+        assert stand_in not in SHARES_CODE_WITH
+        assert all(entry(call, column) == entry(stand_in, column) for column in (*MAPS, *AXES)), call
     for call in CALLS:
         assert {entry(call, column) for column in MAPS} <= {"yes", "unchecked", "no"}, call
         differentiable = (
