@@ -1,4 +1,4 @@
-"""Times each step that has a host version beside its JAX core. Every measurement runs in a new process."""
+"""Times whole public calls with and without each step's second version. Every measurement runs in a new process."""
 
 import itertools
 import multiprocessing
@@ -11,12 +11,12 @@ import numpy as np
 
 from benchmarks import harness
 from jaxml import evaluate, kernels, maurer, rvml
-from jaxml._model import kernel as _kernel
-from jaxml._model.features import Chain
-from jaxml._neighbors import classmates
-from jaxml._space import anchors, coordinates
+from jaxml._space import anchors
+from jaxml.baselines import lfda, lmnn, scml
+from jaxml.evaluate import _tally
 
 LATER_CALLS = 3
+_SHRINKING = itertools.count()
 
 
 def labelled(rows, columns, classes=10):
@@ -24,75 +24,56 @@ def labelled(rows, columns, classes=10):
     return (random.normal(size=(classes, columns))[y] + random.normal(size=(rows, columns))).astype(np.float32), y
 
 
-def gaussian(columns):
-    return _kernel.at_width(_kernel.bind(kernels.rbf, np.float32)[0], np.float32(0.25 / columns))
+def with_fewer_rows_each_time(x, y, key):
+    size = len(x) - next(_SHRINKING)
+    return rvml.fit(x[:size], y[:size], lam=1e-3)
 
 
-def cholesky(rows, columns):
-    x = labelled(rows, columns)[0]
-    return lambda: coordinates.exact(gaussian(columns), Chain(()), x, np.ones(rows, bool))
+CALLS = {
+    "`rvml.fit`": lambda x, y, key: rvml.fit(x, y, lam=1e-3),
+    "`rvml.fit`, with a new row count each call": with_fewer_rows_each_time,
+    "`rvml.fit`, anchored": lambda x, y, key: rvml.fit(x, y, key=key, kernel=kernels.rbf, anchors="auto", lam=1e-4),
+    "`rvml.cross_validate`": lambda x, y, key: rvml.cross_validate(x, y, key=key),
+    "`maurer.fit`": lambda x, y, key: maurer.fit(x, y, key=key),
+    "`maurer.fit`, RBF": lambda x, y, key: maurer.fit(x, y, key=key, kernel=kernels.rbf),
+    "`lmnn.fit`": lambda x, y, key: lmnn.fit(x, y, key=key),
+    "`scml.fit`": lambda x, y, key: scml.fit(x, y, key=key),
+    "`lfda.fit`": lambda x, y, key: lfda.fit(x, y),
+    "`retrieval_scores`": lambda x, y, key: evaluate.retrieval_scores(x, y),
+    "`pair_roc_auc`": lambda x, y, key: evaluate.pair_roc_auc(x, y),
+}
 
-
-def pivoting(rows, columns):
-    x = labelled(rows, columns)[0]
-    return lambda: anchors.pivots(
-        gaussian(columns), Chain(()), x.__getitem__, rows, np.random.default_rng(0), 1e-4, 1024, False
-    )
-
-
-def neighbours(rows, columns):
-    x, y = labelled(rows, columns)
-    return lambda: classmates.neighbors_by_class(x, y, 3, True)
-
-
-def rankings(rows, columns):
-    x, y = labelled(rows, columns)
-    return lambda: evaluate.retrieval_scores(x, y)
-
-
-def blocks(rows, columns):
-    x, y = labelled(rows, columns)
-    return lambda: rvml.fit(x, y, lam=1e-3)
-
-
-def blocks_of_new_sizes(rows, columns):
-    (x, y), sizes = labelled(rows, columns), itertools.count(rows, -1)
-    return lambda: rvml.fit(x[: (size := next(sizes))], y[:size], lam=1e-3)
-
-
-def descent(rows, columns):
-    x, y = labelled(rows, columns)
-    return lambda: maurer.fit(x, y, key=jax.random.key(0))
-
-
-# Each step's job, its size, and the name to replace so that the core runs instead.
+# Each step's public call and size, and the name to replace so that only the first version runs.
 STEPS = {
-    "Exact Cholesky factor": (cholesky, (4000, 256), "_space.coordinates.gaussian_factor", lambda *_: None),
-    "Anchor pivoting": (pivoting, (20_000, 32), "_space.anchors._HostFactor", anchors._DeviceFactor),
-    "Classmates by a table": (neighbours, (178, 13), "_neighbors.classmates._TABLE_ROWS", 0),
-    "Classmates by k-d trees": (neighbours, (20_000, 4), "_neighbors.classmates._TREE_COLUMNS", 0),
-    "Long rankings": (rankings, (5000, 64), "_neighbors.ranking._SHORT", np.inf),
-    "Row blocks": (blocks, (1_000_000, 100), "_runtime.blocks._on_host", lambda *_: False),
-    "Row blocks, a new row count each call": (
-        blocks_of_new_sizes,
+    "Small steps in NumPy": ("`rvml.fit`", (178, 13), "_runtime.compilation.is_small", lambda *_: False),
+    "Row blocks": (
+        "`rvml.fit`, with a new row count each call",
         (100_000, 100),
         "_runtime.blocks._on_host",
         lambda *_: False,
     ),
-    "Descent driver": (descent, (178, 13), "_descent.loop.under_transform", lambda *_: True),
+    "A descent's chunks": ("`maurer.fit`", (178, 13), "_descent.loop.under_transform", lambda *_: True),
+    "Exact Cholesky factor": ("`maurer.fit`, RBF", (4000, 256), "_space.coordinates.gaussian_factor", lambda *_: None),
+    "Anchor pivoting": ("`rvml.fit`, anchored", (20_000, 32), "_space.anchors._HostFactor", anchors._DeviceFactor),
+    "Classmates by a table": ("`scml.fit`", (178, 13), "_neighbors.classmates._TABLE_ROWS", 0),
+    "Classmates by k-d trees": ("`lmnn.fit`", (20_000, 4), "_neighbors.classmates._TREE_COLUMNS", 0),
+    "Long rankings": ("`retrieval_scores`", (5000, 64), "_neighbors.ranking._SHORT", np.inf),
+    "Sorting pairs' distances": ("`pair_roc_auc`", (2000, 64), "evaluate._tally.of_listed", _tally._of_listed_in_jax),
+    "Finding copies": ("`rvml.cross_validate`", (500, 13), "_selection.copies._TABLE_ROWS", 0),
+    "LFDA class by class": ("`lfda.fit`", (5000, 64), "baselines.lfda._pulls_by_class", lfda._pulls),
 }
 
 
 def seconds(step, by_core, shrink):
     """The time of the first call, and the least of the later ones."""
-    job, (rows, columns), name, replacement = STEPS[step]
-    call, times = job(max(rows // shrink, 178), columns), []
+    call, (rows, columns), name, replacement = STEPS[step]
+    data, times = (*labelled(max(rows // shrink, 178), columns), jax.random.key(0)), []
     jax.block_until_ready(jax.jit(lambda x: x + 1)(0))  # Starting JAX is no part of either version.
     if by_core:
         mock.patch(f"jaxml.{name}", replacement).start()
     for _ in range(1 + LATER_CALLS):
         start = time.perf_counter()
-        jax.block_until_ready(call())
+        jax.block_until_ready(CALLS[call](*data))
         times.append(time.perf_counter() - start)
     return times[0], min(times[1:])
 
@@ -105,14 +86,14 @@ def in_new_process(*arguments):
 def main():
     options = harness.parser(__doc__).parse_args()
     results, rows = harness.Results("twins", options), []
-    for step, (_, size, *_) in STEPS.items():
+    for step, (call, size, *_) in STEPS.items():
         host, core = (
             results.measure(f"{step}: {name}", in_new_process, step, name == "core", 10 if options.quick else 1)
             for name in ("host", "core")
         )
         ratios = (f"{slow / fast:.1f}× ({fast:.2g} s)" for slow, fast in zip(core, host, strict=True))
-        rows.append((step, "{:,} × {}".format(*size), *ratios))
-    print(harness.table(("Step", "Rows × columns", "First call", "Later calls"), rows))
+        rows.append((step, call, "{:,} × {}".format(*size), *ratios))
+    print(harness.table(("Step", "Call", "Rows × columns", "First call", "Later calls"), rows))
 
 
 if __name__ == "__main__":

@@ -13,17 +13,9 @@ X, Y = blobs(d=6)
 seeds = st.integers(0, 2**20)
 quick = settings(max_examples=3)
 # These draw rows by position, so another order is another draw.
-BY_POSITION = (
-    "rvml_anchors",
-    "rvml_cross_validate",
-    "maurer_stream",
-    "scml",
-    "scml_local",
-    "itml",
-    "mmc",
-    "lsml",
-    "sdml",
-)
+BY_POSITION = ("rvml_anchors", "maurer_stream", "scml", "scml_local", "itml", "mmc", "lsml", "sdml")
+# Rounding moves most learners by 3e-5 at most. It can change a hinge's active set, or a tree's splits.
+TOLERANCES = {"lmnn": 3e-3, "lsml": 3e-3, "scml_local": 2e-2, "gblmnn": 5e-2}
 
 
 def distances(name, x, y, at=None, **options):
@@ -35,10 +27,12 @@ def expected(name):
     return distances(name, X, Y)
 
 
-def assert_unchanged(name, found, noisy=False):
-    """A descent on a hinge magnifies rounding, and a closed form does not."""
-    tolerance = 0.25 if noisy else 2e-3 if name.startswith(("rvml", "kpca")) else 0.1
-    assert np.abs(found - expected(name)).mean() < tolerance * expected(name).mean()
+def change(name, found):
+    return np.abs(found - expected(name)).mean() / expected(name).mean()
+
+
+def assert_unchanged(name, found):
+    assert change(name, found) < TOLERANCES.get(name, 1e-3)
 
 
 @over(LEARNERS)
@@ -49,18 +43,29 @@ def test_units_and_offsets_of_columns(name, seed):
     assert_unchanged(name, distances(name, (X + random.uniform(-1e3, 1e3, 6)) * 10 ** random.uniform(-9, 9, 6), Y))
 
 
-@over(FROM_LABELS)
+@over([name for name in FROM_LABELS if name not in BY_POSITION])
 @quick
 @given(order=st.permutations(range(60)))
 def test_order_of_rows(name, order):
-    assert_unchanged(name, distances(name, X[list(order)], Y[list(order)], X), noisy=name in BY_POSITION)
+    assert_unchanged(name, distances(name, X[list(order)], Y[list(order)], X))
 
 
-@over(LEARNERS)
+@over(BY_POSITION)
+def test_another_order_is_only_another_draw(name):
+    """Averaged over orders, the draws cancel. Wrong labels must then be far worse than that."""
+    orders = [np.random.default_rng(seed).permutation(60) for seed in range(8)]
+    first, second = (
+        np.mean([distances(name, X[order], Y[order], X) for order in half], axis=0) for half in (orders[:4], orders[4:])
+    )
+    mislabelled = np.mean([distances(name, X[order], Y, X) for order in orders[:4]], axis=0)
+    assert np.abs(first - second).mean() < 0.6 * np.abs(first - mislabelled).mean()
+
+
+@over([name for name in LEARNERS if name != "rvml_cross_validate"])  # Its folds are dealt class by class.
 @quick
 @given(names=st.lists(st.text("abc", min_size=1), min_size=3, max_size=3, unique=True))
 def test_names_of_classes(name, names):
-    assert_unchanged(name, distances(name, X, np.array(names)[Y]), noisy=name == "rvml_cross_validate")
+    assert_unchanged(name, distances(name, X, np.array(names)[Y]))
 
 
 @over([name for name in taking("sample_weight") if name in FROM_LABELS])
