@@ -93,12 +93,14 @@ def step(
 ) -> tuple[Array, optax.OptState, Array]:
     """One step on a batch of pairs, whose embeddings are `embed(operator)`. It also returns the objective before it.
 
-    With plain gradient descent at rate θ on one pair, this is the paper's algorithm. Let vᵢ be the rows of T,
+    `rate` multiplies the optimiser's update, for a schedule that the caller keeps.
+
+    The paper's algorithm is plain gradient descent at rate θ, on one pair at a time. Let vᵢ be the rows of T,
     aᵢ = ⟨vᵢ, x - x'⟩ and wᵢ = 2 Σⱼ ⟨vᵢ, vⱼ⟩ vⱼ / ‖T*T‖_F. The step is
 
         vᵢ ← vᵢ - θ (λ / √m) wᵢ - 2θ (r / γ) aᵢ (x - x'),  with the last term only if t < γ.
 
-    The paper prints the last vⱼ as vᵢ, and lacks the factor 2. Its step is thus ours at θ / 2, with 2λ.
+    The paper prints the last vⱼ as vᵢ, and has θ for 2θ in the last term. Its step is thus ours at θ / 2, with 2λ.
     `maurer.fit` descends the same objective in the library's shared loop, which whitens its steps.
     """
 
@@ -115,7 +117,7 @@ def risk_bound(mean_hinge: float, norm: float, margin: float, m: int, delta: flo
 
         risk ≤ mean f + (a ‖T*T‖_F / γ + √(b ln(2 ‖T*T‖_F / δ))) / √m
 
-    The author's "talk" has a = 8 and b = 1. Theorem 1 of the "paper" is tighter, with a = 4 and b = ½.
+    γ is the smaller of the two margins. The author's "talk" has a = 8 and b = 1. Theorem 1 of the "paper" is tighter, with a = 4 and b = ½.
     """
     a, b = {"talk": (8, 1), "paper": (4, 0.5)}[form]
     return {
@@ -128,12 +130,14 @@ def risk_bound(mean_hinge: float, norm: float, margin: float, m: int, delta: flo
 def lower_bound(scatter: AnyArray, gain: Array, strength: AnyArray, regularizer: str) -> Array:
     """A lower bound on the optimum over all M, by convex duality. It is ours, and not in the paper.
 
-    For any α in [0, 1]ᵐ and with δ = x - x', pass the `scatter` G = Σ p α (r / γ) δδᵀ and the `gain` Σ p α (1 - r / γ).
+    For any α in [0, 1]ᵐ and with u = x - x', pass the `scatter` G = Σ p α (r / γ) uuᵀ and the `gain` Σ p α (1 - r / γ).
     Let (-G)₊ keep the positive eigenvalues of -G. The bound is then gain · min(1, (λ / √m) / ‖(-G)₊‖_F). For the trace,
     the largest eigenvalue takes the place of that norm, and for ‖T*T‖_F² the bound is gain - ‖(-G)₊‖_F² / (4λ / √m).
+    `regularizer` is the name of one of those three.
 
-    `maurer.solve_convex` closes the gap to this bound, by descent on T or by the paper's second way: gradient steps on
-    M, projection on the positive semidefinite cone, and a square root.
+    A good α is the slope of a smoothed hinge at each pair, and 1 for same pairs if γ ≥ 1. The gap is the objective less
+    this bound. `maurer.solve_convex` closes it, by descent on T or by the paper's second way: gradient steps on M,
+    projection on the positive semidefinite cone, and a square root.
     """
     pull = jax.nn.relu(-jnp.linalg.eigvalsh(scatter))
     if regularizer == "squared_gram_norm":

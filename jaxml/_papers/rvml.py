@@ -32,14 +32,14 @@ def primal_solution(covariance: Array, cross: Array, lam: Array, solve: Solve = 
 
 
 def primal_minimum(operator: Array, cross: Array, target_square: Scalar) -> Array:
-    """The objective at that L, which is ‖V‖_F² / n - ⟨L, XᵀV / n⟩. It needs no pass over the rows."""
+    """The objective at that L, which is ‖V‖_F² / n - ⟨L, XᵀV / n⟩. `target_square` is that first term."""
     return jnp.maximum(target_square - jnp.sum(operator * cross), 0)
 
 
 def kernel_solution(gram: Array, v: Array, lam: Array, n: Scalar, solve: Solve = jnp.linalg.solve) -> Array:
     """The coefficients A = (K + λnI)⁻¹ V. A new example x is then embedded as k(x, X) A.
 
-    With K = XXᵀ this is the linear problem again, as L = XᵀA. That is the smaller system when d > n.
+    With K = XXᵀ this is the linear problem again, as L = XᵀA. That is the smaller system when X is wide.
     """
     return solve(add_diagonal(gram, lam * n), v)
 
@@ -84,10 +84,11 @@ def class_points(codes: AnyArray, num_classes: int, dtype: DTypeLike) -> AnyArra
 
 
 def transport_points(plan: Array, landmarks: Array) -> Array:
-    """The second kind, after Courty, Flamary and Tuia (2014): V = the plan, with rows that sum to 1, times landmarks.
+    """The second kind, after Courty, Flamary and Tuia (2014): V = the plan, each row over its sum, times landmarks.
 
-    The landmarks follow Kar and Jain (2011). The first is the example of largest norm, and each next one has the
-    largest sum of distances to those chosen, until there are as many as classes and every example is within σ of one.
+    The landmarks follow Kar and Jain (2011). The first is the example of largest norm, and each next one is the unchosen
+    example with the largest sum of distances to those chosen. That goes on until there are at least as many as classes,
+    and every example is within σ of one. As an option, ours go by the distance to the nearest one chosen instead.
 
     The plan has uniform marginals. It minimises the cost C, which is the unsquared distance to the landmarks, with an
     entropy of weight ε = 2, plus η = 10 times the penalty of `class_penalty_slope`.
@@ -123,7 +124,7 @@ def consistency_bound(risk: float, x_norm: float, v_norm: float, lam: float, n: 
 def pair_bound(consistency: dict[str, float]) -> dict[str, float]:
     """The pair risk of Jin, Wang and Zhou (2009), E[y (d² - γ_y)]₊ with y = ±1, is at most 8 times that bound.
 
-    On the training set, it is at most 8R for any L. The margins γ_y are those of `pair_margins`.
+    On the training set, it is at most 8R for any L. Here d is the learned distance, and γ_y are `pair_margins`.
     """
     return {name: 8 * term for name, term in consistency.items()}
 

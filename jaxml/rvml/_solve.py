@@ -1,4 +1,4 @@
-"""The closed form."""
+"""The public `solve`, and the options and status that all closed forms share."""
 
 from typing import NamedTuple
 
