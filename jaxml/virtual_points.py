@@ -9,24 +9,27 @@ from jax.typing import ArrayLike
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels, settings
+from jaxml._neighbors.graph import spread_labels
 from jaxml._papers import rvml as paper
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import safe_sqrt
-from jaxml._runtime.padding import pad_rows, pad_weights, size_for
+from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
+from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.tracing import as_jax, is_traced, namespace, to_device, to_host
+from jaxml._runtime.types import AnyArray, Flag
 from jaxml._transport.landmarks import diverse_rows
-from jaxml._transport.sinkhorn import class_regularized_plan
-from jaxml.typing import Labels, Numbers, Rows
+from jaxml._transport.sinkhorn import class_regularized_plan, scaled_to
+from jaxml.typing import Label, Labels, Numbers, Rows
 
-__all__ = ["Transport", "classes", "transport"]
+__all__ = ["Transport", "classes", "propagate", "transport"]
 
 _PLAN_COPIES = 6
 _LANDMARK_STEP = 128
+# Every row keeps this much of every class, so that any shares can be reached.
+_FLOOR = 1e-6
 
 
 def _counted(y: Labels, x: Sized, num_classes: int | None) -> tuple[AnyArray, int]:
@@ -195,3 +198,91 @@ def transport(
         )
         warn(message)
     return to_device(Transport(*_unpadded(plan, points, len(x), count), error, converged))
+
+
+@compiled(("num_classes", "neighbors"), effort="normal")
+def _propagated(
+    x: Array, codes: Array, weights: Array, spread: Array, shares: Array | None, num_classes: int, neighbors: int
+) -> Array:
+    own = paper.class_points(codes, num_classes, x.dtype)
+    labelled = dot(weights, own)
+    shares = labelled if shares is None else shares * (labelled > 0)
+    shares = shares / shares.sum()
+    found = spread_labels(x, weights > 0, weights[:, None] * own, neighbors, spread)
+    totals = found.sum(axis=1, keepdims=True)
+    free = (codes < 0)[:, None] & (totals > np.finfo(x.dtype).tiny ** 0.9)
+    # The free rows supply what each class still lacks. Sinkhorn divides by the masses, so none may be quite 0.
+    masses = weights * free[:, 0] + np.finfo(x.dtype).eps ** 2
+    lacking = jnp.maximum(shares * (masses.sum() + labelled.sum()) - labelled, _FLOOR * masses.sum())
+    kernel = found / jnp.where(free, totals, 1) * free + _FLOOR
+    plan = scaled_to(kernel, masses / masses.sum(), lacking / lacking.sum())
+    balanced = plan / nonzero(plan.sum(axis=1, keepdims=True))
+    return jnp.where(free, balanced, jnp.where((codes < 0)[:, None], shares, own))
+
+
+def propagate(
+    x: Rows,
+    y: Labels,
+    unlabeled: Label = -1,
+    neighbors: int = 10,
+    spread: ArrayLike = 0.9,
+    shares: Numbers | None = None,
+    *,
+    sample_weight: Numbers | None = None,
+    num_classes: int | None = None,
+) -> Array:
+    """Make virtual points for unlabelled rows too, by spreading the labels over a graph of neighbours.
+
+    This is our extension of RVML, and not in its paper. Each row is linked to its nearest ones, with weight
+    exp(-4 d² / sᵢsⱼ), where s is a row's distance to its last neighbour. With that graph A, made symmetric and scaled
+    by its degrees, the one-hot labels Y spread as (I - spread A)⁻¹ Y. A transport then gives each class its share.
+
+    Args:
+        x: The Euclidean distance between these rows must already put most classmates together.
+        y: Pass one label for each row.
+        unlabeled: This value of `y` marks a row that has no label. NaN stands for any missing value.
+        neighbors: Each row is linked to this many others.
+        spread: It lies between 0 and 1, and labels travel farther as it nears 1.
+        shares: Pass each class's expected share of the rows, in sorted order. The default is its share of the labels.
+        sample_weight: It weighs a row's label, and its part in the shares. A row of weight 0 is not in the graph.
+        num_classes: Pass the number of classes if `y` is traced.
+
+    Returns:
+        A point for each row, which sums to 1 over the classes in sorted order. A labelled row gets its class's unit
+        vector. A row that no label reaches, or only over some hundreds of links, gets the `shares`.
+
+    Examples:
+        >>> x = [[0.0], [0.1], [0.2], [5.0], [5.1], [5.2]]
+        >>> propagate(x, [0, -1, -1, 1, -1, -1], neighbors=2).argmax(axis=1).tolist()
+        [0, 0, 0, 1, 1, 1]
+
+    References:
+        Zhou, Bousquet, Lal, Weston and Schölkopf, Learning with Local and Global Consistency, NIPS 2004.
+    """
+    x = whole(arrays.columns(x, "x"))
+    if (offset := arrays.large_offset(x)) is not None:
+        x = arrays.subtract_on_host(x, offset, arrays.float_type(x))
+    x = arrays.floats(x)
+    x = x / arrays.unit_of(x, safe_exponent=16)
+    encoded = labels.encode_partly(y, x, unlabeled, num_classes)
+    count, neighbors = labels.known_count(encoded), min(settings.count(neighbors, "neighbors"), max(len(x) - 1, 1))
+    spread, valid = settings.number(spread, "spread", x.dtype)
+    valid &= settings.require(spread < 1, f"spread must lie below 1, got {spread}.") & encoded.valid
+    weights, valid_weights = arrays.sample_weights(sample_weight, x)
+    codes, size = whole(encoded.codes), size_for(x, encoded.codes, weights)
+    weights = pad_weights(weights, len(x), size, x.dtype)
+    valid &= valid_weights & _require_two_labels(codes, weights[: len(x)], count)
+    if shares is not None:
+        if (shares := arrays.cast(arrays.numbers(shares, "shares"), x.dtype)).shape != (count,):
+            raise ValueError(f"shares must have one number for each of the {count} classes, got shape {shares.shape}.")
+        valid &= settings.require(shares.min() > 0, "shares must all be positive.")
+    job = f"Spreading {count} classes over {len(x)} rows"
+    require_memory(8 * len(x) * (count + neighbors) * x.dtype.itemsize, job, "Pass fewer unlabelled rows.")
+    points = trim(_propagated(*pad_rows((x, codes), size), weights, spread, shares, count, neighbors), len(x))
+    return as_jax(namespace(points, valid).where(valid, points, np.nan))
+
+
+def _require_two_labels(codes: AnyArray, weights: AnyArray, num_classes: int) -> Flag:
+    xp, known = namespace(codes, weights), (codes >= 0) & (weights > 0)
+    vary = xp.where(known, codes, num_classes).min() < xp.where(known, codes, -1).max()
+    return settings.require(vary, "y must have labelled rows of at least 2 classes.")

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,21 +23,30 @@ from jaxml._runtime.types import AnyArray, Flag, Scalar
 T = TypeVar("T")
 
 
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 @compiled()
 def all_finite(x: jax.Array) -> jax.Array:
     return jnp.isfinite(x).all()
 
 
+def _dense(x: Any, name: str) -> AnyArray:
+    require_memory(
+        math.prod(x.shape) * (x.dtype.itemsize + 4),
+        f"Making the sparse {name} of shape {x.shape} dense",
+        "Linear rvml.fit keeps rows sparse, and its metric as features= brings them to any other learner.",
+        on_host=True,
+    )
+    return x.toarray() if hasattr(x, "toarray") else x.todense()
+
+
 def to_numpy(x: object, name: str) -> np.ndarray:
     """Lists, frames, tensors and sparse matrices as an array, with no copy where none is needed."""
-    if hasattr(x, "toarray") and hasattr(x, "shape") and hasattr(x, "dtype"):
-        require_memory(
-            math.prod(x.shape) * (x.dtype.itemsize + 4),
-            f"Making the sparse {name} of shape {x.shape} dense",
-            "Reduce its columns first, or pass it in batches to fit_stream.",
-            on_host=True,
-        )
-        return np.asarray(x.toarray())
+    if (hasattr(x, "toarray") or hasattr(x, "nse")) and hasattr(x, "dtype"):
+        return np.asarray(_dense(x, name))
     if hasattr(x, "detach"):
         tensor = x.detach().cpu()
         return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
@@ -106,6 +115,7 @@ def numbers(x: object, name: str) -> AnyArray:
     """A non-empty, finite array. It keeps its type, and is put where work on it is cheapest."""
     if isinstance(x, list | tuple) and x and isinstance(x[0], jax.Array) and is_traced(x):
         x = jnp.asarray(x)
+    x = _dense(x, name) if hasattr(x, "nse") else x
     array = x if isinstance(x, jax.Array) and x.ndim and x.dtype.kind != "c" else _numeric(x, name)
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed.")
@@ -144,7 +154,7 @@ def flat(x: A) -> A:
     return x if x.ndim == 2 else x.reshape(len(x), -1)
 
 
-def float_type(x: AnyArray) -> np.dtype:
+def float_type(x: _Typed) -> np.dtype:
     """float32, or float64 if x64 is on and `x` is float64 or has no float type."""
     if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4:
         return np.dtype(np.float32)

@@ -199,6 +199,16 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
     return namespace(given).where(lacking, stand_in, given), namespace(lacking, weights).where(lacking, 0, weights)
 
 
+def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | None = None) -> Encoded:
+    """Like `encode`, with code -1 for the rows whose label is `unlabeled`."""
+    arrays.same_length(x, "x", range(arrays.length(y)), "y")
+    y, known = labelled_only(y, None, unlabeled)
+    encoded = encode(y, x, num_classes=num_classes)
+    if known is None:
+        return encoded
+    return encoded._replace(codes=namespace(known, encoded.codes).where(known > 0, encoded.codes, -1))
+
+
 def are_flags(y: object) -> bool:
     """Whether `y` has a column for each label, so that a row may have several."""
     shape = y.shape if hasattr(y, "shape") else () if y is None else arrays.to_numpy(y, "y").shape

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import distances
-from jaxml._inputs import arrays, settings
+from jaxml._inputs import arrays, settings, sparse
+from jaxml._inputs.sparse import SparseRows
 from jaxml._model import features as maps
 from jaxml._model.batch_check import warn_if_batch_matters
 from jaxml._model.features import Chain, FeatureMap, KernelColumns, Normalize, Shift, SideBySide, Standardize, chain
@@ -111,6 +113,8 @@ class Metric(FeatureMap):
                 f"weights must be a matrix, but its shape is {np.shape(self.weights)}. "
                 "Call a batch of metrics from vmap under vmap too."
             )
+        if sparse.is_large(x) and takes_sparse(self):
+            return _embed_sparse(self, sparse.rows(x, name), name)
         rows, single = as_batch(arrays.numbers(x, name), self.input_shape, name)
         if (size := len(rows) * self.weights.shape[1] * self.weights.dtype.itemsize) > _UNCHECKED_BYTES:
             job = f"Embedding {len(rows)} rows in {self.weights.shape[1]} columns"
@@ -398,6 +402,44 @@ def embed(feature_map: Features, x: AnyArray, progress: bool | None = False) -> 
     if not portable:
         warn_if_batch_matters(feature_map, in_blocks, x, z, block_rows(len(x), width, _LEAST_BLOCK))
     return z
+
+
+def _is_linear(feature_map: Features) -> bool:
+    if isinstance(feature_map, Metric | Chain | SideBySide):
+        return all(map(_is_linear, feature_map._parts()))
+    return isinstance(feature_map, Standardize | Shift)
+
+
+def takes_sparse(feature_map: Features | None) -> bool:
+    """Whether it is a metric that is linear, or that starts with such metrics."""
+    if not isinstance(feature_map, Metric):
+        return False
+    return _is_linear(feature_map) or all(map(takes_sparse, _first_maps(feature_map)))
+
+
+def _first_maps(metric: Metric) -> tuple[Features, ...]:
+    first = maps.stages(metric.features)[0]
+    return first.maps if isinstance(first, SideBySide) else (first,)
+
+
+def rows_for(features: Features | None, x: object, name: str = "x") -> Any:
+    """Checked rows, which stay sparse if they are large and `features` can take them so."""
+    return sparse.rows(x, name) if sparse.is_large(x) and takes_sparse(features) else arrays.rows(x, name)
+
+
+def _embed_sparse(metric: Any, x: SparseRows, name: str) -> AnyArray:
+    if not _is_linear(metric):
+        parts = [_embed_sparse(first, x, name) for first in _first_maps(metric)]
+        rest = Metric(chain(*maps.stages(metric.features)[1:]), metric.weights)
+        return embed(rest, namespace(*parts).hstack(parts))
+    traced = is_traced(metric, x)
+    matrix, offset = linear_part(metric)[1:] if traced else metric.affine()
+    if x.shape[1] != len(matrix):
+        raise ValueError(f"{name} has {x.shape[1]} features but the metric takes {len(matrix)}.")
+    job = f"Embedding {len(x)} rows in {matrix.shape[1]} columns"
+    require_memory(2 * len(x) * offset.nbytes, job, "Embed them in batches.")
+    dtype = arrays.float_type(metric.weights if x.dtype.kind in "biu" else x)
+    return ((x.in_jax().astype(matrix.dtype) if traced else x.matrix) @ matrix + offset).astype(dtype)
 
 
 def linear_part(metric: Metric) -> tuple[bool, AnyArray, AnyArray]:

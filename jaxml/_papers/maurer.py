@@ -117,7 +117,8 @@ def risk_bound(mean_hinge: float, norm: float, margin: float, m: int, delta: flo
 
         risk ≤ mean f + (a ‖T*T‖_F / γ + √(b ln(2 ‖T*T‖_F / δ))) / √m
 
-    γ is the smaller of the two margins. The author's "talk" has a = 8 and b = 1. Theorem 1 of the "paper" is tighter, with a = 4 and b = ½.
+    γ is the smaller of the two margins. The author's "talk" has a = 8 and b = 1.
+    Theorem 1 of the "paper" is tighter, with a = 4 and b = ½.
     """
     a, b = {"talk": (8, 1), "paper": (4, 0.5)}[form]
     return {

@@ -86,9 +86,9 @@ def class_points(codes: AnyArray, num_classes: int, dtype: DTypeLike) -> AnyArra
 def transport_points(plan: Array, landmarks: Array) -> Array:
     """The second kind, after Courty, Flamary and Tuia (2014): V = the plan, each row over its sum, times landmarks.
 
-    The landmarks follow Kar and Jain (2011). The first is the example of largest norm, and each next one is the unchosen
-    example with the largest sum of distances to those chosen. That goes on until there are at least as many as classes,
-    and every example is within σ of one. As an option, ours go by the distance to the nearest one chosen instead.
+    The landmarks follow Kar and Jain (2011). The first is the example of largest norm, and each next one is the
+    unchosen example with the largest sum of distances to those chosen. That goes on until there are at least as many as
+    classes, and every example is within σ of one. As an option, ours go by the distance to the nearest one instead.
 
     The plan has uniform marginals. It minimises the cost C, which is the unsquared distance to the landmarks, with an
     entropy of weight ε = 2, plus η = 10 times the penalty of `class_penalty_slope`.

@@ -99,6 +99,8 @@ def take_rows(tree: T, index: AnyArray, sharding: NamedSharding | None = None) -
     """
 
     def take(x: AnyArray) -> AnyArray:
+        if hasattr(x, "tocsr"):  # SciPy's sparse rows.
+            return x[np.asarray(index)]
         if is_traced(x) and sharding is not None:
             return _take(x, index, sharding)
         if (

@@ -11,9 +11,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
-from jaxml._model.metric import Metric, embed, require_one_side
+from jaxml._model.metric import Metric, embed, require_one_side, rows_for
 from jaxml._model.result import Fit
 from jaxml._ridge.systems import narrowed
 from jaxml._runtime.limits import memory_limit, require_memory
@@ -60,7 +61,7 @@ class Examples:
     front: Chain
     """The user's feature map, or the removal of a large offset."""
     scaling: Scaling
-    raw: AnyArray
+    raw: AnyArray | SparseRows
     """The rows as they were given."""
     kept: np.ndarray | None
     """The rows left after dropping those of weight 0, or None for all."""
@@ -109,7 +110,10 @@ class Examples:
 
     def admit(self, x: object, name: str) -> AnyArray:
         """More raw rows, such as anchors or a later batch, checked and passed through `front`."""
-        return admit(self.front, arrays.rows(x, name), name, self.raw.shape[1:], self.x.dtype)
+        if isinstance(rows := rows_for(first := next(iter(self.front.stages), None), x, name), SparseRows):
+            assert isinstance(first, Metric)
+            return admit(chain(*self.front.stages[1:]), z := first._embed(rows, name), name, z.shape[1:], self.x.dtype)
+        return admit(self.front, rows, name, self.raw.shape[1:], self.x.dtype)
 
     def sample(self, size: int = SAMPLE_ROWS, paired: bool = False) -> AnyArray:
         """The numbers of at most `size` rows. If `paired`, they hold same and different pairs."""
@@ -306,7 +310,7 @@ def check(
     A learner that is `linear_in_weights` sees the rows whose traced weight is 0, so that those have a derivative.
     """
     settings.choice(standardize, "standardize", ("auto", True, False))
-    raw = x = arrays.rows(given)
+    raw = x = rows_for(features, given)
     if unlabeled is not None and labelled:
         arrays.same_length(x, "x", range(arrays.length(y)), "y")
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled if labelled else None)

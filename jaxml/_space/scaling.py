@@ -19,6 +19,7 @@ from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import samples
 
 _HANDFUL = 20
+_WIDE, _MOSTLY_ZERO = 1000, 0.1
 # Values this many robust deviations out are wild, if they are rare and at least double their column's deviation.
 _WILD, _RARE = 20.0, 0.03
 _COLUMNS_INSPECTED, _ROWS_INSPECTED = 8, 256
@@ -68,9 +69,10 @@ class Scaling:
                 f"Rescale it{'' if self.standardize else ', or pass standardize=True'}."
             )
         self._warned = True
+        sample = np.asarray(self._sample(_ROWS_INSPECTED))
         if self.standardize and not self.chosen:
             warn_of_few_rows(len(self.x) if self.weights is None else int(np.count_nonzero(self.weights)), deviations)
-        sample = np.asarray(self._sample(_ROWS_INSPECTED))
+            warn_of_empty_columns(sample.shape[1], np.count_nonzero(sample) / sample.size)
         warn_of_wild_rows(
             sample, deviations, self.standardize, lambda column: np.asarray(self.x)[:, column], self.name_row
         )
@@ -128,6 +130,14 @@ def warn_of_few_rows(n: int, deviations: np.ndarray) -> None:
         warn(
             f"The deviations of {len(deviations)} columns come from only {n} rows, so scaling by them may magnify "
             "noise. Pass standardize=False if the columns share a unit, or standardize=True to go ahead."
+        )
+
+
+def warn_of_empty_columns(columns: int, filled: float) -> None:
+    if columns >= _WIDE and filled < _MOSTLY_ZERO:
+        warn(
+            f"The deviations of {columns} mostly zero columns are tiny for the rarest, which standardising magnifies. "
+            "Pass standardize=False for text or other counts, or standardize=True to go ahead."
         )
 
 

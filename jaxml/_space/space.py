@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs.sparse import SparseRows
 from jaxml._model.features import Chain, KernelColumns, chain, stages
 from jaxml._model.metric import Metric, as_batch, embed
 from jaxml._model.result import Fit
@@ -260,7 +261,8 @@ def space_of(examples: Examples, targets: AnyArray | None = None) -> Space:
     coordinates, codes, weights = examples.coordinates()
     targets = None if targets is None else to_device(pad_rows(whole(targets), len(weights)))
     index = examples.sample(max(_examples.SAMPLE_ROWS, 2 * coordinates.dimension))
-    raw = take_rows(examples.raw, index if examples.kept is None else take_rows(examples.kept, index))
+    given = index if examples.kept is None else take_rows(examples.kept, index)
+    raw = examples.raw[given].in_jax() if isinstance(examples.raw, SparseRows) else take_rows(examples.raw, given)
     classes, weighted = None if examples.labels is None else examples.labels.num_classes, examples.weights is not None
     return Space(len(examples.x), coordinates, codes, weights, targets, classes, weighted, examples.frame, (index, raw))
 

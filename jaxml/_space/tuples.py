@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._inputs import arrays, labels
+from jaxml._inputs import arrays, labels, sparse
+from jaxml._inputs.sparse import SparseRows
 from jaxml._model.kernel import PRECOMPUTED
+from jaxml._model.metric import rows_for
 from jaxml._runtime.numerics import segment_sum
 from jaxml._runtime.placement import take_rows, whole
-from jaxml._runtime.tracing import namespace, surely, to_host
+from jaxml._runtime.tracing import is_traced, namespace, surely
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space import weightless
 from jaxml._space.examples import Examples
-from jaxml.typing import Labels, Numbers, Rows
+from jaxml.typing import Features, Labels, Numbers, Rows
 
 
 class Tuples(NamedTuple):
@@ -27,12 +29,15 @@ class Tuples(NamedTuple):
     """They sum to 1."""
 
 
-def stack(named: Mapping[str, object]) -> AnyArray:
-    """The arrays' rows, one array after another."""
-    (first_name, first), *_ = checked = [(name, whole(arrays.rows(x, name))) for name, x in named.items()]
+def stack(named: Mapping[str, object], features: Features | None = None) -> Any:
+    """The arrays' rows, one array after another. Concrete sparse ones stay so, if `features` can take them."""
+    features = features if all(map(sparse.is_large, named.values())) and not is_traced(dict(named)) else None
+    (first_name, first), *_ = checked = [(name, whole(rows_for(features, x, name))) for name, x in named.items()]
     for name, x in checked:
         arrays.same_length(first, first_name, x, name)
         arrays.same_layout(first, first_name, x, name)
+    if isinstance(first, SparseRows):
+        return sparse.stacked([x for _, x in checked])
     parts = [x.reshape(first.shape) for _, x in checked]
     return namespace(*parts).concatenate(parts)
 
@@ -50,10 +55,10 @@ def check(
             "Rows of kernel values do not say which column is their own, so tuples take a precomputed kernel as "
             "features=kpca.fit(gram, kernel='precomputed', rank=len(gram)).metric, with standardize=False."
         )
-    x, names = stack(named), list(named)
+    x, names = stack(named, shared.get("features")), list(named)
     m = len(x) // len(names)
-    same = labels.same_flags(flags, x[:m], names[0]) if len(names) == 2 else None
-    weights, valid = arrays.sample_weights(sample_weight, x[:m], names[0])
+    same = labels.same_flags(flags, range(m), names[0]) if len(names) == 2 else None
+    weights, valid = arrays.sample_weights(sample_weight, np.empty((m, 0), x.dtype), names[0])
     weights = np.ones(m) if weights is None else weights
     kept = np.flatnonzero(weights) if surely(weights.min() == 0) else np.arange(m)
     origin = (kept + m * np.arange(len(names))[:, None]).ravel()
@@ -61,9 +66,9 @@ def check(
         x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)
     place = np.arange(len(x), dtype=np.int32)
     row_weights = None if sample_weight is None else namespace(weights).tile(weights, len(names))
-    if shared.get("kernel") is not None and isinstance(rows := to_host(x), np.ndarray):
+    if shared.get("kernel") is not None and not is_traced(x):
         # Tuples usually share their points, and a kernel's cost is cubic in the number of points.
-        first, place = arrays.distinct_rows(rows)
+        first, place = arrays.distinct_rows(sparse.signatures(x))
         x, origin = take_rows(x, first), origin[first]
         row_weights = np.bincount(place) if row_weights is None else segment_sum(row_weights, place, len(x))
     with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {names[origin[row] // m]}"):

@@ -19,6 +19,7 @@ from jaxml._runtime.numerics import add_diagonal, dot, nonzero
 
 _ROW_ITERATIONS = 6
 _CLASS_ITERATIONS = 300
+_SCALINGS = 2000
 
 
 class _Ott(NamedTuple):
@@ -94,8 +95,8 @@ def _balance(
 
 
 @jax.custom_jvp
-def _as_function_of(logits: Array, row_masses: Array, plan: Array) -> Array:
-    """`plan`, with the derivative that it has as the balanced scaling of exp(logits) to these row sums."""
+def _as_function_of(logits: Array, row_masses: Array, column_masses: Array, plan: Array) -> Array:
+    """`plan`, with the derivative that it has as the scaling of exp(logits) to these row and column sums."""
     return plan
 
 
@@ -105,10 +106,26 @@ def _plan_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[
     conditional = plan / nonzero(plan.sum(axis=1, keepdims=True))
     change = change - (conditional * change).sum(axis=1, keepdims=True)
     moved = plan * change + tangents[1][:, None] * conditional
-    # The column sums stay fixed. That determines the column potential's change, up to a constant.
+    # The column sums determine the column potential's change, up to a constant.
     system = add_diagonal(-dot(plan.T, conditional), plan.sum(axis=0) * (1 + 16 * jnp.finfo(plan.dtype).eps))
-    shift = jnp.linalg.solve(system + 1 / len(system) ** 2, -moved.sum(axis=0))
+    shift = jnp.linalg.solve(system + 1 / len(system) ** 2, tangents[2] - moved.sum(axis=0))
     return plan, moved + plan * (shift - dot(conditional, shift)[:, None])
+
+
+def _require_unchecked(*inputs: Array) -> None:
+    if any(map(versions.varying_axes, inputs)):
+        raise ValueError("ott-jax's Sinkhorn solver cannot run under shard_map's checks: pass check_vma=False to it.")
+
+
+def scaled_to(kernel: Array, row_masses: Array, column_masses: Array) -> Array:
+    """The positive `kernel`, with its rows and columns scaled to these sums. It is a transport at cost -log kernel."""
+    _require_unchecked(kernel, row_masses, column_masses)
+    ott, (fixed, rows, columns) = _ott(), lax.stop_gradient((kernel, row_masses, column_masses))
+    solver = ott.solver(lse_mode=False, threshold=jnp.finfo(kernel.dtype).eps ** 0.6, max_iterations=_SCALINGS)
+    found = solver(ott.problem(ott.kernel(kernel_matrix=fixed, epsilon=1.0), rows, columns))
+    return _as_function_of(
+        jnp.log(kernel), row_masses, column_masses, jnp.exp(found.f)[:, None] * fixed * jnp.exp(found.g)
+    )
 
 
 @compiled(("num_classes", "rounds"), effort="normal")
@@ -128,8 +145,7 @@ def class_regularized_plan(
 
     A landmark that stands in `copies` columns shares its mass among them.
     """
-    if any(map(versions.varying_axes, (cost, codes, weights, copies, epsilon, eta))):
-        raise ValueError("ott-jax's Sinkhorn solver cannot run under shard_map's checks: pass check_vma=False to it.")
+    _require_unchecked(cost, codes, weights, copies, epsilon, eta)
     closeness = -cost / epsilon
     membership = jax.nn.one_hot(codes, num_classes, axis=0, dtype=cost.dtype)
     row_masses = weights / weights.sum()
@@ -139,7 +155,7 @@ def class_regularized_plan(
     def one_round(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
         penalty, warm, _ = state
         plan, potential, error = _balance(*lax.stop_gradient((closeness, penalty, masses, warm, tol)), cycles)
-        plan = _as_function_of(closeness - penalty[codes], row_masses, plan)
+        plan = _as_function_of(closeness - penalty[codes], row_masses, masses.columns, plan)
         mass = dot(membership, plan)
         following = eta / epsilon * paper.class_penalty_slope(mass * copies)
         return (following, (potential, _log(mass) + penalty - following), plan), error

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxml import kernels, losses, maurer, rvml
+from jaxml import kernels, losses, maurer, rvml, virtual_points
 from jaxml._inputs import settings
 from jaxml._model.features import Standardize, chain
 from jaxml._model.metric import Metric, embed
@@ -31,14 +31,18 @@ class KernelLearner(NamedTuple):
     """The RBF's γ times the mean squared distance."""
     ridge: float | None
     """RVML's λn, or None for Maurer."""
+    propagates: bool = False
+    """Whether RVML also regresses the unlabelled rows, on propagated points."""
 
     def name(self, rank: int | None) -> str:
         if self.ridge is None:
             return "maurer"
-        return f"rvml(width={self.width:g}, ridge={self.ridge:g}{f', rank={rank}' if rank else ''})"
+        name = "propagated rvml" if self.propagates else "rvml"
+        return f"{name}(width={self.width:g}, ridge={self.ridge:g}{f', rank={rank}' if rank else ''})"
 
 
 KERNEL_LEARNERS = (*(KernelLearner(width, ridge) for width in (1, 3) for ridge in (0.1, 1)), KernelLearner(2, None))
+PROPAGATING = KernelLearner(2, 0.3, propagates=True)
 
 
 def _loss(changes: list[Array], batch: tuple[Array, Array]) -> Array:
@@ -47,12 +51,26 @@ def _loss(changes: list[Array], batch: tuple[Array, Array]) -> Array:
 
 
 class Candidates:
-    def __init__(self, x: np.ndarray, codes: np.ndarray, key: Array, linear: bool) -> None:
+    def __init__(self, x: np.ndarray, codes: np.ndarray, key: Array, linear: bool, unlabelled: np.ndarray) -> None:
         self._x, self._codes, self._key = x, np.unique(codes, return_inverse=True)[1].astype(np.int32), key
         self._linear = linear
         self._sample = samples.with_pairs(sample_index(len(x), MOMENT_ROWS), self._codes, None)
-        self._maps, self.classes = LinearMaps(x[self._sample], linear), int(self._codes.max()) + 1
+        self._all = np.concatenate([x, unlabelled]) if len(unlabelled) else x
+        self._maps = LinearMaps(np.concatenate([x[self._sample], unlabelled]), linear)
+        self.classes = int(self._codes.max()) + 1
         self.contrastive, self._learned = functools.cache(self._contrastive), functools.cache(self._learn)
+
+    @functools.cached_property
+    def _propagated_points(self) -> Array:
+        codes = np.pad(self._codes, (0, len(self._all) - len(self._x)), constant_values=-1)
+        return virtual_points.propagate(self._maps.directions(self._all), codes)
+
+    @functools.cached_property
+    def propagated(self) -> Metric:
+        """Linear RVML on the labelled and the unlabelled rows."""
+        rows = self._maps.centred(self._all) / self._maps.radius
+        fit = rvml.fit(rows, targets=self._propagated_points, standardize=False, progress=False)
+        return self._maps.metric(np.asarray(fit.metric.weights) / self._maps.radius)
 
     @functools.cached_property
     def whitening(self) -> Callable[[float], Metric]:
@@ -82,14 +100,15 @@ class Candidates:
 
     def shortened(self, metric: Metric | None, rank: int) -> Metric:
         """The principal components of a candidate's embeddings or, for None, of the input."""
-        short = principal(self._x[sample_index(len(self._x), KERNEL_ROWS)], rank, metric)
+        short = principal(self._all[sample_index(len(self._all), KERNEL_ROWS)], rank, metric)
         return short if metric is None or self._linear else short.normalized()
 
     def _learn(self, learner: KernelLearner) -> tuple[Features, np.ndarray]:
         """The learner's centred features, and its matrix turned to the principal axes of its embeddings."""
         front = self._maps.metric(np.eye(self._maps.width))
-        u, n = np.asarray(front(self._x)), len(self._x)
-        kernel = functools.partial(kernels.rbf, gamma=learner.width / (2 * u[self._sample].var(axis=0).sum() or 1))
+        u = np.asarray(front(self._all if learner.propagates else self._x))
+        n, variance = len(u), (u if learner.propagates else u[self._sample]).var(axis=0).sum()
+        kernel = functools.partial(kernels.rbf, gamma=learner.width / (2 * variance or 1))
         shared: dict[str, Any] = {"kernel": kernel, "anchors": KERNEL_ROWS if n > 2 * KERNEL_ROWS else None}
         shared |= {"key": self._key, "standardize": False, "progress": False}
         with already_warned():
@@ -97,7 +116,8 @@ class Candidates:
                 metric = maurer.fit(u, self._codes, **shared).metric
             else:
                 rank = _MOST_RANK if self.classes > 2 * _MOST_RANK else None
-                metric = rvml.fit(u, self._codes, lam=learner.ridge / n, rank=rank, **shared).metric
+                shared |= {"targets": self._propagated_points} if learner.propagates else {"y": self._codes}
+                metric = rvml.fit(u, lam=learner.ridge / n, rank=rank, **shared).metric
         # With the centring before the matrix, the result is an ordinary kernel metric, which has a spectrum.
         columns = np.asarray(embed(metric.features, u[sample_index(n, KERNEL_ROWS)]))
         means, weights = columns.mean(axis=0, dtype=float).astype(u.dtype), np.asarray(metric.weights)

@@ -1,6 +1,7 @@
 """Adapting to labels: chosen on held-out classes and rows."""
 
 import functools
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -17,14 +18,17 @@ from jaxml._selection.contest import Scores, closeness
 from jaxml._selection.folds import LEAST_CLASSES, class_folds, joined
 from jaxml._space import samples
 from jaxml.adapt import _choice, _linear_maps, _wild_rows
-from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, Candidates, KernelLearner
+from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, MOMENT_ROWS, PROPAGATING, Candidates, KernelLearner
 from jaxml.adapt._choice import INPUT, PCA, AdaptedFit, Choice
-from jaxml.typing import Labels, Rows
+from jaxml.typing import Label, Labels, Rows
 
 _RANKS = (16, 32, 64)
 _SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
 _THRESHOLD_ROWS = 1024
 _FINALISTS, _LINEAR_FINALISTS = 8, 3
+_DIRECT_CALL = (
+    'With so few labels, call rvml.fit(x, y, targets="propagate", unlabeled=..., kernel=kernels.rbf) directly'
+)
 
 _LINEAR = {_linear_maps.whitening_name(weight): ("whitening", weight) for weight in _linear_maps.WHITENINGS} | {
     _linear_maps.contrastive_name(decay): ("contrastive", decay) for decay in _linear_maps.DECAYS
@@ -58,15 +62,14 @@ class _Search:
         self,
         x: np.ndarray,
         codes: np.ndarray,
-        key: Array,
-        linear: bool,
+        candidates: Callable[[np.ndarray, np.ndarray], Candidates],
         folds: list[tuple[np.ndarray, dict[str, np.ndarray]]],
         weights: dict[str, float],
         links: np.ndarray,
     ) -> None:
         self._x, self._codes, self._links, self._weights = x, codes, links, weights
         self.contest: Choice[Recipe] = Choice(weights)
-        self._folds = [Candidates(x[rows], codes[rows], key, linear) for rows, _ in folds]
+        self._folds = [candidates(x[rows], codes[rows]) for rows, _ in folds]
         self._held = [
             (each, kind, held[kind]) for each, (_, held) in zip(self._folds, folds, strict=True) for kind in weights
         ]
@@ -89,6 +92,9 @@ class _Search:
 
     def try_linear(self, name: str) -> None:
         self._enter(name, self._tables(recipe := functools.partial(_linear, name)), recipe)
+
+    def try_propagated(self) -> None:
+        self._enter("propagated linear rvml", self._tables(recipe := operator.attrgetter("propagated")), recipe)
 
     def try_blends(self, learner: KernelLearner) -> None:
         """The kernel's half serves known classes, so its partner is the linear map that is best on new ones."""
@@ -133,6 +139,7 @@ def fit(
     new_classes: float = 0.5,
     groups: Labels | None = None,
     linear: bool = False,
+    unlabeled: Label | None = None,
     progress: bool | None = None,
 ) -> AdaptedFit:
     """Choose a metric by MAP@R on held-out classes and rows, then fit it on everything.
@@ -150,6 +157,8 @@ def fit(
         groups: Each row's source, such as its speaker or its original image. Rows of one source are held out
             together. So are repeated rows and near copies, which are found without this.
         linear: Keep to a matrix and an offset, for `metric.affine`.
+        unlabeled: This value of `y` marks a row that has no label. Up to 32,768 such rows help to centre the input and
+            to find its principal axes, and RVML on `virtual_points.propagate` becomes a candidate.
         progress: None shows a bar on long jobs that someone watches, True always, False never.
 
     Returns:
@@ -167,14 +176,20 @@ def fit(
     key, raw = settings.random_key(key), np.asarray(whole(arrays.rows(x)))
     if (share := float(settings.number(new_classes, "new_classes", zero_ok=True)[0])) > 1:
         raise ValueError(f"new_classes is a share, from 0 to 1; got {new_classes}.")
-    codes = np.asarray(labels.encode(labels.values(y), raw).codes)
+    codes = np.asarray(labels.encode_partly(labels.values(y) if unlabeled is None else y, raw, unlabeled).codes)
     sources = None if groups is None else labels.group_codes(groups, raw)
     if not (tame := _wild_rows.are_tame(raw, "x")).all():
         raw, codes, sources = take_rows((raw, codes, sources), np.flatnonzero(tame))
-    rows = arrays.flat(raw)
+    spare = arrays.flat(raw)[(lacking := np.flatnonzero(codes < 0))[sample_index(len(lacking), MOMENT_ROWS)]]
+    if len(spare):
+        raw, codes, sources = take_rows((raw, codes, sources), np.flatnonzero(codes >= 0))
+    rows, candidates = arrays.flat(raw), functools.partial(Candidates, key=key, linear=linear, unlabelled=spare)
     rank = _choice.check_rank(rank, rows.shape[1])
     labels.require_two_classes(codes)
-    labels.require_same_pairs(codes)
+    if not len(spare):
+        labels.require_same_pairs(codes)
+    elif np.bincount(codes).max() < 2:
+        raise ValueError(f"With one label a class, no candidate can be judged. {_DIRECT_CALL}.")
     weights = {kind: weight for kind, weight in (("new", share), ("known", 1 - share)) if weight}
     with copies.already_named(groups):
         originals = np.asarray(copies.originals(rows, codes))
@@ -187,20 +202,22 @@ def fit(
         why_kept = "the classes have too few rows to hold some out, once copies and groups are kept together"
     if why_kept:
         folds, weights = [(sample, {"known": sample})], {"known": 1.0}
+        why_kept += f". {_DIRECT_CALL}" * bool(len(spare))
     maps = 0 if why_kept else (len(folds) + 1) * (len(_LINEAR) + len(KERNEL_LEARNERS) * (not linear))
     _linear_maps.require_room(len(rows), rows.shape[1], arrays.float_type(rows), maps)
-    search = _Search(
-        rows, codes, key, linear, folds, weights, originals if sources is None else joined(originals, sources)
-    )
+    links = originals if sources is None else joined(originals, sources)
+    search = _Search(rows, codes, candidates, folds, weights, links)
     search.try_input()
-    stages = [functools.partial(search.try_linear, name) for name in _LINEAR]
+    stages: list[Callable[[], None]] = [functools.partial(search.try_linear, name) for name in _LINEAR]
     stages += [functools.partial(search.try_blends, learner) for learner in KERNEL_LEARNERS if not linear]
+    if len(spare):
+        stages.append(search.try_propagated if linear else functools.partial(search.try_blends, PROPAGATING))
     with silenced():  # A candidate that fails shows it in its score.
         for stage in bar("adapt", progress, [] if why_kept else stages, unit=" candidates"):
             stage()
         if rank is not None:
             search.shorten(rank)
     winner = search.contest.chosen()
-    metric = search.contest.recipes[winner](Candidates(rows, codes, key, linear))
+    metric = search.contest.recipes[winner](candidates(rows, codes))
     z = np.asarray(metric(rows[sample]))
     return search.contest.result(winner, metric, _choice.frame_of(raw.shape[1:], codes[sample], z.dtype), z, why_kept)

@@ -101,6 +101,7 @@ def _probes(sweep: Sweep, in_batches: AllPairs) -> AllPairs:
 class _PairObjective(learn.Objective):
     """The base of the objectives on labelled and listed pairs. Each instance serves one fit, on one space."""
 
+    # `minimize` builds this in place of its own sum of loss and penalty, so only `paper.objective` adds the penalty.
     _problem = _Problem
 
     def __init__(self, pairs: Pairs, terms: Terms, space: learn.Space, valid: Flag) -> None:

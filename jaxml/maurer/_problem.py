@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
+from jaxml._model.metric import rows_for
 from jaxml._model.result import Fit
 from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs
 from jaxml._runtime.placement import take_rows, whole
@@ -18,7 +19,7 @@ from jaxml._space import tuples
 from jaxml._space.examples import Examples, SpaceOptions
 from jaxml.maurer._objective import Terms
 from jaxml.maurer._state import StreamState
-from jaxml.typing import Label, Labels, Numbers, Rows
+from jaxml.typing import Features, Label, Labels, Numbers, Rows
 
 
 @pytree
@@ -67,10 +68,10 @@ def from_pairs(
 
 
 def labelled_rows(
-    x: Rows, y: Rows | Labels, sample_weight: Numbers | None, unlabeled: Label | None
+    x: Rows, y: Rows | Labels, sample_weight: Numbers | None, unlabeled: Label | None, features: Features | None = None
 ) -> tuple[AnyArray, np.ndarray, np.ndarray | None]:
     """The rows that have a label and a positive weight, with those labels and weights."""
-    rows = whole(arrays.rows(x))
+    rows = whole(rows_for(features, x))
     arrays.same_length(rows, "x", range(arrays.shape(y)[0]), "y")
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
     weights = arrays.sample_weights(sample_weight, rows)[0]

@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxml import kernels as built_in
 from jaxml import learn, losses, regularizers
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, labels, settings, sparse
+from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
 from jaxml._model.metric import Metric
 from jaxml._pairs.sets import ListedPairs, Pairs
@@ -69,7 +70,7 @@ def _shares_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
 class _Data(NamedTuple):
     """Rows with labels, or pairs: then `y` holds each pair's second row."""
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
     same: np.ndarray | None
     weights: np.ndarray | None
@@ -83,14 +84,15 @@ class _Data(NamedTuple):
         sample_weight: Numbers | None,
         unlabeled: Label | None,
         groups: Labels | None,
+        features: Features | None,
     ) -> "_Data":
         """Without the rows or pairs of weight 0."""
         sources = None if groups is None else labels.group_codes(groups, range(arrays.length(x)))
         if same is None:
-            rows, values, weights = _problem.labelled_rows(x, y, sample_weight, unlabeled)
+            rows, values, weights = _problem.labelled_rows(x, y, sample_weight, unlabeled, features)
             if sources is not None and weights is not None:
                 sources = sources[np.flatnonzero(np.asarray(labels.labelled_only(y, sample_weight, unlabeled)[1]))]
-            return _Data(np.asarray(rows), values, None, weights, sources)
+            return _Data(rows if isinstance(rows, SparseRows) else np.asarray(rows), values, None, weights, sources)
         stacked, pairs = _problem.check_batch((x, y, same), sample_weight, unlabeled)
         assert isinstance(pairs, ListedPairs)
         xa, xb = np.split(np.asarray(stacked), 2)
@@ -119,7 +121,9 @@ def _hold_out_classes(data: _Data, max_rows: int, key: Array) -> tuple[_Data, _S
     """The data to train on, and how to score a metric on the rest. With few classes, rows are held out instead."""
     codes = np.asarray(labels.encode(data.y, data.x).codes)
     kind = "new" if np.sum(np.bincount(codes) > 1) >= LEAST_CLASSES else "known"
-    originals = None if data.groups is not None else np.asarray(copies.originals(data.x, codes, only_if_prevalent=True))
+    originals = None
+    if data.groups is None:
+        originals = np.asarray(copies.originals(sparse.signatures(data.x), codes, only_if_prevalent=True))
     trained, folds = next(class_folds(codes, {kind}, max_rows, settings.host_generator(key), originals, data.groups))
     if kind not in folds:
         raise ValueError(
@@ -262,7 +266,7 @@ def search(
         [float(settings.number(v, name)[0]) for v in arrays.numbers(values, name)]
         for name, values in (("margins", margins), ("lams", lams))
     )
-    data = _Data.of(x, y, same, sample_weight, unlabeled, groups)
+    data = _Data.of(x, y, same, sample_weight, unlabeled, groups, features)
     if same is None:
         labels.encode(data.y, data.x, num_classes=num_classes)
     shared = SpaceOptions(standardize=standardize, features=features)

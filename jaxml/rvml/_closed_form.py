@@ -33,7 +33,7 @@ from jaxml.typing import Features, Labels, Rows
 SOLVERS = (*_solve.SOLVERS, "cg")
 # From this size on, "auto" solves a built-in kernel's system by Cholesky.
 _CHOLESKY_FROM = 512
-_NOT_REACHED = 'The conjugate gradients did not converge: raise lam, or pass solver="cholesky".'
+NOT_REACHED = 'The conjugate gradients did not converge: raise lam, or pass solver="cholesky".'
 _LOST = "lam is lost in the rounding of the kernel's values: raise it, standardise x, or use float64."
 
 
@@ -53,6 +53,7 @@ def check(
     solver: str,
     intercept: bool = False,
     rank: int | None = None,
+    holds_rows_out: bool = True,
     **shared: Any,
 ) -> tuple[Examples, TargetRule, Form]:
     """The examples, the checked `targets` and the form, with any refusal for size made before the work starts."""
@@ -60,14 +61,19 @@ def check(
     settings.choice(intercept, "intercept", (False, True))
     if isinstance(targets, str) and labels.are_flags(y):
         y, targets = None, _targets.of_flags(y, x, targets)
-    examples = _examples.check(x, y, labelled=y is not None or not _targets.are_given(targets), **shared)
+    if (propagates := _targets.are_propagated(targets)) and holds_rows_out:
+        raise ValueError("Propagated targets would leak the held-out labels. Use rvml.fit, or let adapt.fit choose.")
+    labelled = not propagates and (y is not None or not _targets.are_given(targets))
+    examples = _examples.check(x, y, labelled=labelled, **shared)
     if examples.given_kernel is None:
         _solve.require_linear_room(len(examples.x), examples.x.shape[1], examples.x.dtype)
         if isinstance(targets, str) and targets == "transport":
             _require_room_for(examples, None, examples.x.shape[1])
     if solver == "cg" and examples.anchors is None:
-        raise ValueError('solver="cg" is for a kernel with anchors=.')
+        raise ValueError('solver="cg" is for a kernel with anchors=, or for a linear fit on sparse rows.')
     form = Form.of(examples.standardize, solver, intercept, rank)
+    if propagates:
+        return examples, _targets.propagated(targets, examples, y, shared["unlabeled"], shared["num_classes"]), form
     return examples, _targets.check_given(targets, examples, form.intercept), form
 
 
@@ -157,7 +163,7 @@ def closed_form(
     """Solve the ridge regression and build the result. `made` says whether the virtual points' solver converged."""
     features, solution, reached = _solved(examples, targets, lam, form)
     solution, reached = to_host((solution, reached))
-    status = short_of(_solve.status_of(solution), reached, Status.OUT_OF_STEPS, _NOT_REACHED)
+    status = short_of(_solve.status_of(solution), reached, Status.OUT_OF_STEPS, NOT_REACHED)
     status = short_of(
         unless(made | (status != 0), Status.OUT_OF_STEPS, status), solution.resolved, Status.SINGULAR, _LOST
     )

@@ -1,6 +1,7 @@
 """RVML's main entry point, `fit`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import optax
 from jax import Array
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.progress import bar
-from jaxml.rvml import _closed_form, _descent, _leave_one_out, _targets
+from jaxml.rvml import _closed_form, _descent, _leave_one_out, _sparse, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
@@ -50,11 +51,14 @@ def fit(
             if `targets` is an array.
         targets: This chooses the virtual points. Pass "classes" for one-hot points, "transport" for optimal transport
             to landmarks, an array with a row for each example, or a function of the scaled rows and integer labels,
-            such as a partial of `virtual_points.transport`.
+            such as a partial of `virtual_points.transport`. With "propagate", or a partial of
+            `virtual_points.propagate`, the rows marked `unlabeled` get points too, and are not dropped.
         lam: The ridge penalty has this weight. The default is the power of ten with the best leave-one-out 1-NN
-            accuracy or, with no `y`, the least squared error. If duplicate rows are common, they are left out together.
+            accuracy or, with no `y` or with propagated points, the least squared error. If duplicate rows are common,
+            they are left out together.
         solver: "lu" uses `jnp.linalg.solve`, "cholesky" uses a Cholesky factorisation, and "cg" uses conjugate
-            gradients, which suit many anchors. "auto" picks "lu" for linear and small fits, and otherwise the cheapest.
+            gradients, which suit many anchors and keep sparse rows sparse. "auto" picks "cg" for large sparse rows,
+            "lu" for other linear fits and small ones, and otherwise the cheapest.
         intercept: If true, an unpenalised constant is fitted too, so that shifting the targets changes no distance.
         rank: Only the best `rank` dimensions are kept, instead of one for each class. This implies `intercept`.
         optimizer: An optax optimiser replaces the closed form with gradient descent. Each step uses all the rows, or
@@ -72,18 +76,21 @@ def fit(
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    examples, targets, form = _closed_form.check(
-        x, y, targets, solver, intercept, rank, kernel=kernel, anchors=anchors, key=key, standardize=standardize,
-        features=features, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
-        linear_in_weights=optimizer is None,
-    )  # fmt: skip
-    lam, valid = (None, True) if lam is None else settings.number(lam, "lam", examples.x.dtype, zero_ok=True)
     descent = {"batch_size": batch_size, "init": init, "callback": callback}
     if optimizer is None and (given := [name for name, value in descent.items() if value is not None]):
         raise ValueError(f"{given[0]} needs optimizer=: the closed form takes no steps. For batches, see fit_stream.")
     if optimizer is not None and rank is not None:
         raise ValueError("rank needs the closed form: leave optimizer out, or use metric.truncate afterwards.")
+    shared: dict[str, Any] = {"sample_weight": sample_weight, "unlabeled": unlabeled, "num_classes": num_classes}
+    if all(each is None for each in (kernel, anchors, features, optimizer)) and _sparse.serves(x, targets, lam, solver):
+        return _sparse.fit(x, y, targets, lam, intercept, rank, standardize, **shared)
 
+    propagates = _targets.are_propagated(targets)
+    examples, targets, form = _closed_form.check(
+        x, y, targets, solver, intercept, rank, holds_rows_out=False, kernel=kernel, anchors=anchors, key=key,
+        standardize=standardize, features=features, progress=progress, linear_in_weights=optimizer is None, **shared,
+    )  # fmt: skip
+    lam, valid = (None, True) if lam is None else settings.number(lam, "lam", examples.x.dtype, zero_ok=True)
     with bar("RVML", progress, total=3, unit=" stages") as stages:
         points, made = _targets.make(targets, examples)
         stages.update()
@@ -91,6 +98,8 @@ def fit(
             examples = examples.with_kernel(examples.kernel)  # The fit keeps the width that λ is chosen for.
             lam = _leave_one_out.choose_lam(examples, points, form.intercept)
         examples = examples.regularized(lam)
+        if propagates:
+            examples = _targets.with_likeliest_labels(examples, points.values)
         stages.update()
         if optimizer is None:
             return _closed_form.closed_form(examples, points, lam, form, made, valid)

@@ -14,7 +14,7 @@ from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segm
 from jaxml._runtime.padding import pad_rows
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import namespace, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._selection import copies
 from jaxml._selection.contest import best
 from jaxml._space.examples import SAMPLE_ROWS, Examples
@@ -149,11 +149,13 @@ def path(
     intercept: bool = False,
     per_decade: int = 1,
     groups: np.ndarray | None = None,
+    count: Scalar | None = None,
 ) -> Path:
     """Leave each of the rows `index` out in turn, and look it up among the others' embeddings.
 
     They may be a sample. The ridge λn, which acts as a noise variance, then carries over. Rows that share one of the
     `groups` are left out together. Without groups, copies of a row become one row with all their weight.
+    `count` is the size of the training set, if `examples` is itself a sample.
     """
     kernel = None if _kernel.is_named(kernel, "linear") else kernel
     thin = kernel is None and 2 * (examples.x.shape[1] + 1) <= len(index)
@@ -161,13 +163,26 @@ def path(
     folds = None if groups is None else _Folds.of(groups[index], len(x))
     if groups is None:
         weights = segment_sum(weights, pad_rows(originals(examples, index), len(x)), len(x))
-    targets, total = pad_rows(targets.compact(), len(x)), namespace(examples.count).asarray(examples.count, x.dtype)
+    count = examples.count if count is None else count
+    targets, total = pad_rows(targets.compact(), len(x)), namespace(count).asarray(count, x.dtype)
     options = {"thin": thin, "intercept": intercept, "per_decade": per_decade}
     return to_host(_path(kernel, examples.scaler, x, targets, codes, weights, total, folds, **options))
 
 
-def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> Array:
+def sample(examples: Examples) -> AnyArray:
+    """The rows that the default λ is chosen on."""
     linear = examples.given_kernel is None and examples.x.shape[1] < SAMPLE_ROWS
-    index = examples.sample(_LINEAR_SAMPLE_ROWS if linear else SAMPLE_ROWS, paired=True)
-    scores = path(examples, examples.kernel, index, take_rows(targets, index), intercept)
-    return scores.lams[best(scores.accuracy, scores.error)]
+    return examples.sample(_LINEAR_SAMPLE_ROWS if linear else SAMPLE_ROWS, paired=True)
+
+
+def choose_lam(examples: Examples, targets: Targets, intercept: bool, sample_of: Examples | None = None) -> Array:
+    """`examples` may stand in for a sample of a training set whose rows are sparse."""
+    training, index = sample_of or examples, sample(examples)
+    lams, accuracy, error = path(
+        examples, examples.kernel, index, take_rows(targets, index), intercept, count=training.count
+    )
+    if examples.given_kernel is None and examples.labels and min(training.x.shape) > SAMPLE_ROWS:
+        # So wide a sample can be fitted exactly, and small λ then tie within a standard error. Take the largest.
+        top = accuracy.max()
+        return lams[(accuracy >= top - (top * abs(1 - top) / SAMPLE_ROWS) ** 0.5).argmax()]
+    return lams[best(accuracy, error)]

@@ -1,5 +1,6 @@
 """From the `targets` argument to virtual points."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,8 @@ from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, to_host
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml._space.examples import Examples
-from jaxml.typing import Labels, Rows
+from jaxml.typing import Label, Labels, Rows
+from jaxml.virtual_points import propagate
 
 TargetRule = str | Rows | Callable[..., object]
 
@@ -82,8 +84,36 @@ class Targets:
 def are_given(targets: TargetRule) -> bool:
     """Whether `targets` are the points themselves, not a rule for making them from labels."""
     if isinstance(targets, str):
-        settings.choice(targets, "targets", ("classes", "transport"))
+        settings.choice(targets, "targets", ("classes", "transport", "propagate"))
     return not (isinstance(targets, str) or callable(targets))
+
+
+def are_propagated(targets: object) -> bool:
+    return targets == "propagate" if isinstance(targets, str) else getattr(targets, "func", targets) is propagate
+
+
+def propagated(
+    targets: Any, examples: Examples, y: Labels | None, unlabeled: Label | None, num_classes: int | None
+) -> AnyArray:
+    """A point for each row of `examples`, which was checked without its labels so that it kept them all."""
+    unlabeled = getattr(targets, "keywords", {}).get("unlabeled") if unlabeled is None else unlabeled
+    if y is None or unlabeled is None:
+        raise ValueError('targets="propagate" needs y, and unlabeled=, the value of y that marks a row with no label.')
+    encoded = labels.encode_partly(y, examples.raw, unlabeled, num_classes)
+    x, codes, weights = whole((examples.x, examples.aligned(encoded.codes, "y"), examples.weights))
+    rule = propagate if isinstance(targets, str) else targets
+    count = labels.known_count(encoded)
+    return to_host(rule(_scaled(examples, x), codes, unlabeled=-1, sample_weight=weights, num_classes=count))
+
+
+def with_likeliest_labels(examples: Examples, points: AnyArray) -> Examples:
+    """The threshold needs same pairs, of which the few true labels may have none."""
+    return dataclasses.replace(examples, labels=labels.Encoded(points.argmax(axis=1), None, points.shape[1]))
+
+
+def _scaled(examples: Examples, x: AnyArray) -> Array:
+    # With a precomputed kernel, the last column is only the row's number.
+    return as_jax(embed(examples.scaler, x[:, :-1] if is_named(examples.given_kernel, PRECOMPUTED) else x).copy())
 
 
 def of_flags(y: Labels | None, x: Rows, rule: str) -> np.ndarray:
@@ -128,9 +158,7 @@ def make(targets: Any, examples: Examples, index: AnyArray | None = None) -> tup
     if getattr(rule, "func", rule) is virtual_points.transport:
         weights = None if examples.weights is None else weights
         rule = functools.partial(rule, sample_weight=weights, num_classes=examples.num_classes)
-    if is_named(examples.given_kernel, PRECOMPUTED):
-        x = x[:, :-1]  # The last column is only the row's number.
-    made = rule(as_jax(embed(examples.scaler, x).copy()), codes)
+    made = rule(_scaled(examples, x), codes)
     points = arrays.columns(getattr(made, "points", made), "targets(x, y)")
     arrays.same_length(x, "x", points, "targets(x, y)")
     return Targets(arrays.cast(points, x.dtype)), to_host(getattr(made, "converged", True))

@@ -3,13 +3,13 @@
 from typing import Self
 
 from jaxml import adapt
-from jaxml.sklearn._base import parameters
+from jaxml.sklearn._base import LabelParameters, parameters
 from jaxml.sklearn._transformers import Embedder
 from jaxml.typing import Labels, Rows
 
 
 @parameters
-class Adapter(Embedder):
+class Adapter(LabelParameters, Embedder):
     """`adapt.fit` as a transformer. `result_` has the held-out scores."""
 
     new_classes: float = 0.5

@@ -1,5 +1,6 @@
 """RVML as a transformer."""
 
+import copy
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,7 @@ from sklearn.utils.metaestimators import available_if
 from jaxml import rvml
 from jaxml._inputs import labels
 from jaxml._runtime.versions import float64_allowed
+from jaxml.rvml import _sparse
 from jaxml.rvml._targets import TargetRule
 from jaxml.sklearn._base import DescentParameters, KernelParameters, LabelParameters, parameters
 from jaxml.sklearn._transformers import WeightedEmbedder
@@ -44,14 +46,22 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
     def fit(self, X: Rows, y: Labels | None = None, sample_weight: Numbers | None = None) -> Self:
         """Learn the metric from rows and their labels. Repeated rows are merged into weights."""
         self.__dict__.pop("statistics_", None)
+        self.__dict__.pop("_unsummed", None)
         super().fit(X, y, sample_weight)
         if (
             hasattr(self, "partial_fit")
             and not labels.are_flags(y)
             and self.n_features_in_ <= max(len(np.asarray(y)), 1024)
         ):
-            self._add(X, y, sample_weight, reset=False)
+            if self._keeps_sparse(X):  # Their statistics are dense, and far dearer than the fit. So they wait.
+                self._unsummed = copy.deepcopy((X, y, sample_weight))
+            else:
+                self._add(X, y, sample_weight, reset=False)
         return self
+
+    def _keeps_sparse(self, X: Any) -> bool:
+        plain = all(each is None for each in (self.kernel, self.anchors, self.features, self.optimizer))
+        return _sparse.serves(X, self.targets, self.lam, self.solver) if plain else super()._keeps_sparse(X)
 
     def _add(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> None:
         X, y = self._validated(X, y, reset=reset)
@@ -67,6 +77,9 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
     @available_if(_has_statistics)
     def partial_fit(self, X: Rows, y: Labels, sample_weight: Numbers | None = None) -> Self:
         """Add a batch, which may bring new classes, to all seen so far. There is a metric once there are 2 classes."""
+        if hasattr(self, "_unsummed"):
+            self._add(*self._unsummed, reset=False)
+            del self._unsummed
         if hasattr(self, "metric_") and not hasattr(self, "statistics_"):
             raise ValueError("This fit kept no statistics to add to. Call partial_fit from the first batch on.")
         self._add(X, y, sample_weight, reset=not hasattr(self, "statistics_"))

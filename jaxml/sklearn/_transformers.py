@@ -6,8 +6,10 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxml._inputs import arrays, labels
+from jaxml._inputs import arrays, labels, sparse
+from jaxml._model.metric import takes_sparse
 from jaxml._runtime.versions import float64_allowed
+from jaxml.rvml._targets import are_propagated
 from jaxml.sklearn._base import EmbeddingMethods, MetricEstimator
 from jaxml.typing import Labels, Numbers, Rows
 
@@ -22,11 +24,15 @@ class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, M
         arrays.same_length(range(X.shape[0]), "X", y, "y")
         return X, y
 
-    def _checked(self, X: Any, y: Any) -> tuple[np.ndarray, Any]:
+    def _keeps_sparse(self, X: Any) -> bool:
+        return sparse.is_large(X) and takes_sparse(getattr(self, "features", None))
+
+    def _checked(self, X: Any, y: Any) -> tuple[Any, Any]:
         if y is None and not self.__sklearn_tags__().target_tags.required:
-            return arrays.to_numpy(validate_data(self, X, **ARRAY), "X"), None
-        X, y = self._validated(X, y, multi_output=self.__sklearn_tags__().target_tags.multi_output)
-        return arrays.to_numpy(X, "X"), y
+            X = validate_data(self, X, **ARRAY)
+        else:
+            X, y = self._validated(X, y, multi_output=self.__sklearn_tags__().target_tags.multi_output)
+        return sparse.rows(X, "X") if self._keeps_sparse(X) else arrays.to_numpy(X, "X"), y
 
     def fit(self, X: Rows, y: Labels | None = None) -> Self:
         """Learn the metric from rows and their labels."""
@@ -65,6 +71,8 @@ class WeightedEmbedder(Embedder):
         into weights, which also keeps a copy from being its own neighbour or pair.
         """
         X, y = self._checked(X, y)
+        if are_propagated(getattr(self, "targets", None)):  # The unlabelled rows stay, and copies stay neighbours.
+            return self._learn(X, y, sample_weight=sample_weight)
         with float64_allowed():
             y, weights = labels.labelled_only(
                 y, arrays.frequencies(sample_weight, X, "X"), getattr(self, "unlabeled", None)
@@ -73,7 +81,7 @@ class WeightedEmbedder(Embedder):
         if np.ndim(getattr(self, "targets", "")) or labels.are_flags(y) or self.__sklearn_tags__().input_tags.pairwise:
             return self._learn(X, y, sample_weight=weights)
         codes = np.asarray(labels.encode(y, X, x_name="X").codes)
-        first, place = arrays.distinct_rows(np.column_stack([arrays.flat(X), codes.astype(X.dtype)]))
+        first, place = arrays.distinct_rows(np.column_stack([arrays.flat(sparse.signatures(X)), codes.astype(X.dtype)]))
         totals = np.bincount(place, weights)
         if totals.any():
             first, totals = first[totals > 0], totals[totals > 0]

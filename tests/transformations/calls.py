@@ -187,6 +187,9 @@ PARTS = {
     "sampling.balanced_batch": lambda y: sampling.balanced_batch(KEY, y, classes=2),
     "sampling.episode": lambda y: sampling.episode(KEY, y, ways=2, queries=2),
     "virtual_points.classes": lambda y: virtual_points.classes(y, num_classes=CLASSES),
+    "virtual_points.propagate": lambda x, y, s, **o: virtual_points.propagate(
+        x, jnp.where(x[:, 0] > 0.3, -1, y), neighbors=6, spread=s, **labelled(o)
+    ),
     "virtual_points.transport": lambda x, y, s, **o: (
         virtual_points.transport(x, y, landmarks=PROBE[0], epsilon=s, rounds=2, tol=1e-11, **labelled(o)).points
     ),

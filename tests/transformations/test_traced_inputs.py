@@ -45,7 +45,7 @@ def from_one_start(call):
 
 def weighted(call, weights, **options):
     result = run(call, inputs(call), sample_weight=weights, **from_one_start(call), **options)
-    return result[KEPT] if PUBLIC[function_of(call)] is virtual_points.transport else result
+    return result[KEPT] if PUBLIC[function_of(call)] in (virtual_points.transport, virtual_points.propagate) else result
 
 
 def on_the_subset(call, **options):

@@ -1,0 +1,175 @@
+"""The linear closed form on sparse rows, by conjugate gradients. Their means are removed inside each product."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.scipy.sparse.linalg import cg
+from jax.typing import ArrayLike
+
+from jaxml._inputs import arrays, settings, sparse
+from jaxml._inputs.labels import Encoded
+from jaxml._inputs.sparse import SparseRows
+from jaxml._model.features import Shift, Standardize, chain
+from jaxml._papers import rvml as paper
+from jaxml._ridge import systems
+from jaxml._runtime.compilation import compiled
+from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
+from jaxml._runtime.padding import pad_weights
+from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.status import Status, short_of, unless
+from jaxml._runtime.tracing import is_traced, to_host
+from jaxml._runtime.types import AnyArray
+from jaxml._space.examples import Examples
+from jaxml._space.scaling import warn_of_empty_columns
+from jaxml.rvml import _closed_form, _leave_one_out, _targets
+from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._solve import Form
+from jaxml.rvml._targets import TargetRule, Targets
+from jaxml.typing import Labels, Rows
+
+_TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
+_MOST_ITERATIONS = 2000
+# Rounding leaves the true residual above the one that the iteration keeps.
+_SLACK = 30
+
+
+def serves(x: Rows, targets: TargetRule, lam: ArrayLike | None, solver: str) -> bool:
+    """Whether a linear closed form is to keep these rows sparse."""
+    wanted = sparse.is_sparse(x) if solver == "cg" else solver == "auto" and sparse.is_large(x)
+    regular = is_traced(lam) or not np.array_equal(lam, 0)  # type: ignore[arg-type]
+    return wanted and regular and (_targets.are_given(targets) or targets == "classes")
+
+
+def _without_offsets(rows: SparseRows) -> tuple[SparseRows, Shift | None]:
+    """A column with no zeros may lie far from 0, as a year does. Shifting it keeps its digits and adds no entry."""
+    matrix = rows.matrix
+    if is_traced(rows) or not (full := np.bincount(matrix.indices, minlength=rows.shape[1]) == len(rows)).any():
+        return rows, None
+    shift = Shift.by(np.where(full, matrix[[0]].toarray()[0].astype(float), 0))
+    moved = type(matrix)((matrix.data - shift.offset[matrix.indices], matrix.indices, matrix.indptr), rows.shape)
+    return SparseRows(moved), shift
+
+
+@compiled(("standardize",))
+def _scaler(columns: Any, shares: Array, standardize: bool) -> tuple[Standardize, Array]:
+    """(x - mean) / 3σ or x - mean, and the columns' variances after it."""
+
+    def total(values: Array) -> Array:
+        return type(columns)((values, columns.indices, columns.indptr), shape=columns.shape) @ shares
+
+    mean = total(columns.data)
+    column_of = jnp.repeat(jnp.arange(len(mean)), jnp.diff(columns.indptr), total_repeat_length=columns.nse)
+    absent = jnp.maximum(1 - total(jnp.ones_like(columns.data)), 0) * (jnp.diff(columns.indptr) < len(shares))
+    variance = total((columns.data - mean[column_of]) ** 2) + absent * mean**2
+    varies = safe_sqrt(variance) > 16 * jnp.finfo(mean.dtype).eps * abs(mean)
+    scale = varies / (3 * nonzero(safe_sqrt(variance)) if standardize else 1)
+    return Standardize(mean, scale.astype(mean.dtype)), variance * scale**2
+
+
+@compiled(("form",), effort="normal")
+def _solve(
+    x: tuple[Any, Any], scaler: Standardize, variance: Array, targets: Targets, shares: Array, lam: Array, form: Form
+) -> tuple[systems.Solution, AnyArray]:
+    """The solution, which is `regular` if the iteration converged, and the rows' embeddings."""
+    given, scale, weights = targets.dense(shares.dtype), scaler.scale[:, None], shares[:, None]
+    v, tol = given - dot(shares, given), _TOLERANCES[shares.dtype.name]
+
+    def embed(operator: Array) -> Array:
+        z = x[0] @ (scale * operator)
+        return z - dot(shares, z)
+
+    def pull_back(z: Array) -> Array:
+        """The transpose of `embed`."""
+        return scale * (x[1] @ (z - weights * z.sum(axis=0)))
+
+    # The primal unknowns are in units that give every column the same curvature.
+    units, root = constant(1 / jnp.sqrt(variance + lam))[:, None], safe_sqrt(weights)
+
+    def primal(u: Array) -> Array:
+        return units * (pull_back(weights * embed(units * u)) + lam * units * u)
+
+    def dual(a: Array) -> Array:
+        return root * embed(pull_back(root * a)) + lam * a
+
+    wide = len(variance) > len(shares) and not form.traced_weights
+    system, right = (dual, root * v) if wide else (primal, units * pull_back(weights * v))
+    found = cg(system, right, tol=tol, maxiter=_MOST_ITERATIONS)[0]
+    reached = optax.tree.norm(constant(system(found) - right)) <= _SLACK * tol * optax.tree.norm(constant(right))
+    z = embed(operator := pull_back(root * found) if wide else units * found)
+    objective = paper.objective(operator, z - (v if form.intercept else given), shares, lam)
+    solution = systems.Solution(operator, objective, reached, jnp.isfinite(variance).all() & jnp.isfinite(z).all())
+    if form.rank is None:
+        return solution, z
+    both = systems.at_rank(solution._replace(weights=jnp.vstack([operator, z])), dot((weights * v).T, z), form.rank)
+    return both._replace(weights=both.weights[: len(operator)]), both.weights[len(operator) :]
+
+
+def _with_equal_products(rows: Any, scaler: Standardize) -> np.ndarray:
+    """Dense rows with the inner products of the scaled sparse ones, and no more columns than rows."""
+    from scipy.linalg.lapack import dpstrf
+
+    scaled, mean = rows.astype(float).multiply(scaler.scale).tocsr(), (scaler.mean * scaler.scale).astype(float)
+    if rows.shape[1] <= rows.shape[0]:
+        return scaled.toarray() - mean
+    along = scaled @ mean
+    factor, order, rank, _ = dpstrf((scaled @ scaled.T).toarray() - along - along[:, None] + mean @ mean, lower=1)
+    return np.tril(factor)[np.argsort(order), : max(rank, 1)] * bool(rank)
+
+
+def _default_lam(examples: Examples, rows: SparseRows, scaler: Standardize, targets: Targets, form: Form) -> Array:
+    """The dense fit's choice, from the same sample."""
+    settings.require_eager("The default lam on sparse rows", rows, scaler, targets)
+    shaped = dataclasses.replace(examples, x=np.broadcast_to(examples.x[:1], rows.shape))
+    index = _leave_one_out.sample(shaped)
+    x, (_, codes, weights) = _with_equal_products(rows[index].matrix, to_host(scaler)), examples.take(index)
+    sample = dataclasses.replace(
+        examples,
+        x=x.astype(examples.x.dtype),
+        labels=None if codes is None else Encoded(codes, None, examples.num_classes),
+        weights=weights,
+        scaling=dataclasses.replace(examples.scaling, centred=False),
+    )
+    return _leave_one_out.choose_lam(sample, take_rows(targets, index), form.intercept, shaped)
+
+
+def fit(
+    x: Rows,
+    y: Labels | None,
+    rule: TargetRule,
+    lam: ArrayLike | None,
+    intercept: bool,
+    rank: int | None,
+    standardize: bool | str,
+    **shared: Any,
+) -> RVMLFit:
+    settings.choice(standardize, "standardize", ("auto", True, False))
+    raw = sparse.rows(x)
+    # Labels, targets and weights are checked as for any fit, beside a column that stands in for the rows.
+    blank = np.zeros((len(raw), 1), dtype := arrays.float_type(raw))
+    examples, rule, form = _closed_form.check(blank, y, rule, "auto", intercept, rank, standardize=False, **shared)
+    examples, form = dataclasses.replace(examples, raw=raw), form._replace(traced_weights=examples.traced_weights)
+    targets = whole(_targets.make(rule, examples)[0])
+    rows, shift = _without_offsets(raw if examples.kept is None else raw[examples.kept])
+    (n, d), job = rows.shape, f"A fit of {rows.shape[1]} sparse columns to {targets.width} classes or targets"
+    require_memory(6 * (n + d) * targets.width * dtype.itemsize, job, "Use fewer columns.")
+    if standardize == "auto" and not is_traced(rows):
+        warn_of_empty_columns(d, rows.matrix.nnz / (n * d))
+
+    both_ways, weights = rows.both_ways(dtype), pad_weights(examples.weights, n, n, dtype)
+    scaler, variance = _scaler(both_ways[1], shares := weights / weights.sum(), bool(standardize))
+    valid = settings.require(arrays.all_finite(variance), "x is so large that its squares overflow: rescale it.")
+    lam = _default_lam(examples, rows, scaler, targets, form) if lam is None else lam
+    lam, valid_lam = settings.number(lam, "lam", dtype, zero_ok=True)
+    solution, z = to_host(_solve(both_ways, scaler, variance, targets, shares, lam, form))
+    status = short_of(Status.CONVERGED, solution.regular, Status.OUT_OF_STEPS, _closed_form.NOT_REACHED)
+    _closed_form.warn_of_rank(form, solution)
+    found = examples.frame.fit(
+        chain(shift, scaler), solution.weights, take_rows(z, examples.frame.index), solution.objective,
+        unless(solution.finite, Status.BAD_INPUT, status), lam=lam, valid=valid & valid_lam, cure="lower lam",
+    )  # fmt: skip
+    return _closed_form.finished(found, examples, targets, form)
