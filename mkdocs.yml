@@ -23,6 +23,7 @@ nav:
       - Sweeps and gradients: notebooks/research.md
   - Guides:
       - Improve pretrained embeddings: embeddings.md
+      - Recognise, or reject: recognition.md
       - Serve without JAX: serving.md
       - Research use: transformations.md
       - Differentiate through a fit: derivatives.md

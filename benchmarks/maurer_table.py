@@ -5,7 +5,6 @@ import time
 
 import jax
 import numpy as np
-from scipy import ndimage
 from tqdm.auto import tqdm
 
 from benchmarks import harness, published
@@ -32,17 +31,9 @@ def by_class(name, is_training):
     return x[is_training(y)], y[is_training(y)], x[~is_training(y)], y[~is_training(y)]
 
 
-def like_mnist(image):
-    """In 28 × 28 pixels, with the ink's centroid in the middle. The shift's interpolation softens the edges."""
-    image = np.pad(np.float32(image), [((28 - side) // 2,) * 2 for side in image.shape])
-    return ndimage.shift(image, 14 - np.array(ndimage.center_of_mass(image)), order=1)
-
-
 def handwriting():
-    """The paper trains on 52 NIST letters × 80. These are 26 capitals × 39, from another source."""
-    x, y, *_ = by_class("alphadigits", lambda y: y >= 10)
-    digits = datasets.load("mnist")
-    return np.stack([like_mnist(image) for image in x]), y, np.float32(digits["x_test"]) / 255, digits["y_test"]
+    letters, digits = datasets.load("nist_letters"), datasets.load("mnist")
+    return letters["x"], letters["y"], digits["x_test"], digits["y_test"]
 
 
 TASKS = {
@@ -96,14 +87,18 @@ def search(task):
 
 
 def printed_loop(task):
-    """Where the paper's own algorithm stands after its 10⁶ steps."""
+    """Where the paper's own algorithm stands after its 10⁶ steps, from a tiny start."""
     from threadpoolctl import threadpool_limits
 
-    run, objective = peers.printed_loop(*TASKS[task]()[:2], steps=10**6)
+    run, objective = peers.printed_loop(*TASKS[task]()[:2], steps=10**6, start=1e-3)
     with threadpool_limits(1):  # Its products are too small to share.
         _, operator = result = run()
     values = np.linalg.svd(operator, compute_uv=False)
-    return {"objective": float(objective(result)), "singular_values": np.round(values.tolist(), 2).tolist()}
+    return {
+        "objective": float(objective(result)),
+        "norms": [float(norm) for norm in (values.sum(), np.linalg.norm(values), values[0])],
+        "essential_rank": int(np.sum(values > 0.02 * values[0])),
+    }
 
 
 def main():

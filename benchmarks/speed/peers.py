@@ -29,7 +29,7 @@ def class_points(y):
     return (y[:, None] == np.unique(y)).astype(np.float32)
 
 
-def printed_loop(x, y, steps):
+def printed_loop(x, y, steps, start=0.01):
     """Maurer's printed algorithm, tuned: float32, pairs drawn ahead, in-place BLAS, the regulariser every 100 steps."""
     n, theta, strength, random = len(x), 0.01, 0.005 / np.sqrt(len(x)), np.random.default_rng(0)
     same = y[:, None] == y
@@ -46,7 +46,7 @@ def printed_loop(x, y, steps):
             n, dtype=np.float32
         )
         points = np.ascontiguousarray(scipy.linalg.cholesky(gram, lower=True, check_finite=False))
-        v = np.asfortranarray(0.01 * np.random.default_rng(1).standard_normal((100, n), np.float32))
+        v = np.asfortranarray(start * np.random.default_rng(1).standard_normal((100, n), np.float32))
         for hundred in pairs:
             for index, (i, j) in enumerate(hundred):
                 # The factor is triangular, so columns past the later row are 0.

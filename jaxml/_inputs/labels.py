@@ -5,7 +5,7 @@ large arrays of small integers that are on an accelerator already are encoded th
 """
 
 import numbers
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -165,8 +165,13 @@ def group_codes(groups: object, x: Sized, x_name: str = "x") -> np.ndarray:
     return codes
 
 
+def _as_given(y: object) -> np.ndarray:
+    """A list may mix text with a number or NaN as its mark, which NumPy would turn into text."""
+    return vector(np.asarray(y, object), "y") if isinstance(y, list | tuple) else _on_host(y, "y")
+
+
 def are_unlabeled(y: object, unlabeled: object) -> np.ndarray:
-    given = np.asarray(y, object).ravel() if isinstance(y, list | tuple) else _on_host(y, "y")
+    given = _as_given(y)
     if _is_missing(unlabeled):
         return np.array([_is_missing(label) for label in given], bool)
     if given.dtype == object:  # pandas.NA cannot be compared.
@@ -186,7 +191,7 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
         # The largest of the real labels. Indexing for the first one would fail on sharded rows.
         stand_in = jnp.where(lacking, given.min(), given).max()
     else:
-        given = vector(np.asarray(y, object), "y") if isinstance(y, list | tuple) else _on_host(y, "y")
+        given = _as_given(y)
         lacking = are_unlabeled(given, unlabeled)
         if lacking.all():
             raise ValueError(f"Every row of y is unlabeled={unlabeled!r}.")
@@ -235,6 +240,28 @@ def comparable(y: object, x: Sized, x_name: str = "x") -> AnyArray:
         codes = _unique(values(y))[1]
     arrays.same_length(x, x_name, codes, "y")
     return codes
+
+
+def comparable_known(parts: Sequence[object], unlabeled: object) -> tuple[AnyArray, AnyArray]:
+    """`comparable` for several vectors of labels, joined, and which are not `unlabeled`. All of them may be."""
+    if is_traced(parts):
+        given = jnp.concatenate([vector(jnp.asarray(y), "y") for y in parts])
+        known = (
+            ~jnp.isnan(given) if _is_missing(unlabeled) else given.astype(holding(given.dtype, unlabeled)) != unlabeled
+        )
+        return jnp.where(known, given, 0), known
+    listed = np.concatenate([_as_given(y).astype(object) for y in parts])
+    codes, found = np.zeros(len(listed), np.int32), ~are_unlabeled(listed, unlabeled)
+    if found.any():
+        codes[found] = _unique(values(listed[found].tolist()))[1]
+    return codes, found
+
+
+def holding(dtype: np.dtype, mark: object) -> np.dtype:
+    """A type for traced labels that can also hold `mark`, which may be negative where they are unsigned."""
+    if not isinstance(mark, int | float | np.number):
+        raise ValueError(f"Traced labels are numbers, so their special value must be a plain number too; got {mark!r}.")
+    return jnp.result_type(dtype, np.min_scalar_type(mark) if isinstance(mark, int | np.integer) else np.float32)
 
 
 def nan_unless_classes(result: jax.Array, codes: AnyArray) -> jax.Array:

@@ -111,6 +111,12 @@ def bind(kernel: Callable[..., Array] | str | None, dtype: DTypeLike) -> tuple[K
     return BuiltInKernel(parameters, name, degree), valid
 
 
+def has_default_width(kernel: Callable[..., Array] | None) -> bool:
+    """Whether the user's argument is Maurer's kernel, whose width is fixed, with no `gamma` bound."""
+    function, given = (None, {}) if kernel is None else _unwrapped(kernel)
+    return function is kernels.normalized_rbf and "gamma" not in given
+
+
 def lacks_width(kernel: Kernel | None) -> bool:
     return traits(kernel).default_gamma is not None and "gamma" not in getattr(kernel, "parameters", ())
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxml._descent.loop import pick
 from jaxml._inputs import arrays, labels, settings
@@ -20,7 +21,7 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, embeddings, mean, nan_unless, unsharded
-from jaxml.typing import Labels, Rows
+from jaxml.typing import Label, Labels, Rows
 
 
 @compiled(portable=True)
@@ -116,25 +117,48 @@ def knn_search(
     return as_jax(nan_unless(z.valid, values)), as_jax(index)
 
 
-def _vote_block(_: None, votes: Array) -> Array:
-    support = (votes[:, :, None] == votes[:, None, :]).sum(axis=2)
+def _vote_block(_: None, votes: Array, within: Array | None) -> Array:
+    agree = votes[:, :, None] == votes[:, None, :]
+    support = (agree if within is None else agree & within[:, None]).sum(axis=2)
     winners = support == support.max(axis=1, keepdims=True)
     return namespace(votes).where(winners, votes, votes.max()).min(axis=1)
 
 
-def _vote(codes: AnyArray, index: Array) -> AnyArray:
-    votes = jnp.asarray(codes)[index] if is_traced(codes, index) else np.asarray(codes)[np.asarray(index)]
+def _vote(codes: AnyArray, index: Array, within: AnyArray | None = None) -> AnyArray:
+    """Only the neighbours `within` reach have a vote."""
+    votes = jnp.asarray(codes)[index] if is_traced(codes, index, within) else np.asarray(codes)[np.asarray(index)]
     k = votes.shape[1]
     if k == 1:
         return votes[:, 0]
     require_memory(4 * k * k, f"A vote among {k} neighbours", "Pass a smaller k.")
-    return map_rows(_vote_block, None, votes, width=k * k, least=1, portable=True)
+    return map_rows(_vote_block, None, votes, within, width=k * k, least=1, portable=True)
+
+
+def _within(z: Embeddings, found: Array, threshold: ArrayLike) -> AnyArray:
+    limit = to_host(threshold)
+    xp = namespace(limit)
+    if (limit := xp.asarray(limit)).shape or limit.dtype.kind not in "iuf":
+        raise ValueError(f"threshold must be one number, got {threshold!r}.")
+    usable = ~xp.isnan(limit) if z.dissimilarity else limit >= 0
+    settings.require(usable, f"threshold must be a distance, got {threshold!r}.")
+    return to_host(found if z.dissimilarity else _lengths(found, z.unit)) < limit
+
+
+def _with_unknown(classes: np.ndarray, unknown: Label | None) -> np.ndarray:
+    """The labels and then `unknown`, as objects if no plain type holds them all unchanged."""
+    if unknown in classes.tolist():
+        raise ValueError(f"unknown={unknown!r} is also a label in y_train. Pass another value.")
+    mixed = np.array([*classes.tolist(), unknown], object)
+    if (classes.dtype.kind in "US") != isinstance(unknown, str | bytes):
+        return mixed
+    joined = np.append(classes, np.asarray(unknown))
+    return joined if joined[:-1].tolist() == classes.tolist() else mixed
 
 
 def _as_jax_labels(classes: np.ndarray) -> np.ndarray:
     if classes.dtype.kind in "biuf":
         narrowed = classes.astype(jax.dtypes.canonicalize_dtype(classes.dtype))
-        if (narrowed == classes).all():
+        if np.array_equal(narrowed, classes, equal_nan=True):
             return narrowed
     raise ValueError(
         f"A traced knn_predict returns a JAX array, which cannot hold these {classes.dtype} labels. "
@@ -151,6 +175,8 @@ def knn_predict(
     *,
     dissimilarity: Dissimilarity | None = None,
     train_mask: Labels | None = None,
+    threshold: ArrayLike | None = None,
+    unknown: Label | None = -1,
 ) -> np.ndarray | Array:
     """The commonest label among the `k` nearest training rows. A tied vote goes to the smallest label.
 
@@ -158,22 +184,34 @@ def knn_predict(
 
     Args:
         y_train: The training labels. The other arguments are those of `knn_search`.
+        threshold: Only neighbours that are closer than this have a vote. Find it with `calibrate_threshold`, on the
+            distances from held-out strangers to their nearest training rows.
+        unknown: A test row with no neighbour that close gets this value, which must not be a label.
 
     Returns:
-        One of those labels for each test row.
+        One of those labels, or `unknown`, for each test row.
 
     Examples:
         >>> knn_predict([[0.0], [3.0]], ["near", "far"], [[1.0]]).tolist()
         ['near']
+        >>> knn_predict([[0.0], [3.0]], ["ann", "bob"], [[1.0], [9.0]], threshold=2.0, unknown="?").tolist()
+        ['ann', '?']
     """
-    index = _search(z_train, z_test, k, dissimilarity, train_mask)[2]
+    z, found, index = _search(z_train, z_test, k, dissimilarity, train_mask)
     encoded = labels.encode(unsharded(y_train), np.empty((arrays.shape(z_train)[0], 0)), "y_train", "z_train")
-    codes = _vote(encoded.codes, index)
-    if encoded.classes is None:
-        return codes.astype(jnp.asarray(y_train).dtype)
-    if is_traced(codes):
-        return jnp.asarray(_as_jax_labels(encoded.classes))[codes]
-    return encoded.classes[np.asarray(codes)]
+    within = None if threshold is None else _within(z, found, threshold)
+    codes, classes = _vote(encoded.codes, index, within), encoded.classes
+    if classes is None:
+        given = codes.astype(jnp.asarray(y_train).dtype)
+        if within is None:
+            return given
+        return jnp.where(within[:, 0], given.astype(labels.holding(given.dtype, unknown)), jnp.asarray(unknown))
+    if within is not None:
+        codes, classes = (
+            namespace(codes, within).where(within[:, 0], codes, len(classes)),
+            _with_unknown(classes, unknown),
+        )
+    return jnp.asarray(_as_jax_labels(classes))[codes] if is_traced(codes) else classes[np.asarray(codes)]
 
 
 @broadcasting()

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # The first pass ranks at least this many documents. Most queries have a relevant one among them and need no more.
 _FIRST_DEPTH = 32
+_SCORES_AT_K = 5
 
 
 class _Means(NamedTuple):
@@ -41,6 +42,12 @@ class _Means(NamedTuple):
 class Ranking(_Means):
     """Retrieval scores averaged over the queries, as a named tuple."""
 
+    precision_at_k: Any = None
+    """The share of the top k that is relevant. Like the next two, it is an attribute, in the form of `recall_at_k`."""
+    map_at_k: Any = None
+    """The sum of the precisions at the relevant documents in the top k, over the number of all relevant ones."""
+    mrr_at_k: Any = None
+    """The reciprocal rank of the first relevant document, or 0 if it is not in the top k."""
     by_query: "Ranking | None" = None
     """With `by_query=True`, a `Ranking` whose fields have one entry per query. A skipped query scores NaN."""
 
@@ -51,7 +58,7 @@ class Ranking(_Means):
         return describe("Ranking", **scores, skipped=self.skipped)
 
 
-_with_attributes.register(Ranking, Ranking._fields, ("by_query",))
+_with_attributes.register(Ranking, Ranking._fields, ("by_query", "precision_at_k", "map_at_k", "mrr_at_k"))
 
 
 class _JudgementTable(NamedTuple):
@@ -96,20 +103,25 @@ def _moved_last(excluded: AnyArray, values: AnyArray, gains: AnyArray) -> tuple[
 
 
 def _by_query(at: _ties.Expected, counts: AnyArray, best: AnyArray, cuts: tuple[int, ...]) -> AnyArray:
-    """Return each query's reciprocal rank, recall and nDCG at each cutoff, and whether it has a relevant document.
+    """Return each query's reciprocal rank, five scores at each cutoff, and whether it has a relevant document.
 
     `counts` holds each query's number of relevant documents, and `best` its highest grades in descending order.
     """
-    reciprocal_rank = (at.first_hit / np.arange(1, at.hit.shape[1] + 1)).sum(axis=1)
+    places = np.arange(1, at.hit.shape[1] + 1)
+    reciprocal_rank = (at.first_hit / places).sum(axis=1)
     recalls = [at.hit[:, :k].sum(axis=1) / nonzero(counts) for k in cuts]
     ndcgs = [_discounted(at.gain[:, :k]) / nonzero(_discounted(best[:, :k])) for k in cuts]
-    return namespace(at.gain).column_stack([reciprocal_rank, *recalls, *ndcgs, counts > 0])
+    precisions = [at.hit[:, :k].sum(axis=1) / k for k in cuts]
+    maps = [(at.hits_so_far[:, :k] / places[:k]).sum(axis=1) / nonzero(counts) for k in cuts]
+    mrrs = [(at.first_hit[:, :k] / places[:k]).sum(axis=1) for k in cuts]
+    return namespace(at.gain).column_stack([reciprocal_rank, *recalls, *ndcgs, *precisions, *maps, *mrrs, counts > 0])
 
 
 def _of_whole_ranking(
     cuts: tuple[int, ...], ranked: ranking.Ranked, _: None, asked: tuple[_JudgementTable, _JudgementTable | None]
 ) -> AnyArray:
-    (relevant, exclude), (values, rows), excluded = asked, ranked, None
+    # Without the barrier, XLA would sort constant judgements while it compiles, and very slowly.
+    (relevant, exclude), (values, rows), excluded = lax.optimization_barrier(asked), ranked, None
     grades = relevant.dense(rows.shape) * (1 if exclude is None else exclude.dense(rows.shape) == 0)
     gains: AnyArray = jnp.take_along_axis(grades, rows, axis=1)
     if exclude is not None:
@@ -144,7 +156,7 @@ def _on_host(
 
     # A few depths let calls with different numbers of exclusions share a program.
     depth = min(padded_size(k + 1 + spare, least=_FIRST_DEPTH), len(documents))
-    table, scored = np.zeros((len(queries), 2 + 2 * len(cuts))), np.flatnonzero(counts)
+    table, scored = np.zeros((len(queries), 2 + _SCORES_AT_K * len(cuts))), np.flatnonzero(counts)
     return ranking.in_two_passes(of_block, table, queries, documents, scored, depth, None, z.dissimilarity, progress)
 
 
@@ -160,7 +172,7 @@ def ranking_scores(
     dissimilarity: Dissimilarity | None = None,
     progress: bool | None = None,
 ) -> Ranking:
-    """Evaluate nearest-neighbour retrieval by MRR, recall@k and nDCG@k, as trec_eval defines them.
+    """Evaluate nearest-neighbour retrieval by MRR, and by recall, nDCG, precision, MAP and MRR at k, as trec_eval does.
 
     A query with no relevant document is left out and counted in `skipped`, where trec_eval would score it 0.
     Where documents tie, each score is averaged over all their possible orders, as in scikit-learn.
@@ -170,7 +182,7 @@ def ranking_scores(
         z_queries: Each row is the embedding of a query.
         z_documents: Each row is the embedding of a document. By default document i is the only one relevant to
             query i, and any further documents are distractors.
-        k: Recall and nDCG count the top `k` documents. For several values, each score is a dictionary keyed by k.
+        k: The scores at k count this many top documents. For several values, each is a dictionary keyed by k.
         relevant: This gives each query's relevant documents, by row number. Pass one for each query, a list for each
             query, a dictionary {query: {document: grade}}, or a dense or sparse matrix of grades, queries by documents.
         exclude: These documents, such as the query itself, are removed from a query's ranking. It takes the same
@@ -210,10 +222,11 @@ def ranking_scores(
         table = _on_host(z, judgements.grades(relevant, "relevant", shape), sparse, cuts, progress)
 
     def result(columns: list[Any], skipped: object) -> Ranking:
-        parts = columns[1 : 1 + len(cuts)], columns[1 + len(cuts) :]
-        return Ranking._make(
-            [columns[0], *(dict(zip(cuts, part, strict=True)) if several else part[0] for part in parts), skipped]
-        )
+        parts = (columns[start : start + len(cuts)] for start in range(1, len(columns), len(cuts)))
+        recall, ndcg, *others = (dict(zip(cuts, part, strict=True)) if several else part[0] for part in parts)
+        found = Ranking._make([columns[0], recall, ndcg, skipped])
+        found.precision_at_k, found.map_at_k, found.mrr_at_k = others
+        return found
 
     sums, scored = table.sum(axis=0), table[:, -1] > 0
     means = [mean(total / sums[-1], valid) for total in sums[:-1]]

@@ -19,6 +19,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A, constant, nonzero
 from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.placement import whole
+from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import broadcasting, namespace, surely, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
@@ -190,6 +191,13 @@ def equal_error_rate(
     return mean(xp.interp(xp.ones_like(both[0]), both, false_accepts), valid)
 
 
+_LEAST_FALSE_ACCEPTS = 3
+_TOO_FEW = (
+    "There are too few different pairs for that false_accept_rate, so new data may exceed it by far. "
+    f"Pass at least {_LEAST_FALSE_ACCEPTS} / false_accept_rate of them, and better ten times as many."
+)
+
+
 def _rate(value: float | None, name: str) -> tuple[Scalar | None, Flag]:
     if value is None:
         return None, True
@@ -210,7 +218,11 @@ def calibrate_threshold(
     true_accept_rate: float | None = None,
     progress: bool | None = None,
 ) -> float:
-    """The best threshold for `Metric.with_threshold`. Use data that the metric was not fitted on.
+    """The best threshold for `Metric.with_threshold` or `knn_predict`.
+
+    Calibrate on identities that the metric was not fitted on, with the very comparison that will be served. If you
+    enrol the mean of several rows, pass distances to such means. If you search a gallery, pass each probe's distance to
+    its nearest row in a gallery of that size. Otherwise many times more strangers can be accepted than you asked for.
 
     From labels, same and different pairs weigh half each.
 
@@ -222,7 +234,7 @@ def calibrate_threshold(
         strategy: What to maximise: "accuracy" or "f_beta".
         beta: The weight of recall in "f_beta". At 0, only precision counts.
         false_accept_rate: In place of `strategy`, accept as many same pairs as this rate allows, and no different
-            pair that is not needed for that.
+            pair that is not needed for that. It warns if that rate is under 3 of the different pairs.
         true_accept_rate: In place of `strategy`, the smallest threshold that reaches this rate.
 
     Returns:
@@ -245,6 +257,8 @@ def calibrate_threshold(
     # Rounding must not decide between equals, or the choice would depend on the precision.
     slack = 2 * np.finfo(true_accepts.dtype).eps
     if most_false is not None:
+        supported = (most_false == 0) | (most_false * (1 + slack) * tally.different.sum() >= _LEAST_FALSE_ACCEPTS)
+        warn_unless(supported, _TOO_FEW)
         best = (false_accepts <= most_false * (1 + slack)).sum() - 1
         best = (true_accepts < true_accepts[best]).sum()
     elif least_true is not None:

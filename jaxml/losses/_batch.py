@@ -8,8 +8,9 @@ from jax import Array
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels
-from jaxml._runtime.numerics import as_float, dot, nonzero, unit_rows
-from jaxml.typing import Labels
+from jaxml._runtime.numerics import as_float, constant, dot, nonzero, unit_rows
+from jaxml._runtime.tracing import is_traced
+from jaxml.typing import Label, Labels
 
 Memory = tuple[Array, Labels]
 
@@ -37,20 +38,55 @@ def codes_together(a: Labels, a_name: str, b: Labels, b_name: str) -> tuple[Arra
     return jnp.asarray(first), jnp.asarray(second)
 
 
-def comparisons(z: Array, y: Labels, memory: Memory | None) -> Comparisons:
-    rows = others = embeddings(z)
-    if memory is None:
-        codes = all_codes = jnp.asarray(labels.comparable(y, rows, "z"))
+def flags_of(y: Labels, name: str = "y") -> Array:
+    """A matrix with a column for each label. Traced values other than 0 and 1 cannot be refused, and become NaN."""
+    table = jnp.asarray(y if is_traced(y) else labels.flags(y, name), float)
+    return jnp.where((table == 0) | (table == 1), table, jnp.nan)
+
+
+def tamed(rows: Array, known: Array, like: Array | None = None) -> Array:
+    """Rows that are not `known` may hold anything, so a constant copy of an ordinary row takes their place."""
+    ordinary = jnp.where(known.any(), rows[known.argmax()], 0) if like is None else like[0]
+    return jnp.where(known[:, None], rows, constant(ordinary))
+
+
+def _relations(ys: list[Labels], count: int, unlabeled: Label | None) -> tuple[Array, Array | None, Array]:
+    """Which of all rows share a label with each of the first `count`, which have a label, and numbers that are NaN or
+    fractional if traced labels are invalid.
+    """
+    if any(map(labels.are_flags, ys)):
+        if len({arrays.shape(y)[1:] for y in ys}) > 1:
+            raise ValueError("y and memory[1] must both be flags, with the same number of columns.")
+        flags = jnp.concatenate([flags_of(y) for y in ys])
+        return dot(flags[:count], flags.T) != 0, flags.any(axis=1), flags
+    known = None
+    if unlabeled is not None:
+        codes, known = map(jnp.asarray, labels.comparable_known(ys, unlabeled))
+    elif len(ys) == 1:
+        codes = jnp.asarray(labels.comparable(ys[0], range(count), "z"))
     else:
+        codes = jnp.concatenate(codes_together(ys[0], "y", ys[1], "memory[1]"))
+    return codes[:count, None] == codes, known, codes
+
+
+def comparisons(z: Array, y: Labels, memory: Memory | None, unlabeled: Label | None) -> Comparisons:
+    rows, ys = embeddings(z), [y]
+    arrays.same_length(rows, "z", range(arrays.length(y)), "y")
+    more = rows[:0]
+    if memory is not None:
         if not isinstance(memory, tuple | list) or len(memory) != 2:
             raise ValueError("memory must be a pair (embeddings, labels).")
-        more, (codes, more_codes) = embeddings(memory[0], "memory"), codes_together(y, "y", memory[1], "memory[1]")
-        arrays.same_length(rows, "z", codes, "y")
-        arrays.same_length(more, "memory[0]", more_codes, "memory[1]")
+        more, ys = embeddings(memory[0], "memory"), [y, memory[1]]
+        arrays.same_length(more, "memory[0]", range(arrays.length(memory[1])), "memory[1]")
         arrays.same_width(rows, "z", more, "memory")
-        others, all_codes = jnp.concatenate([rows, more]), jnp.concatenate([codes, more_codes])
-    rows, same = labels.nan_unless_classes(rows, all_codes), codes[:, None] == all_codes
-    return Comparisons(rows, others, same & ~jnp.eye(len(rows), len(others), dtype=bool), ~same)
+    same, known, codes = _relations(ys, len(rows), unlabeled)
+    positive, negative = same & ~jnp.eye(*same.shape, dtype=bool), ~same
+    if known is not None:
+        rows = tamed(rows, known[: len(rows)])
+        more, both = tamed(more, known[len(rows) :], rows), known[: len(rows), None] & known
+        positive, negative = positive & both, negative & both
+    others = rows if memory is None else jnp.concatenate([rows, more])
+    return Comparisons(labels.nan_unless_classes(rows, codes), others, positive, negative)
 
 
 def squared_distances(rows: Array, others: Array) -> Array:

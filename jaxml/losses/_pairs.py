@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
@@ -14,7 +13,7 @@ from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
 from jaxml.losses._batch import Memory, comparisons, cosines, log_sum_exp, mean, squared_distances
 from jaxml.losses._margins import hinge, pair_loss
-from jaxml.typing import Labels, Margin
+from jaxml.typing import Label, Labels, Margin
 
 
 @reduces_rows
@@ -26,15 +25,17 @@ def all_pairs_loss(
     loss: Callable[[Array], Array] = hinge,
     *,
     memory: Memory | None = None,
+    unlabeled: Label | None = None,
 ) -> Float[Array, ""]:
     """The mean `pair_loss` within a batch of embeddings, for training an encoder.
 
     Args:
         z: The embeddings.
-        y: Their labels.
+        y: Pass one label a row, or a matrix of flags with a column for each label. Rows that share any are classmates.
         margin: One number, or one each for (same, different), as a tuple or an array.
         loss: An elementwise function.
         memory: `(z_more, y_more)`: further rows to compare with, such as the embeddings of earlier batches.
+        unlabeled: Rows with this label are left out, as are rows with no flag. They may hold any finite values.
 
     Returns:
         A mean in which same and different pairs weigh half each, and no point is paired with itself.
@@ -45,7 +46,7 @@ def all_pairs_loss(
     """
     if not len(z):
         return as_float(z).sum()
-    rows, others, positive, negative = comparisons(z, y, memory)
+    rows, others, positive, negative = comparisons(z, y, memory, unlabeled)
     costs = pair_loss(squared_distances(rows, others), ~negative, settings.split_margin(margin), loss)
     return (
         costs.sum(where=positive) / nonzero(positive.sum()) + costs.sum(where=negative) / nonzero(negative.sum())
@@ -57,6 +58,7 @@ def all_pairs_loss(
 def multi_similarity_loss(
     z: Float[Array, "n r"], y: Labels, *, alpha: ArrayLike = 2.0, beta: ArrayLike = 50.0, base: ArrayLike = 0.5,
     memory: Memory | None = None,
+    unlabeled: Label | None = None,
 ) -> Float[Array, ""]:  # fmt: skip
     """A soft maximum of how far each row's positives fall below the cosine `base`, and its negatives above it.
 
@@ -65,11 +67,12 @@ def multi_similarity_loss(
 
     Args:
         z: The embeddings.
-        y: Their labels.
+        y: Pass one label a row, or a matrix of flags with a column for each label. Rows that share any are classmates.
         alpha: A larger value attends more to the farthest positives.
         beta: A larger value attends more to the nearest negatives.
         base: The cosine that should part positives from negatives.
         memory: `(z_more, y_more)`: further rows to compare with, such as the embeddings of earlier batches.
+        unlabeled: Rows with this label are left out, as are rows with no flag. They may hold any finite values.
 
     Returns:
         The mean over the rows.
@@ -84,17 +87,18 @@ def multi_similarity_loss(
     alpha, beta = settings.positive(alpha, "alpha"), settings.positive(beta, "beta")
     if not len(z):
         return as_float(z).sum()
-    rows, others, positive, negative = comparisons(z, y, memory)
+    rows, others, positive, negative = comparisons(z, y, memory, unlabeled)
     excess = cosines(rows, others) - base
     pull, push = log_sum_exp(-(excess * alpha), positive), log_sum_exp(excess * beta, negative)
-    return jnp.mean(jax.nn.softplus(pull) / alpha + jax.nn.softplus(push) / beta)
+    return mean(jax.nn.softplus(pull) / alpha + jax.nn.softplus(push) / beta, (positive | negative).any(axis=1))
 
 
 @reduces_rows
 @broadcasting()
 def circle_loss(
-    z: Float[Array, "n r"], y: Labels, *, margin: ArrayLike = 0.4, scale: ArrayLike = 80.0, memory: Memory | None = None
-) -> Float[Array, ""]:
+    z: Float[Array, "n r"], y: Labels, *, margin: ArrayLike = 0.4, scale: ArrayLike = 80.0,
+    memory: Memory | None = None, unlabeled: Label | None = None,
+) -> Float[Array, ""]:  # fmt: skip
     """A soft maximum of the gap between a row's negative and positive cosines, each weighted by how far it has to go.
 
     As in the paper, those weights count as constants in the gradient, which is therefore not the slope of the value.
@@ -102,10 +106,11 @@ def circle_loss(
 
     Args:
         z: The embeddings.
-        y: Their labels.
+        y: Pass one label a row, or a matrix of flags with a column for each label. Rows that share any are classmates.
         margin: Positives should have a cosine above 1 - margin, and negatives one below margin.
         scale: A larger value attends more to the worst pairs.
         memory: `(z_more, y_more)`: further rows to compare with, such as the embeddings of earlier batches.
+        unlabeled: Rows with this label are left out, as are rows with no flag. They may hold any finite values.
 
     Returns:
         The mean over the rows that have both a positive and a negative, or 0 if there are none.
@@ -119,7 +124,7 @@ def circle_loss(
     """
     if not len(z):
         return as_float(z).sum()
-    rows, others, positive, negative = comparisons(z, y, memory)
+    rows, others, positive, negative = comparisons(z, y, memory, unlabeled)
     similar, scale = cosines(rows, others), settings.positive(scale, "scale")
     fixed = jax.lax.stop_gradient(similar)
     pull = log_sum_exp(jax.nn.relu(1 - fixed + margin) * (1 - similar - margin) * scale, positive)

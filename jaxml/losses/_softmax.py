@@ -11,8 +11,8 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._runtime.numerics import as_float, dot, nonzero
 from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
-from jaxml.losses._batch import Memory, codes_together, comparisons, cosines, embeddings, log_sum_exp, mean
-from jaxml.typing import Labels
+from jaxml.losses._batch import Memory, codes_together, comparisons, cosines, embeddings, log_sum_exp, mean, tamed
+from jaxml.typing import Label, Labels
 
 
 @reduces_rows
@@ -61,15 +61,17 @@ def in_batch_softmax_loss(
 @reduces_rows
 @broadcasting()
 def supervised_contrastive_loss(
-    z: Float[Array, "n r"], y: Labels, temperature: ArrayLike = 0.1, *, memory: Memory | None = None
-) -> Float[Array, ""]:
+    z: Float[Array, "n r"], y: Labels, temperature: ArrayLike = 0.1, *, memory: Memory | None = None,
+    unlabeled: Label | None = None,
+) -> Float[Array, ""]:  # fmt: skip
     """The cross-entropy of picking a row's classmates among all other rows, by cosine over `temperature`.
 
     Args:
         z: The embeddings.
-        y: Their labels.
+        y: Pass one label a row, or a matrix of flags with a column for each label. Rows that share any are classmates.
         temperature: Lower attends more to the nearest rows.
         memory: `(z_more, y_more)`: further rows to compare with, such as the embeddings of earlier batches.
+        unlabeled: Rows with this label are left out, as are rows with no flag. They may hold any finite values.
 
     Returns:
         The mean over the rows that have a classmate in the batch.
@@ -83,7 +85,7 @@ def supervised_contrastive_loss(
     """
     if not len(z):
         return as_float(z).sum()
-    rows, others, positive, negative = comparisons(z, y, memory)
+    rows, others, positive, negative = comparisons(z, y, memory, unlabeled)
     logits, counts = cosines(rows, others) / settings.positive(temperature, "temperature"), positive.sum(axis=1)
     costs = log_sum_exp(logits, positive | negative) - logits.sum(axis=1, where=positive) / nonzero(counts)
     return mean(costs, counts > 0)
@@ -93,7 +95,7 @@ def supervised_contrastive_loss(
 @broadcasting()
 def prototype_loss(
     z_support: Float[Array, "n r"], y_support: Labels, z_query: Float[Array, "m r"], y_query: Labels, *,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike = 1.0, unlabeled: Label | None = None,
 ) -> Float[Array, ""]:  # fmt: skip
     """The cross-entropy of picking each query's class, by its squared distance from each class's mean support row.
 
@@ -103,6 +105,7 @@ def prototype_loss(
         z_query: The embeddings to classify.
         y_query: Their labels.
         temperature: The squared distances are divided by this.
+        unlabeled: Rows with this label are left out. They may hold any finite values.
 
     Returns:
         The mean over the queries whose class has support, or 0 if there are none.
@@ -115,18 +118,23 @@ def prototype_loss(
         Snell, Swersky and Zemel, Prototypical Networks for Few-shot Learning, NIPS 2017.
     """
     support, queries = embeddings(z_support, "z_support"), embeddings(z_query, "z_query")
-    codes, wanted = codes_together(y_support, "y_support", y_query, "y_query")
-    arrays.same_length(support, "z_support", codes, "y_support")
-    arrays.same_length(queries, "z_query", wanted, "y_query")
+    arrays.same_length(support, "z_support", range(arrays.length(y_support)), "y_support")
+    arrays.same_length(queries, "z_query", range(arrays.length(y_query)), "y_query")
     arrays.same_width(support, "z_support", queries, "z_query")
     if not len(support) or not len(queries):
         return 0 * queries.sum()
+    given = asked = None
+    if unlabeled is None:
+        codes, wanted = codes_together(y_support, "y_support", y_query, "y_query")
+    else:
+        both = labels.comparable_known([y_support, y_query], unlabeled)
+        (codes, wanted), (given, asked) = (jnp.split(jnp.asarray(each), [len(support)]) for each in both)
+        queries = tamed(queries, asked, support := tamed(support, given))
     # The number of classes may be unknown, so each class's first support row stands for it.
-    mates = codes[:, None] == codes
-    first, means = (
-        ~jnp.tril(mates, -1).any(axis=1),
-        dot(mates.astype(support.dtype), support) / mates.sum(axis=1)[:, None],
-    )
+    mates = (codes[:, None] == codes) & (True if given is None else given[:, None] == given)
+    first = ~jnp.tril(mates, -1).any(axis=1) & (True if given is None else given)
+    means = dot(mates.astype(support.dtype), support) / mates.sum(axis=1)[:, None]
     logits = -distances.squared_euclidean(queries, means) / settings.positive(temperature, "temperature")
     logits, own = labels.nan_unless_classes(logits, jnp.append(codes, wanted)), first & (wanted[:, None] == codes)
-    return mean(log_sum_exp(logits, first) - logits.sum(axis=1, where=own), own.any(axis=1))
+    counted = True if asked is None else asked
+    return mean(log_sum_exp(logits, first) - logits.sum(axis=1, where=own), own.any(axis=1) & counted)

@@ -12,7 +12,7 @@ from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
 from jaxml.losses._batch import Memory, comparisons, mean, squared_distances
 from jaxml.losses._margins import hinge
-from jaxml.typing import Labels, Loss
+from jaxml.typing import Label, Labels, Loss
 
 
 def _costs(lead: Array, margin: ArrayLike, loss: Loss) -> Array:
@@ -103,7 +103,7 @@ def _mean_cost(
 @broadcasting()
 def batch_triplet_loss(
     z: Float[Array, "n r"], y: Labels, *, mining: str = "all", margin: ArrayLike = 0.05, normalize: bool = True,
-    memory: Memory | None = None, loss: Loss = hinge,
+    memory: Memory | None = None, loss: Loss = hinge, unlabeled: Label | None = None,
 ) -> Float[Array, ""]:  # fmt: skip
     """The triplet loss max(0, d(anchor, positive) - d(anchor, negative) + margin), on triplets found within a batch.
 
@@ -112,12 +112,13 @@ def batch_triplet_loss(
 
     Args:
         z: Each row is an embedding.
-        y: Each row has one label.
+        y: Pass one label a row, or a matrix of flags with a column for each label. Rows that share any are classmates.
         mining: "all" takes every triplet. "hard" takes each row's farthest positive and nearest negative. "semihard"
             takes the triplets whose negative is farther than the positive, but by less than the margin.
         margin: The negative must be this much farther away than the positive.
         normalize: If True, the embeddings are first scaled to unit length.
         memory: A pair `(z_more, y_more)` adds rows to compare with, such as the embeddings of earlier batches.
+        unlabeled: Rows with this label are left out, as are rows with no flag. They may hold any finite values.
         loss: As in `triplet_loss`. With any but the hinge, "all" and "semihard" take time cubic in the batch's size.
 
     Returns:
@@ -135,7 +136,7 @@ def batch_triplet_loss(
     settings.choice(mining, "mining", ("all", "hard", "semihard"))
     if not len(z):
         return as_float(z).sum()
-    rows, others, positive, negative = comparisons(z, y, memory)
+    rows, others, positive, negative = comparisons(z, y, memory, unlabeled)
     rows, others = (unit_rows(rows), unit_rows(others)) if normalize else (rows, others)
     squares, norms = squared_distances(rows, others), constant(((others - typical_row(rows)) ** 2).sum(axis=1))
     # Zero the tiny squared distances of duplicates: the square root would magnify their rounding error and gradient.

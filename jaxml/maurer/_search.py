@@ -31,6 +31,8 @@ from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 # Factors on the `gamma` that a kernel takes from the data. The paper's kernel is far narrower than RVML's.
 _WIDTHS = (2.0, 8.0)
+# Factors on the paper's own `gamma`.
+_PAPERS_WIDTHS = (1.0, 0.25)
 # Trials stop early. Later steps, thousands for a small λ, mostly lower the penalty and hardly change how pairs rank.
 _TRIAL_STEPS = 500
 
@@ -207,6 +209,13 @@ class _Candidate(NamedTuple):
     """A start for other margins and values of λ, unless the fit collapsed."""
 
 
+def _at_widths(kernel: Kernel | None, data: _Data, key: Array, shared: SpaceOptions) -> Sequence[_kernel.Kernel | None]:
+    found = data.checked(key, **shared | {"kernel": kernel})[0].at_widths(_WIDTHS)
+    if isinstance(papers := found[0], _kernel.BuiltInKernel) and _kernel.has_default_width(kernel):
+        return [_kernel.at_width(papers, papers.parameters["gamma"] * factor) for factor in _PAPERS_WIDTHS]
+    return found
+
+
 def search(
     x: Rows,
     y: Labels | Rows,
@@ -238,8 +247,8 @@ def search(
         y: These are the labels or, if `same` is given, the second member of each pair.
         same: Entry i says whether pair i is a same pair, as a boolean, 1 / 0 or +1 / -1. If it is given, a third of the
             pairs is held out.
-        kernels: These kernels are tried, where None means linear. A kernel that takes its width from the data is tried
-            at two widths.
+        kernels: These kernels are tried, where None means linear. A built-in kernel is tried at two widths, unless you
+            bind its `gamma`. For `normalized_rbf` they are the paper's γ = 4, and 1.
         margins: These margins are tried.
         lams: These values of λ are tried with each margin.
         max_rows: Each candidate is trained on at most this many rows or pairs, for at most 500 steps.
@@ -288,10 +297,10 @@ def search(
         return number
 
     with silenced():  # A candidate that fails shows it in its score.
-        families = [trained.checked(key, **shared | {"kernel": family})[0] for family in kernels]
+        tried = [each for family in kernels for each in _at_widths(family, trained, key, shared)]
         rivals = [
             enter(_Fitter.of(trained, key, lams[0], **shared | {"kernel": kernel}), margins[0], lams[0])
-            for kernel in bar("kernels", progress, [each for family in families for each in family.at_widths(_WIDTHS)])
+            for kernel in bar("kernels", progress, tried)
         ]
         leader = contest.winner(0, sorted(rivals, key=contest.score, reverse=True))
         _, fitter, operator = contest.recipes[leader]

@@ -32,12 +32,21 @@ def test_each_querys_scores_are_those_of_trec_eval(compile):
     judged = {str(q): {str(d): g for d, g in row.items()} for q, row in as_dictionary(GRADES * ~EXCLUDED).items()}
     near = -cdist(QUERIES, DOCUMENTS)
     run = {q: {str(d): near[int(q), d] for d in np.flatnonzero(~EXCLUDED[int(q)])} for q in judged}
-    expected = pytrec_eval.RelevanceEvaluator(judged, {"recip_rank", "recall.1,10,100", "ndcg_cut.1,10,100"}).evaluate(
+    names = {"recall": "recall_at_k", "ndcg_cut": "ndcg_at_k", "P": "precision_at_k", "map_cut": "map_at_k"}
+    expected = pytrec_eval.RelevanceEvaluator(judged, {"recip_rank", *(f"{name}.1,10,100" for name in names)}).evaluate(
         run
     )
+    for k in CUTS:
+        top = {q: {d: row[d] for d in sorted(row, key=row.get)[-k:]} for q, row in run.items()}
+        for q, cut in pytrec_eval.RelevanceEvaluator(judged, {"recip_rank"}).evaluate(top).items():
+            expected[q][f"mrr_{k}"] = cut["recip_rank"]
     for scores, summary in ((found.by_query, lambda values: values), (found, np.nanmean)):
-        ours = {"recip_rank": scores.mrr} | {f"recall_{k}": scores.recall_at_k[k] for k in CUTS}
-        for name, values in (ours | {f"ndcg_cut_{k}": scores.ndcg_at_k[k] for k in CUTS}).items():
+        ours = {
+            f"{name}_{k}": getattr(scores, field)[k]
+            for name, field in (names | {"mrr": "mrr_at_k"}).items()
+            for k in CUTS
+        }
+        for name, values in (ours | {"recip_rank": scores.mrr}).items():
             theirs = [expected.get(str(q), {}).get(name, np.nan) for q in range(20)]
             np.testing.assert_allclose(values, summary(theirs), atol=1e-6)
     assert found.skipped == found.by_query.skipped.sum() == 20 - len(judged) > 0

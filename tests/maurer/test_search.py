@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from sklearn.datasets import make_circles
@@ -36,3 +38,10 @@ def test_rows_without_a_label_or_a_weight_have_no_say():
     assert found.trials == expected.trials
     assert_close(found.metric(x), expected.metric(x))
     assert found.trials != maurer.search(x[weights > 0], y[weights > 0], **options).trials
+
+
+@pytest.mark.parametrize(("bound", "gammas"), [({}, {4.0, 1.0}), ({"gamma": 4.0}, {4.0})])
+def test_the_papers_kernel_is_tried_at_two_widths_unless_one_is_bound(bound, gammas):
+    family = functools.partial(kernels.normalized_rbf, **bound)
+    fit = maurer.search(*blobs(), key=KEY, kernels=[family], margins=[1.0], lams=[0.05])
+    assert {trial.gamma for trial in fit.trials} == gammas

@@ -69,7 +69,7 @@ def test_a_traced_mask_leaves_the_choices_of_rvml_alone(name):
     assert_same(found, on_the_subset("rvml.fit", **options))
 
 
-@taking("unlabeled", only=lambda call: "y" in inputs(call))
+@taking("unlabeled", only=lambda call: "y" in inputs(call) and "propagate" not in call)
 def test_traced_unlabeled_rows_are_left_out(call):
     given, options = inputs(call), from_one_start(call)
     found = jax.jit(lambda y: run(call, given | {"y": y}, unlabeled=CLASSES, **options))(
@@ -85,7 +85,7 @@ def test_unlabeled_rows_join_a_traced_mask():
     assert_same(found, on_the_subset("rvml.fit"))
 
 
-@taking("sample_weight", only=lambda call: call.startswith(("rvml", "baselines.kpca", "virtual_points")))
+@taking("sample_weight", only=lambda call: call.startswith(("rvml", "baselines.kpca", "virtual_points.transport")))
 def test_derivative_in_a_weight_of_zero(call):
     both = jax.jit(jax.value_and_grad(lambda w: one_number(weighted(call, jnp.ones(ROWS).at[3].set(w)))))
     value, slope = both(0.0)
