@@ -30,6 +30,11 @@ def glyphs():
     return {"x": x, "y": y, "steps": 10**6}
 
 
+def letters():
+    x, y, *_ = maurer_table.handwriting()
+    return {"x": x, "y": y, "steps": 10**6}
+
+
 def digit_pairs():
     """Half same and half different, scaled to diameter 1."""
     x, y = load_digits(return_X_y=True)

@@ -51,10 +51,6 @@ def cross_validate(x, y, x_test, y_test, gamma):
     return run, lambda fit: 100 * fit.scores.mean(axis=1).max()
 
 
-def cross_validate_and_test(x, y, x_test, y_test, gamma):
-    return cross_validate(x, y, x_test, y_test, gamma)[0], accuracy(x, y, x_test, y_test)
-
-
 def exact_defaults(x, y, x_test, y_test, **_):
     return ready(rvml.fit, x, y, kernel=kernels.rbf, lam=1e-5), accuracy(x, y, x_test, y_test)
 

@@ -7,7 +7,6 @@ import scipy.linalg
 from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
-from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import euclidean_distances, rbf_kernel
 from sklearn.neighbors import KNeighborsClassifier, NeighborhoodComponentsAnalysis
 from sklearn.pipeline import make_pipeline
@@ -100,16 +99,6 @@ def torch_batches(x, y, **_):
         return points, weights.detach()
 
     return run, lambda found: loss(found[0] @ found[1], torch.arange(len(x)), found[1]).item()
-
-
-def himalaya(x, y, x_test, y_test, gamma):
-    """It shares one decomposition a fold among the λ, but scores them by squared error, not by 1-NN."""
-    from himalaya.kernel_ridge import KernelRidgeCV
-    from sklearn.model_selection import PredefinedSplit
-
-    alphas, folds = 10.0 ** np.arange(-5, 2) * len(x), PredefinedSplit(np.arange(len(x)) % 5)
-    model = KernelRidgeCV(alphas, kernel="rbf", kernel_params={"gamma": float(gamma)}, cv=folds)
-    return lambda: model.fit(x, class_points(y)), accuracy(x, y, x_test, y_test)
 
 
 def convex(xa, xb, same):
@@ -227,9 +216,16 @@ def faiss_ranking(x, y):
 
 
 def pair_auc(x, y):
-    from scipy.spatial.distance import pdist
+    """One matrix product, two sorts and a search. Unlike jaxml's bins, it is exact."""
 
-    return lambda: roc_auc_score(pdist(y[:, None]) == 0, -pdist(x, "sqeuclidean").astype(np.float32)), float
+    def run():
+        upper = np.triu(np.ones((len(x), len(x)), bool), 1)
+        squares, same = euclidean_distances(x, squared=True)[upper], (y[:, None] == y)[upper]
+        near, far = np.sort(squares[same]), np.sort(squares[~same])
+        beaten = sum(np.searchsorted(far, near, side).sum() for side in ("left", "right")) / 2
+        return 1 - beaten / len(near) / len(far)
+
+    return run, float
 
 
 def nca(x, y, x_test, y_test, **_):

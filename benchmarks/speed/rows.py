@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.speed.data import clusters, digit_pairs, equal_classes, glyphs, scaled, with_landmarks
+from benchmarks.speed.data import clusters, digit_pairs, equal_classes, glyphs, letters, scaled, with_landmarks
 
 
 class Row(NamedTuple):
@@ -36,7 +36,9 @@ _LIKE_THE_PEER = "the peer's γ and λ"
 # fmt: off
 ROWS = {
     "maurer-torch": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", "torch_batches", "PyTorch"),
-    "maurer-defaults": Row("The same", glyphs, "maurer_defaults", "objective", *_LOOP, serial=True),
+    "maurer-letters": Row("Maurer on NIST's letters", letters, "maurer_defaults", "objective", "torch_batches",
+                          "PyTorch"),
+    "maurer-defaults": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", *_LOOP, serial=True),
     "convex": Row("`solve_convex`, 2000 digit pairs, `tol=1e-3`", digit_pairs, "convex", "objective", "convex",
                   "CVXPY", serial=True),
     "exact-defaults": Row("Exact kernel RVML on isolet, `lam=1e-5`", isolet, "exact_defaults", "1-NN %", *_RIDGE,
@@ -50,8 +52,8 @@ ROWS = {
                   "Ridge", operations=1.2e10),
     "folds": Row("`cross_validate` on svmguide1, the peer's γ and folds", svmguide1, "cross_validate",
                  "best fold mean %", "cross_validate", "KernelRidge + 1-NN"),
-    "himalaya": Row("`cross_validate` on svmguide1, the peer's γ and folds", svmguide1, "cross_validate_and_test",
-                    "1-NN %", "himalaya", "himalaya"),
+    "folds-splice": Row("The same on splice", splice, "cross_validate", "best fold mean %", "cross_validate",
+                        "KernelRidge + 1-NN"),
     "transport": Row("Transport on letter, the peer's landmarks", with_landmarks, "transport", "marginal error",
                      "transport", "POT"),
     "knn": Row("1-NN on letter", letter, "nearest", "1-NN %", "nearest", "scikit-learn", operations=_NEAREST),
@@ -60,7 +62,8 @@ ROWS = {
                      "numpy_ranking", "NumPy, search only"),
     "retrieval-faiss": Row("The same", _RETRIEVAL, "retrieval", "MAP@R", "faiss_ranking", "faiss, search only"),
     "auc": Row("Pair ROC area of 10000 × 32", lambda: clusters(10**4, 32), "pair_auc", "area", "pair_auc",
-               "pdist + roc_auc_score", operations=32e8, serial=True),
+               "NumPy", operations=32e8),
+    "auc-wide": Row("The same, 3000 × 384", lambda: clusters(3000, 384), "pair_auc", "area", "pair_auc", "NumPy"),
     "lmnn": Row("LMNN on svmguide1", svmguide1, "lmnn", "1-NN %", "lmnn", "metric-learn"),
     "lmnn-float64": Row("The same, in float64", svmguide1, "lmnn_float64", "1-NN %", "lmnn", "metric-learn",
                         in_release=False),

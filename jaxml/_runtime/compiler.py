@@ -9,6 +9,8 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxml._runtime import devices
+
 Effort = Literal["light", "normal"]
 Options = dict[str, bool | int]
 
@@ -36,7 +38,7 @@ def _xla_knows(name: str, value: bool | int) -> bool:
 
 def options(effort: Effort, any_order: bool = False) -> Options:
     """The options for one program. One that the user has set in XLA_FLAGS stands."""
-    wanted, flags = dict(_OPTIONS.get((jax.default_backend(), effort), {})), os.environ.get("XLA_FLAGS", "")
+    wanted, flags = dict(_OPTIONS.get((devices.platform(), effort), {})), os.environ.get("XLA_FLAGS", "")
     if any_order:
         wanted.pop("xla_gpu_exclude_nondeterministic_ops", None)
     return {name: value for name, value in wanted.items() if name not in flags and _xla_knows(name, value)}

@@ -4,8 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
-import jax
 import psutil
+
+from jaxml._runtime import devices
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -37,7 +38,7 @@ def memory_limit(on_host: bool = False) -> float:
             return float(setting) * 1e9
         except ValueError:
             raise ValueError(f"JAXML_MEMORY_GB must be a number, got {setting!r}.") from None
-    if not on_host and (on_device := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
+    if not on_host and (on_device := (devices.device().memory_stats() or {}).get("bytes_limit")):
         return on_device
     sizes = [psutil.virtual_memory().total]
     for path in _container_limits():

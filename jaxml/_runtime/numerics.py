@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxml._runtime import devices
 from jaxml._runtime.tracing import accelerator_path, broadcasting, namespace, to_device, varying_like
 from jaxml._runtime.types import AnyArray
 
@@ -161,7 +162,7 @@ def solve_lower_transposed(lower: AnyArray, b: AnyArray) -> AnyArray:
 
 def cholesky(matrix: Array) -> Array:
     """On a CPU, a very large matrix is factorised in halves."""
-    if len(matrix) <= LARGEST_SYMMETRIC_PRODUCT or jax.default_backend() != "cpu":
+    if len(matrix) <= LARGEST_SYMMETRIC_PRODUCT or devices.platform() != "cpu":
         return lax.linalg.cholesky(matrix, symmetrize_input=False)
     half = len(matrix) // 2
     top = cholesky(matrix[:half, :half])

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxml._runtime import devices
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.tracing import accelerator_path, is_small, is_traced, to_host, under_transform
@@ -38,7 +39,7 @@ def place(x: AnyArray) -> AnyArray:
     fits = isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 and x.nbytes <= _RESIDENT_SHARE * memory_limit()
     if not fits or x.dtype in (np.int32, np.uint32) or under_transform():
         return x
-    return jax.device_put(x.copy() if jax.default_backend() == "cpu" else x).block_until_ready()
+    return jax.device_put(x.copy() if devices.platform() == "cpu" else x).block_until_ready()
 
 
 def differentiable_on_mesh(x: AnyArray) -> AnyArray:

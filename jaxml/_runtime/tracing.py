@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxml._runtime import versions
+from jaxml._runtime import devices, versions
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ def own_trace() -> Iterator[None]:
 
 def accelerator_path() -> bool:
     """Whether large arrays are kept on the device. JAXML_PATH overrides the backend, so that a CPU can test both."""
-    chosen = os.environ.get("JAXML_PATH") or ("cpu" if jax.default_backend() == "cpu" else "accelerator")
+    chosen = os.environ.get("JAXML_PATH") or ("cpu" if devices.platform() == "cpu" else "accelerator")
     if chosen not in ("cpu", "accelerator"):
         raise ValueError(f"JAXML_PATH must be 'cpu' or 'accelerator', got {chosen!r}.")
     return chosen == "accelerator"

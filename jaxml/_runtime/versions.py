@@ -8,6 +8,8 @@ import jax
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
+from jaxml._runtime import devices
+
 
 def enable_x64(enabled: bool = True) -> AbstractContextManager[object]:
     home = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
@@ -16,7 +18,7 @@ def enable_x64(enabled: bool = True) -> AbstractContextManager[object]:
 
 def float64_allowed() -> AbstractContextManager[object]:
     """A context, so that no global setting changes. TPUs have no float64."""
-    return enable_x64(jax.default_backend() != "tpu")
+    return enable_x64(devices.platform() != "tpu")
 
 
 def varying_axes(x: object) -> frozenset[str]:

@@ -23,7 +23,7 @@ _SHARE = 0.5
 def _solve(data: Spanned, pairs: Constraints, balance: float | None, lam: float) -> Fit:
     # The penalty is on the entries of M, so this works on the space's own axes.
     lam, width = float(settings.number(lam, "lam", zero_ok=True)[0]), len(data.axes)
-    require_memory(96 * width**2, f"SDML in {width} dimensions", "Reduce the columns with features=.")
+    require_memory(96 * width**2, f"SDML in {width} dimensions", "Reduce the columns with features=.", on_host=True)
     signed = data.differences(*pairs.members).scatter(np.where(pairs.same, 1, -1) * pairs.weights)
     signed = data.axes @ signed @ data.axes.T
     least, most = np.linalg.eigvalsh(signed)[[0, -1]]

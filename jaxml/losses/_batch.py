@@ -110,4 +110,4 @@ def log_sum_exp(logits: Array, where: Array, axis: int = 1) -> Array:
 
 def mean(costs: Array, where: Array) -> Array:
     """0 if there is nothing to average. A NaN among the costs is never hidden."""
-    return (costs * where).sum() / nonzero(where.sum())
+    return jnp.where(jnp.isnan(costs).any(), jnp.nan, (costs * where).sum() / nonzero(where.sum()))

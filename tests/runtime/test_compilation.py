@@ -15,6 +15,7 @@ import pytest
 
 from jaxml import Metric, evaluate, kernels, maurer, rvml
 from jaxml._runtime import compilation, compiler, padding
+from jaxml._runtime.tracing import accelerator_path
 from tests.helpers import KEY, assert_close, blobs
 from tests.learners import LEARNERS, over
 
@@ -153,3 +154,12 @@ print(sum(hits))
 """
     runs = [subprocess.run([sys.executable, "-c", script], capture_output=True, text=True) for _ in range(2)]
     assert [int(run.stdout) > 0 for run in runs] == [False, True], runs[1].stderr
+
+
+def test_the_route_follows_the_default_device_and_not_the_backend(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.delenv("JAXML_PATH", raising=False)
+    assert accelerator_path()
+    for cpu in ("cpu", jax.devices("cpu")[0]):
+        with jax.default_device(cpu):
+            assert not accelerator_path()

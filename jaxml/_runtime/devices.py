@@ -1,0 +1,13 @@
+"""Where new work runs. `jax.default_device` can send it to the CPU while a card is present."""
+
+import jax
+
+
+def platform() -> str:
+    chosen = jax.config.values["jax_default_device"]
+    return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
+
+
+def device() -> jax.Device:
+    chosen = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
