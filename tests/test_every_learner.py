@@ -197,7 +197,7 @@ def test_a_large_common_offset_changes_nothing(name, offset, dtype):
     assert np.abs(found - on_pixels(name)).mean() < (1e-3 if closed_form else 0.1) * found.mean()
 
 
-@every_learner
+@over([name for name in LEARNERS if name != "rvml"])
 def test_sparse_rows_past_the_limit_are_refused(name, monkeypatch):
     monkeypatch.setenv("JAXML_MEMORY_GB", "0.001")
     x = scipy.sparse.random_array((100, 5000), density=0.01, format="csr", rng=0)

@@ -45,7 +45,7 @@ def _dense(x: Any, name: str) -> AnyArray:
 
 def to_numpy(x: object, name: str) -> np.ndarray:
     """Lists, frames, tensors and sparse matrices as an array, with no copy where none is needed."""
-    if (hasattr(x, "toarray") or hasattr(x, "nse")) and hasattr(x, "dtype"):
+    if (hasattr(x, "toarray") or hasattr(type(x), "nse")) and hasattr(x, "dtype"):
         return np.asarray(_dense(x, name))
     if hasattr(x, "detach"):
         tensor = x.detach().cpu()
@@ -115,7 +115,7 @@ def numbers(x: object, name: str) -> AnyArray:
     """A non-empty, finite array. It keeps its type, and is put where work on it is cheapest."""
     if isinstance(x, list | tuple) and x and isinstance(x[0], jax.Array) and is_traced(x):
         x = jnp.asarray(x)
-    x = _dense(x, name) if hasattr(x, "nse") else x
+    x = _dense(x, name) if hasattr(type(x), "nse") else x
     array = x if isinstance(x, jax.Array) and x.ndim and x.dtype.kind != "c" else _numeric(x, name)
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed.")

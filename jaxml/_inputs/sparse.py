@@ -72,7 +72,7 @@ class SparseRows:
 
 
 def is_sparse(x: object) -> bool:
-    return (isinstance(x, SparseRows) or hasattr(x, "tocsr") or hasattr(x, "nse")) and len(arrays.shape(x)) == 2
+    return (isinstance(x, SparseRows) or hasattr(x, "tocsr") or hasattr(type(x), "nse")) and len(arrays.shape(x)) == 2
 
 
 def is_large(x: object) -> bool:
@@ -86,7 +86,7 @@ def rows(x: Any, name: str = "x") -> SparseRows:
 
     if isinstance(x, SparseRows):
         return x
-    if hasattr(x, "nse"):
+    if hasattr(type(x), "nse"):
         x = (x.to_bcoo() if hasattr(x, "to_bcoo") else x).update_layout(n_batch=0, n_dense=0)
         if is_traced(x):
             return SparseRows(x.sum_duplicates(nse=x.nse))

@@ -151,7 +151,8 @@ def fit(
     raw = sparse.rows(x)
     # Labels, targets and weights are checked as for any fit, beside a column that stands in for the rows.
     blank = np.zeros((len(raw), 1), dtype := arrays.float_type(raw))
-    examples, rule, form = _closed_form.check(blank, y, rule, "auto", intercept, rank, standardize=False, **shared)
+    shared |= {"standardize": False, "linear_in_weights": True}
+    examples, rule, form = _closed_form.check(blank, y, rule, "auto", intercept, rank, **shared)
     examples, form = dataclasses.replace(examples, raw=raw), form._replace(traced_weights=examples.traced_weights)
     targets = whole(_targets.make(rule, examples)[0])
     rows, shift = _without_offsets(raw if examples.kept is None else raw[examples.kept])

@@ -108,6 +108,19 @@ def test_before_is_the_public_score_and_the_choice_does_no_harm(job, sides, rank
     assert public_score(job, fit.metric, fit.metric.documents, *fresh) > public_score(job, plain, plain, *fresh) - 0.02
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "grouped", "linear", "capped"), [(4, True, True, False), (None, False, False, True)])
+def test_unlabelled_rows_do_no_harm(rank, grouped, linear, capped, monkeypatch):
+    for name, value in (LOWERED | {"adapt._from_labels.MOMENT_ROWS": 100}).items() if capped else ():
+        monkeypatch.setattr(f"jaxml.{name}", value)
+    x, _, y = problem("labels", 0)
+    fit = fitted(
+        "labels", x, x, np.where(np.arange(N) < N // 2, y, -1), grouped, rank=rank, linear=linear, unlabeled=-1
+    )[0]
+    plain, fresh = np.asarray if rank is None else PCA(rank).fit(x).transform, problem("labels", 1, 3 * N)
+    assert public_score("labels", fit.metric, fit.metric, *fresh) > public_score("labels", plain, plain, *fresh) - 0.02
+
+
 def test_a_sampled_corpus_is_named(monkeypatch):
     given = problem("judgements", 0)
     whole, said = fitted("judgements", *given, False, linear=True)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
 
 import jaxml
@@ -24,6 +25,8 @@ ONE_SIDED = {
     "anchored": lambda: rvml.fit(X, Y, lam=0.1, kernel=kernels.rbf, anchors=30, key=KEY),
     "encoder": lambda: rvml.fit(X, Y, lam=0.1, features=jnp.tanh),
     "stacked": lambda: rvml.fit(X, Y, lam=0.1, features=kpca.fit(X, rank=5).metric),
+    "sparse": lambda: rvml.fit(csr_array(X), Y, lam=0.1, solver="cg"),
+    "propagated": lambda: rvml.fit(X, np.where(np.arange(60) < 9, Y, -1), lam=0.1, targets="propagate", unlabeled=-1),
     "descent": lambda: maurer.fit(X, Y, key=KEY),
     "centred kernel": lambda: kpca.fit(X, rank=5),
     "forest": lambda: gblmnn.fit(X, Y, key=KEY, num_trees=3),
@@ -35,8 +38,8 @@ TWO_SIDED = {
     "query map": lambda: adapt.fit_pairs(*MATCHES, key=KEY, sides="queries"),
     "hubs": lambda: pickle.loads((HERE / "953e0a7" / "adapt_hubs.pickle").read_bytes()),
 }
-LINEAR = {"linear", "shifted", "descent", "two maps", "query map"}
-SLOW = {"anchored", "stacked", "forest", "two widths"}
+LINEAR = {"linear", "sparse", "propagated", "shifted", "descent", "two maps", "query map"}
+SLOW = {"anchored", "sparse", "propagated", "stacked", "forest", "two widths"}
 over_kinds = pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind in SLOW)) for kind in ONE_SIDED | TWO_SIDED]
 )

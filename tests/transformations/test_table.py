@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.sparse import BCOO
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -184,3 +185,26 @@ def test_what_is_not_supported_is_refused(call, column):
             slope(along_a_line(call), column)
         else:
             over_problems(functools.partial(run, call), [inputs(call)] * DEVICES, column)
+
+
+def _spread(given, form=lambda x: x, **options):
+    x = form(jax.numpy.where(abs(given["x"]) > 0.2, given["x"], 0))
+    weights = jax.numpy.ones(len(given["y"])).at[3].set(given["s"] - 0.3)  # In the first problem it is 0.
+    fit = rvml.fit(x, given["y"], lam=given["s"], sample_weight=weights, num_classes=3, **options)
+    return jax.numpy.var(fit.metric(x)) + fit.objective
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("column", MAPS + MODES)
+def test_sparse_rows_equal_dense_ones(column, monkeypatch):
+    monkeypatch.setattr("jaxml._inputs.sparse._SMALL", 0)
+    on_sparse = functools.partial(_spread, form=lambda x: BCOO.fromdense(x, nse=x.size))
+    problems = [inputs("rvml.fit", seed) for seed in range(DEVICES)]
+    if column in MAPS:
+        assert_same(over_problems(on_sparse, problems, column, checked=False), over_problems(_spread, problems, "jit"))
+    else:
+        x, s = problems[0]["x"], problems[0]["s"]
+        found, expected = (
+            slope(lambda t, f=f: f(problems[0] | {"x": x + t * x**2, "s": s + t}), column) for f in (on_sparse, _spread)
+        )
+        assert found == pytest.approx(float(expected), rel=1e-6)
