@@ -40,7 +40,7 @@ CALLS = {
     "`scml.fit`": lambda x, y, key: scml.fit(x, y, key=key),
     "`lfda.fit`": lambda x, y, key: lfda.fit(x, y),
     "`retrieval_scores`": lambda x, y, key: evaluate.retrieval_scores(x, y),
-    "`pair_roc_auc`": lambda x, y, key: evaluate.pair_roc_auc(x, y),
+    "`pair_auc`": lambda x, y, key: evaluate.pair_auc(x, y),
 }
 
 # Each step's public call and size, and the name to replace so that only the first version runs.
@@ -58,7 +58,7 @@ STEPS = {
     "Classmates by a table": ("`scml.fit`", (178, 13), "_neighbors.classmates._TABLE_ROWS", 0),
     "Classmates by k-d trees": ("`lmnn.fit`", (20_000, 4), "_neighbors.classmates._TREE_COLUMNS", 0),
     "Long rankings": ("`retrieval_scores`", (5000, 64), "_neighbors.ranking._SHORT", np.inf),
-    "Sorting pairs' distances": ("`pair_roc_auc`", (2000, 64), "evaluate._tally.of_listed", _tally._of_listed_in_jax),
+    "Sorting pairs' distances": ("`pair_auc`", (2000, 64), "evaluate._tally.of_listed", _tally._of_listed_in_jax),
     "Finding copies": ("`rvml.cross_validate`", (500, 13), "_selection.copies._TABLE_ROWS", 0),
     "LFDA class by class": ("`lfda.fit`", (5000, 64), "baselines.lfda._pulls_by_class", lfda._pulls),
 }
