@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import harness
 from jaxml import evaluate, kernels, maurer, rvml
 from jaxml._space import anchors
-from jaxml.baselines import lfda, lmnn, scml
+from jaxml.baselines import lfda, scml
 from jaxml.evaluate import _tally
 
 LATER_CALLS = 3
@@ -36,7 +36,6 @@ CALLS = {
     "`rvml.cross_validate`": lambda x, y, key: rvml.cross_validate(x, y, key=key),
     "`maurer.fit`": lambda x, y, key: maurer.fit(x, y, key=key),
     "`maurer.fit`, RBF": lambda x, y, key: maurer.fit(x, y, key=key, kernel=kernels.rbf),
-    "`lmnn.fit`": lambda x, y, key: lmnn.fit(x, y, key=key),
     "`scml.fit`": lambda x, y, key: scml.fit(x, y, key=key),
     "`lfda.fit`": lambda x, y, key: lfda.fit(x, y),
     "`retrieval_scores`": lambda x, y, key: evaluate.retrieval_scores(x, y),
@@ -56,7 +55,7 @@ STEPS = {
     "Exact Cholesky factor": ("`maurer.fit`, RBF", (4000, 256), "_space.coordinates.gaussian_factor", lambda *_: None),
     "Anchor pivoting": ("`rvml.fit`, anchored", (20_000, 32), "_space.anchors._HostFactor", anchors._DeviceFactor),
     "Classmates by a table": ("`scml.fit`", (178, 13), "_neighbors.classmates._TABLE_ROWS", 0),
-    "Classmates by k-d trees": ("`lmnn.fit`", (20_000, 4), "_neighbors.classmates._TREE_COLUMNS", 0),
+    "Classmates by k-d trees": ("`scml.fit`", (4000, 4), "_neighbors.classmates._TREE_COLUMNS", 0),
     "Long rankings": ("`retrieval_scores`", (5000, 64), "_neighbors.ranking._SHORT", np.inf),
     "Sorting pairs' distances": ("`pair_auc`", (2000, 64), "evaluate._tally.of_listed", _tally._of_listed_in_jax),
     "Finding copies": ("`rvml.cross_validate`", (500, 13), "_selection.copies._TABLE_ROWS", 0),

@@ -1,11 +1,10 @@
 """Exact nearest neighbours in blocks. Ties go to the earlier gallery row.
 
 A matrix product shortlists candidates, and true differences rank them.
-A query whose shortlist ties or rounding could have spoiled gets a longer one and, failing that, differences alone.
+A query whose shortlist rounding could have spoiled is searched again by differences alone.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -25,9 +24,7 @@ from jaxml._runtime.types import AnyArray
 
 # XLA's CPU `max` is several times faster than its `top_k`, so whole groups are ruled out first.
 _GROUP = 64
-_SPARE, _LONG_SPARE = 2, 32
-# So many doubtful queries are searched again at once.
-_AGAIN = 16
+_SPARE = 2
 # In a gallery of so few numbers, a shortlist takes longer to compile than it saves.
 _TINY = 2**12
 _UNROLLED_COLUMNS = 32
@@ -45,13 +42,6 @@ class _Gallery(NamedTuple):
     centre: Array
     scorer: Array
     """Columns (2g, -‖g‖²): a query's product with them orders the gallery by closeness."""
-
-
-class _Found(NamedTuple):
-    squares: Array
-    rows: Array
-    doubtful: Array
-    """Whether rounding could have kept one of a query's nearest rows off its shortlist."""
 
 
 def _largest(scores: Array, k: int) -> tuple[Array, Array]:
@@ -133,39 +123,28 @@ def _search_block(
     def true_distances(row: Array, index: Array) -> Array:
         return jnp.where(eligible(row, index), jnp.sum((points[index] - queries[row]) ** 2, axis=-1), jnp.inf)
 
-    def by_differences(rows: Array) -> _Found:
-        squares = jnp.where(eligible(rows[:, None], columns), squares_by_differences(queries[rows], points), jnp.inf)
-        return _Found(*_first_smallest(squares, k), jnp.zeros(len(rows), bool))
-
     rows = jnp.arange(len(queries))
     if points.size <= _TINY or 2 * k > len(points):  # A shortlist would rule out too few rows to pay.
-        return by_differences(rows)[:2]
+        squares = squares_by_differences(queries, points)
+        return _first_smallest(jnp.where(eligible(rows[:, None], columns), squares, jnp.inf), k)
     scores, norms = _scores(gallery, queries)
     if wanted is not None:
         scores = jnp.where((gallery.codes == wanted[:, None]) == gallery.same, scores, -jnp.inf)
+    # An excluded row is usually the best candidate, and is dropped only after shortlisting.
+    index, rest = _shortlist(scores, k + _SPARE + (excluded is not None))
+    found = _smallest(jax.vmap(true_distances)(rows, index), index, k)
+    last = found[0][:, -1]
+    doubtful = ~(norms - rest > last + _rounding(gallery, norms, last))
 
-    def by_shortlist(size: int, rows: Array, scores: Array) -> _Found:
-        # An excluded row is usually the best candidate, and is dropped only after shortlisting.
-        index, rest = _shortlist(scores, size + (excluded is not None))
-        squares, index = _smallest(jax.vmap(true_distances)(rows, index), index, k)
-        last = squares[:, -1]
-        return _Found(squares, index, ~(norms[rows] - rest > last + _rounding(gallery, norms[rows], last)))
+    def search_again(carry: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
+        doubtful, found = carry
+        row = jnp.argmax(doubtful)
+        squares = jnp.sum((points - queries[row]) ** 2, axis=-1)
+        values, index = _first_smallest(jnp.where(eligible(row, columns), squares, jnp.inf), k)
+        return doubtful.at[row].set(False), (found[0].at[row].set(values), found[1].at[row].set(index))
 
-    found = varying_like(by_shortlist(k + _SPARE, rows, scores), gallery, queries, excluded, wanted)
-    if len(points) > 2 * (k + _LONG_SPARE):
-        found = _mended(found, lambda rows: by_shortlist(k + _LONG_SPARE, rows, scores[rows]))
-    return _mended(found, by_differences)[:2]
-
-
-def _mended(found: _Found, search: Callable[[Array], _Found]) -> _Found:
-    """After one more `search` of each doubtful query, a few at a time."""
-
-    def again(carry: tuple[Array, _Found]) -> tuple[Array, _Found]:
-        waiting, found = carry
-        rows = jnp.flatnonzero(waiting, size=min(_AGAIN, len(waiting)), fill_value=waiting.argmax())
-        return waiting.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), found, search(rows))
-
-    return lax.while_loop(lambda carry: carry[0].any(), again, (found.doubtful, found))[1]
+    start = varying_like((doubtful, found), gallery, queries, excluded, wanted)
+    return lax.while_loop(lambda carry: carry[0].any(), search_again, start)[1]
 
 
 def require_room(gallery: AnyArray, queries: int) -> None:

@@ -139,3 +139,9 @@ def test_near_copies_are_found_or_named_on_each_side_of_their_cap(each):
     else:
         with pytest.warns(RuntimeWarning, match="groups="):
             copies.originals(x)
+
+
+def test_no_copy_of_a_held_out_row_is_trained_on():
+    codes, originals = np.tile(np.arange(120) % 6, 2), np.tile(np.arange(120), 2)
+    for trained, held in class_folds(codes, {"known"}, 4096, np.random.default_rng(0), originals):
+        assert len(held["known"]) and not np.isin(originals[trained], originals[held["known"]]).any()
