@@ -249,7 +249,7 @@ def comparable_known(parts: Sequence[object], unlabeled: object) -> tuple[AnyArr
         known = (
             ~jnp.isnan(given) if _is_missing(unlabeled) else given.astype(holding(given.dtype, unlabeled)) != unlabeled
         )
-        return jnp.where(known, given, 0), known
+        return jnp.where(known, given, 0), jnp.asarray(known)
     listed = np.concatenate([_as_given(y).astype(object) for y in parts])
     codes, found = np.zeros(len(listed), np.int32), ~are_unlabeled(listed, unlabeled)
     if found.any():

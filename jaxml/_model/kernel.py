@@ -111,9 +111,9 @@ def bind(kernel: Callable[..., Array] | str | None, dtype: DTypeLike) -> tuple[K
     return BuiltInKernel(parameters, name, degree), valid
 
 
-def has_default_width(kernel: Callable[..., Array] | None) -> bool:
+def has_default_width(kernel: Callable[..., Array] | str | None) -> bool:
     """Whether the user's argument is Maurer's kernel, whose width is fixed, with no `gamma` bound."""
-    function, given = (None, {}) if kernel is None else _unwrapped(kernel)
+    function, given = _unwrapped(kernel) if callable(kernel) else (None, {})
     return function is kernels.normalized_rbf and "gamma" not in given
 
 

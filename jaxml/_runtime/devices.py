@@ -10,4 +10,6 @@ def platform() -> str:
 
 def device() -> jax.Device:
     chosen = jax.config.values["jax_default_device"]
-    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+    if chosen is None:
+        return jax.local_devices()[0]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen

@@ -80,7 +80,7 @@ def comparisons(z: Array, y: Labels, memory: Memory | None, unlabeled: Label | N
         arrays.same_length(more, "memory[0]", range(arrays.length(memory[1])), "memory[1]")
         arrays.same_width(rows, "z", more, "memory")
     same, known, codes = _relations(ys, len(rows), unlabeled)
-    positive, negative = same & ~jnp.eye(*same.shape, dtype=bool), ~same
+    positive, negative = same & ~jnp.eye(len(rows), len(rows) + len(more), dtype=bool), ~same
     if known is not None:
         rows = tamed(rows, known[: len(rows)])
         more, both = tamed(more, known[len(rows) :], rows), known[: len(rows), None] & known
