@@ -41,6 +41,7 @@ def all_pairs_loss(
         A mean in which same and different pairs weigh half each, and no point is paired with itself.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> all_pairs_loss(jnp.array([[0.0], [1.0], [5.0]]), jnp.array([0, 0, 1])).item()
         0.5
     """
@@ -78,6 +79,7 @@ def multi_similarity_loss(
         The mean over the rows.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> round(multi_similarity_loss(jnp.eye(2), [0, 0]).item(), 4)
         0.6566
 
@@ -116,6 +118,7 @@ def circle_loss(
         The mean over the rows that have both a positive and a negative, or 0 if there are none.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> round(circle_loss(jnp.eye(3), [0, 0, 1]).item(), 2)
         54.4
 
