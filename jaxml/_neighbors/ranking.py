@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxml._inputs import settings
 from jaxml._neighbors.host import HostGallery, Ranked
-from jaxml._neighbors.search import least_dissimilar, nearest
+from jaxml._neighbors.search import dissimilarities, least_dissimilar, nearest
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.compilation import Traces, reusing_traces
 from jaxml._runtime.functions import Function
@@ -26,6 +27,8 @@ from jaxml._runtime.types import AnyArray
 _BLOCK_NEIGHBOURS = 2**21
 # On a CPU, a list longer than this is found sooner by NumPy's selection than by XLA's.
 _SHORT = 128
+# A user's dissimilarities are sorted whole in NumPy, which pays once a list holds this share of the gallery.
+_LONG_SHARE = 1 / 16
 
 
 def _search(
@@ -34,6 +37,21 @@ def _search(
     if dissimilarity is None:
         return Ranked(*nearest(queries, gallery, depth, excluded))
     return Ranked(*least_dissimilar(queries, gallery, depth, excluded, dissimilarity))
+
+
+def _sorted_on_host(
+    queries: AnyArray, gallery: AnyArray, depth: int, excluded: AnyArray | None, dissimilarity: Function
+) -> Ranked:
+    """Like `_search`, except that tied rows come in any order."""
+    values = np.asarray(map_rows(dissimilarities, (dissimilarity, gallery), queries, width=len(gallery), least=256))
+    values = values.astype(np.result_type(values, np.float32) if values.dtype.itemsize < 4 else values.dtype)
+    own = np.reshape(-1 if excluded is None else np.asarray(excluded), (-1, 1))
+    np.copyto(values, 0, where=np.arange(len(gallery)) == own)
+    settings.require(not np.isnan(values).any(), "dissimilarity returned NaN.")
+    rows = np.argsort(values, axis=1)
+    if excluded is not None:
+        rows = np.take_along_axis(rows, np.argsort(rows == own, axis=1, kind="stable"), axis=1)
+    return Ranked(np.take_along_axis(values, rows[:, :depth], axis=1), rows[:, :depth])
 
 
 def _in_blocks(
@@ -45,8 +63,8 @@ def _in_blocks(
     dissimilarity: Function | None = None,
 ) -> Iterator[tuple[np.ndarray, Ranked]]:
     """Some of the `wanted` query numbers at a time, with their `depth` nearest gallery rows."""
-    on_host = dissimilarity is None and len(wanted) and depth > _SHORT and not accelerator_path()
-    keyed = HostGallery(np.asarray(gallery)) if on_host else None
+    on_host = len(wanted) and depth > _SHORT and not accelerator_path()
+    keyed = HostGallery(np.asarray(gallery)) if on_host and dissimilarity is None else None
     size = keyed.block_rows if keyed else min(max(_BLOCK_NEIGHBOURS // depth, 1), 8192)
     size *= 16 if accelerator_path() else 1
     gallery = gallery if keyed or len(wanted) <= size else to_device(gallery)
@@ -58,7 +76,10 @@ def _in_blocks(
             continue
         block, own = take_rows((queries, excluded), pad_rows(rows, min(size, len(wanted))))
         with reusing_traces(traces):
-            found = _search(block, gallery, depth, own, dissimilarity)
+            if on_host and dissimilarity is not None and depth > _LONG_SHARE * len(gallery):
+                found = _sorted_on_host(block, gallery, depth, own, dissimilarity)
+            else:
+                found = _search(block, gallery, depth, own, dissimilarity)
         yield rows, trim(found, len(rows))
 
 

@@ -1,10 +1,12 @@
 """Exact nearest neighbours in blocks. Ties go to the earlier gallery row.
 
 A matrix product shortlists candidates, and true differences rank them.
-A query whose shortlist rounding could have spoiled is searched again by differences alone.
+Where ties or rounding could have spoiled the shortlist, a query is searched again with a longer and more precise one,
+and if that fails too, by differences alone.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from jax import Array, lax
 
 from jaxml import distances
 from jaxml._inputs import settings
-from jaxml._runtime.blocks import map_rows, with_settings
+from jaxml._runtime.blocks import block_rows, map_rows, with_settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
@@ -25,6 +27,12 @@ from jaxml._runtime.types import AnyArray
 # XLA's CPU `max` is several times faster than its `top_k`, so whole groups are ruled out first.
 _GROUP = 64
 _SPARE = 2
+# Doubtful queries are searched again up to so many at a time, with so many spare candidates.
+_ROUND, _LONG_SPARE = 24, 24
+# In a search of fewer products, the longer shortlist takes longer to compile than it can save.
+_LARGE = 2**30
+# Doubtful queries are grouped within pools. A pool is as large as a block of rows of this width.
+_POOL_WIDTH = 2**9
 # In a gallery of so few numbers, a shortlist takes longer to compile than it saves.
 _TINY = 2**12
 _UNROLLED_COLUMNS = 32
@@ -42,6 +50,19 @@ class _Gallery(NamedTuple):
     centre: Array
     scorer: Array
     """Columns (2g, -‖g‖²): a query's product with them orders the gallery by closeness."""
+
+
+class _Queries(NamedTuple):
+    points: Array
+    excluded: Array | None
+    wanted: Array | None
+
+
+class _Found(NamedTuple):
+    squares: Array
+    rows: Array
+    doubtful: Array
+    """Whether ties or rounding could have kept one of a query's nearest rows off its shortlist."""
 
 
 def _largest(scores: Array, k: int) -> tuple[Array, Array]:
@@ -79,20 +100,37 @@ def squares_by_differences(a: Array, b: Array) -> Array:
     return functools.reduce(jnp.add, ((a[:, i, None] - columns[i]) ** 2 for i in range(a.shape[1])))
 
 
-def _scores(gallery: _Gallery, queries: Array) -> tuple[Array, Array]:
-    """For each query q, ‖q‖² - d² to every row, and ‖q‖²."""
+def _scores(gallery: _Gallery, queries: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """Scores that order the gallery for each query, and the least that a row within a squared distance can get."""
     if queries.shape[1] <= FEW_COLUMNS:
         squares = distances.squared_euclidean(queries, gallery.points).astype(jnp.float32)
-        return jnp.where(gallery.allowed, -squares, -jnp.inf), jnp.zeros(len(queries), jnp.float32)
+        return jnp.where(gallery.allowed, -squares, -jnp.inf), lambda last: -last - _rounding(queries) * last
     centred = (queries - gallery.centre).astype(jnp.float32)
     norms = jnp.sum(centred**2, axis=1)
-    return dot(jnp.pad(centred, ((0, 0), (0, 1)), constant_values=1), gallery.scorer), norms
+    scores = dot(jnp.pad(centred, ((0, 0), (0, 1)), constant_values=1), gallery.scorer)
+    return scores, lambda last: norms - last - _rounding(queries) * (jnp.sqrt(norms) + jnp.sqrt(last)) ** 2
 
 
-def _rounding(gallery: _Gallery, norms: Array, last: Array) -> Array:
-    """How far off the score can be for a row within squared distance `last`."""
-    root, reach = gallery.points.shape[1] ** 0.5, jnp.sqrt(norms) + jnp.sqrt(last)
-    return 2 * (2 + root) * jnp.finfo(jnp.float32).eps * reach**2
+def _scores_around(gallery: _Gallery, queries: Array, pivot: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """Like `_scores`, with an error that shrinks as a query q nears the `pivot` p.
+
+    ‖q - g‖² = ‖g - p‖² - 2 (q - p)·(g - p) + ‖q - p‖², and only the first term is taken by differences.
+    """
+    steps, far = (queries - pivot).astype(jnp.float32), (pivot - gallery.centre).astype(jnp.float32)
+    from_pivot = jnp.where(gallery.allowed, jnp.sum((gallery.points - pivot) ** 2, axis=1), jnp.inf)
+    scores = dot(jnp.pad(steps, ((0, 0), (0, 1))), gallery.scorer) - from_pivot.astype(jnp.float32)
+    norms = jnp.sum(steps**2, axis=1)
+
+    def least(last: Array) -> Array:
+        size = (jnp.sqrt(norms) + jnp.sqrt(last)) ** 2 + 4 * jnp.sqrt(norms * jnp.sum(far**2))
+        return norms + 2 * jnp.sum(steps * far, axis=1) - last - _rounding(queries) * size
+
+    return scores, least
+
+
+def _rounding(rows: Array) -> float:
+    """A bound on the error of a sum over the columns, relative to the size of its terms."""
+    return 2 * (2 + rows.shape[1] ** 0.5) * float(jnp.finfo(jnp.float32).eps)
 
 
 def _shortlist(scores: Array, size: int) -> tuple[Array, Array]:
@@ -109,42 +147,103 @@ def _shortlist(scores: Array, size: int) -> tuple[Array, Array]:
     return index, jnp.maximum(maxima[:, size], best[:, size])
 
 
-def _search_block(
-    k: int, gallery: _Gallery, queries: Array, excluded: Array | None, wanted: Array | None
-) -> tuple[Array, Array]:
-    points, columns = gallery.points, jnp.arange(len(gallery.points), dtype=jnp.int32)
+def _eligible(gallery: _Gallery, queries: _Queries, index: Array) -> Array:
+    """Whether each query may find its row of `index`."""
+    eligible = gallery.allowed[index]
+    if queries.excluded is not None:
+        eligible &= index != queries.excluded[:, None]
+    if queries.wanted is not None and gallery.codes is not None:
+        eligible &= (gallery.codes[index] == queries.wanted[:, None]) == gallery.same
+    return eligible
 
-    def eligible(row: Array, index: Array) -> Array:
-        allowed = gallery.allowed[index] if excluded is None else gallery.allowed[index] & (index != excluded[row])
-        if wanted is None or gallery.codes is None:
-            return allowed
-        return allowed & ((gallery.codes[index] == wanted[row]) == gallery.same)
 
-    def true_distances(row: Array, index: Array) -> Array:
-        return jnp.where(eligible(row, index), jnp.sum((points[index] - queries[row]) ** 2, axis=-1), jnp.inf)
+def _from_table(k: int, gallery: _Gallery, queries: _Queries, squares: Array) -> _Found:
+    columns = jnp.arange(len(gallery.points), dtype=jnp.int32)
+    squares, index = _first_smallest(jnp.where(_eligible(gallery, queries, columns[None]), squares, jnp.inf), k)
+    return _Found(squares, index, jnp.zeros(len(index), bool))
 
-    rows = jnp.arange(len(queries))
-    if points.size <= _TINY or 2 * k > len(points):  # A shortlist would rule out too few rows to pay.
-        squares = squares_by_differences(queries, points)
-        return _first_smallest(jnp.where(eligible(rows[:, None], columns), squares, jnp.inf), k)
-    scores, norms = _scores(gallery, queries)
-    if wanted is not None:
-        scores = jnp.where((gallery.codes == wanted[:, None]) == gallery.same, scores, -jnp.inf)
+
+def _by_shortlist(
+    k: int, spare: int, gallery: _Gallery, queries: _Queries, scores: Array, least: Callable[[Array], Array]
+) -> _Found:
+    if queries.wanted is not None:
+        scores = jnp.where((gallery.codes == queries.wanted[:, None]) == gallery.same, scores, -jnp.inf)
     # An excluded row is usually the best candidate, and is dropped only after shortlisting.
-    index, rest = _shortlist(scores, k + _SPARE + (excluded is not None))
-    found = _smallest(jax.vmap(true_distances)(rows, index), index, k)
-    last = found[0][:, -1]
-    doubtful = ~(norms - rest > last + _rounding(gallery, norms, last))
+    index, rest = _shortlist(scores, min(k + spare + (queries.excluded is not None), scores.shape[1] - 1))
+    squares = jnp.sum((gallery.points[index] - queries.points[:, None]) ** 2, axis=-1)
+    squares, index = _smallest(jnp.where(_eligible(gallery, queries, index), squares, jnp.inf), index, k)
+    return _Found(squares, index, ~(rest < least(squares[:, -1])))
 
-    def search_again(carry: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
-        doubtful, found = carry
-        row = jnp.argmax(doubtful)
-        squares = jnp.sum((points - queries[row]) ** 2, axis=-1)
-        values, index = _first_smallest(jnp.where(eligible(row, columns), squares, jnp.inf), k)
-        return doubtful.at[row].set(False), (found[0].at[row].set(values), found[1].at[row].set(index))
 
-    start = varying_like((doubtful, found), gallery, queries, excluded, wanted)
-    return lax.while_loop(lambda carry: carry[0].any(), search_again, start)[1]
+def _first_pass(k: int, size: int, gives_up: bool, gallery: _Gallery, queries: _Queries) -> _Found:
+    """Search `size` queries at a time. A pass that `gives_up` leaves the rest in doubt once most so far are."""
+    n = len(queries.points)
+    if n <= size:
+        return _by_shortlist(k, _SPARE, gallery, queries, *_scores(gallery, queries.points))
+
+    def goes_on(carry: tuple[Array, _Found]) -> Array:
+        start, found = carry
+        return (start < n) & (not gives_up or 2 * jnp.sum(~found.doubtful) >= start)
+
+    def next_block(carry: tuple[Array, _Found]) -> tuple[Array, _Found]:
+        start, found = carry
+        block = jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, start, size), queries)
+        new = _by_shortlist(k, _SPARE, gallery, block, *_scores(gallery, block.points))
+        return start + size, jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), found, new)
+
+    dtype = jnp.result_type(gallery.points, queries.points)
+    nothing = _Found(jnp.zeros((n, k), dtype), jnp.zeros((n, k), jnp.int32), jnp.ones(n, bool))
+    return lax.while_loop(goes_on, next_block, varying_like((jnp.int32(0), nothing), gallery, queries))[1]
+
+
+def _revised(found: _Found, rows: Array, again: _Found) -> _Found:
+    """`found`, with those of its `rows` replaced that a search `again` is sure of."""
+    rows = jnp.where(again.doubtful, len(found.doubtful) + jnp.arange(len(rows)), rows)
+    return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop", unique_indices=True), found, again)
+
+
+def _around_pivots(k: int, size: int, gallery: _Gallery, queries: _Queries, found: _Found) -> _Found:
+    """Search again for the `size` doubtful queries nearest to one of them, and so on until each has had its turn."""
+
+    def next_round(carry: tuple[Array, _Found]) -> tuple[Array, _Found]:
+        waiting, found = carry
+        pivot = queries.points[jnp.argmax(waiting)]
+        apart = jnp.nan_to_num(jnp.sum((queries.points - pivot) ** 2, axis=1))
+        rows = _first_smallest(jnp.where(waiting, apart, jnp.inf), size)[1]
+        near = jax.tree.map(lambda each: each[rows], queries)
+        again = _by_shortlist(k, _LONG_SPARE, gallery, near, *_scores_around(gallery, near.points, pivot))
+        # A query may do better around a nearer pivot, but gets no further turn from a round that was mostly wasted.
+        paid = 4 * jnp.sum(waiting[rows] & ~again.doubtful) >= size
+        waiting = waiting.at[rows].set(waiting[rows] & again.doubtful & paid, unique_indices=True)
+        return waiting, _revised(found, rows, again)
+
+    start = varying_like((found.doubtful, found), gallery, queries)
+    return lax.while_loop(lambda carry: carry[0].any(), next_round, start)[1]
+
+
+def _by_differences(k: int, size: int, gallery: _Gallery, queries: _Queries, found: _Found) -> _Found:
+    """Settle every doubtful query, `size` at a time."""
+
+    def next_round(found: _Found) -> _Found:
+        rows = _largest(found.doubtful.astype(jnp.float32), size)[1]
+        some = jax.tree.map(lambda each: each[rows], queries)
+        squares = jnp.sum((some.points[:, None] - gallery.points) ** 2, axis=-1)
+        return _revised(found, rows, _from_table(k, gallery, some, squares))
+
+    return lax.while_loop(lambda found: found.doubtful.any(), next_round, varying_like(found, gallery, queries))
+
+
+def _small_search(k: int, gallery: _Gallery, *block: Array) -> _Found:
+    return _from_table(k, gallery, _Queries(*block), squares_by_differences(block[0], gallery.points))
+
+
+def _search_pool(k: int, width: int, fewest: int, gallery: _Gallery, *pool: Array) -> _Found:
+    queries, n = _Queries(*pool), len(pool[0])
+    size, large = block_rows(n, width, fewest), n * gallery.points.size >= _LARGE
+    found = _first_pass(k, size, large, gallery, queries)
+    if large:
+        found = _around_pivots(k, min(size, _ROUND), gallery, queries, found)
+    return _by_differences(k, min(size, _ROUND, block_rows(n, gallery.points.size, 1)), gallery, queries, found)
 
 
 def require_room(gallery: AnyArray, queries: int) -> None:
@@ -200,8 +299,11 @@ def _nearest(
     shared = _Gallery(gallery, allowed, codes, same, centre, jnp.vstack([2 * centred.T, penalty]))
     shortlisted = k * gallery.shape[1]
     width, fewest = max(len(gallery), shortlisted), max(min(_SHORTLISTED // shortlisted, _EFFICIENT_QUERIES), 1)
-    block = with_settings(_search_block, (k,))
-    squares, index = map_rows(block, shared, queries, excluded, wanted, width=width, least=fewest)
+    if gallery.size <= _TINY or 2 * k > len(gallery):  # A shortlist would rule out too few rows to pay.
+        search = with_settings(_small_search, (k,))
+    else:
+        search, width = with_settings(_search_pool, (k, width, fewest)), _POOL_WIDTH
+    squares, index, _ = map_rows(search, shared, queries, excluded, wanted, width=width, least=fewest)
     return squares, jnp.minimum(index, n - 1)
 
 
@@ -216,14 +318,20 @@ def accurate_squares(a: Array, b: Array, counted: Array) -> Array:
     return lax.cond(doubtful, lambda: jnp.sum((a[:, None] - b) ** 2, axis=-1), lambda: squares)
 
 
+def dissimilarities(shared: tuple[Function, Array], queries: Array) -> Array:
+    """The table of a user's function, from a block of queries to a gallery."""
+    dissimilarity, gallery = shared
+    values = jnp.asarray(dissimilarity(queries, gallery))
+    if values.shape != (len(queries), len(gallery)):
+        raise ValueError(f"dissimilarity must return shape {(len(queries), len(gallery))}, got {values.shape}.")
+    return values.astype(jnp.int32) if values.dtype == bool else values
+
+
 def _dissimilar_block(
     k: int, shared: tuple[Function, Array, Array | None], queries: Array, excluded: Array | None
 ) -> tuple[Array, Array]:
     dissimilarity, gallery, allowed = shared
-    values = jnp.asarray(dissimilarity(queries, gallery))
-    if values.shape != (len(queries), len(gallery)):
-        raise ValueError(f"dissimilarity must return shape {(len(queries), len(gallery))}, got {values.shape}.")
-    values = values.astype(jnp.int32) if values.dtype == bool else values
+    values = dissimilarities((dissimilarity, gallery), queries)
     if allowed is not None:
         values = values if excluded is None else jnp.where(jnp.arange(len(gallery)) == excluded[:, None], 0, values)
         columns = jnp.broadcast_to(jnp.arange(len(gallery), dtype=jnp.int32), values.shape)

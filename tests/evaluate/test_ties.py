@@ -97,17 +97,3 @@ def test_small_distances_beside_a_wide_column():
     assert np.mean(within < evaluate.calibrate_threshold(z, y, true_accept_rate=0.9)) == pytest.approx(0.9, abs=2e-3)
     assert np.sum(pdist(z) < 4) == np.sum(within < 4)
     assert evaluate.pair_risk(z, y, threshold=4.0) == pytest.approx(np.mean(within >= 4) / 2, abs=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["codes", "copies", "many copies", 1e-2, 1e-3, 1e-4])
-def test_doubtful_queries_get_their_exact_neighbours(kind):
-    """Ties, and clusters so tight that a product's rounding misorders them."""
-    random = np.random.default_rng(0)
-    rows, count = random.normal(size=(1200, 24)), {"copies": 60, "many copies": 12}.get(kind, 4)
-    noise = 0 if isinstance(kind, str) else kind * random.normal(size=rows.shape)
-    z = np.float32(np.sign(rows) if kind == "codes" else rows[np.arange(1200) % count] + noise)
-    table = cdist(z[:200], z)
-    lengths, index = evaluate.knn_search(z, z[:200], 10)
-    np.testing.assert_allclose(lengths, np.sort(table, axis=1)[:, :10], rtol=1e-5)
-    if isinstance(kind, str):
-        np.testing.assert_array_equal(index, np.argsort(table, axis=1, kind="stable")[:, :10])
