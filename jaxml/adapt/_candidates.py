@@ -17,7 +17,7 @@ from jaxml._runtime.tracing import to_device
 from jaxml._selection.folds import by_class
 from jaxml._space import samples
 from jaxml._space.scaling import already_warned
-from jaxml.adapt._linear_maps import LinearMaps, contrastive_changes, principal, whitener
+from jaxml.adapt._linear_maps import DECAYS, STEPS, LinearMaps, contrastive_changes, principal, whitener
 from jaxml.typing import Features
 
 KERNEL_ROWS = 4096
@@ -51,14 +51,18 @@ def _loss(changes: list[Array], batch: tuple[Array, Array]) -> Array:
 
 
 class Candidates:
-    def __init__(self, x: np.ndarray, codes: np.ndarray, key: Array, linear: bool, unlabelled: np.ndarray) -> None:
+    """On `trial` they are only to be scored, which takes fewer steps: each contrastive map starts from the last."""
+
+    def __init__(
+        self, x: np.ndarray, codes: np.ndarray, key: Array, linear: bool, unlabelled: np.ndarray, trial: bool = False
+    ) -> None:
         self._x, self._codes, self._key = x, np.unique(codes, return_inverse=True)[1].astype(np.int32), key
-        self._linear = linear
+        self._linear, self._trial = linear, trial
         self._sample = samples.with_pairs(sample_index(len(x), MOMENT_ROWS), self._codes, None)
         self._all = np.concatenate([x, unlabelled]) if len(unlabelled) else x
         self._maps = LinearMaps(np.concatenate([x[self._sample], unlabelled]), linear)
         self.classes = int(self._codes.max()) + 1
-        self.contrastive, self._learned = functools.cache(self._contrastive), functools.cache(self._learn)
+        self._change, self._learned = functools.cache(self._descend), functools.cache(self._learn)
 
     @functools.cached_property
     def _propagated_points(self) -> Array:
@@ -79,7 +83,10 @@ class Candidates:
         matrix = whitener(rows - (segment_sum(rows, codes, self.classes) / nonzero(sizes)[:, None])[codes])
         return functools.cache(lambda weight: self._maps.metric(matrix(weight)))
 
-    def _contrastive(self, decay: float) -> Metric:
+    def contrastive(self, decay: float) -> Metric:
+        return self._maps.metric(np.eye(self._maps.width) + self._change(decay))
+
+    def _descend(self, decay: float) -> np.ndarray:
         random = settings.host_generator(self._key)
         runs: list[np.ndarray] = []
 
@@ -95,40 +102,46 @@ class Candidates:
                 batch.extend(runs.pop())
             return self._maps.directions(self._x[batch[:_BATCH]]), self._codes[batch[:_BATCH]]
 
-        (change,) = contrastive_changes(_loss, draw, [np.zeros((self._maps.width,) * 2, self._maps.dtype)], decay)
-        return self._maps.metric(np.eye(len(change)) + change)
+        start, steps = np.zeros((self._maps.width,) * 2, self._maps.dtype), STEPS
+        if self._trial:
+            place, steps = DECAYS.index(decay), STEPS // len(DECAYS)
+            start = self._change(DECAYS[place - 1]) if place else start
+        return contrastive_changes(_loss, draw, [start], decay, steps)[0]
 
     def shortened(self, metric: Metric | None, rank: int) -> Metric:
         """The principal components of a candidate's embeddings or, for None, of the input."""
         short = principal(self._all[sample_index(len(self._all), KERNEL_ROWS)], rank, metric)
         return short if metric is None or self._linear else short.normalized()
 
-    def _learn(self, learner: KernelLearner) -> tuple[Features, np.ndarray]:
-        """The learner's centred features, and its matrix turned to the principal axes of its embeddings."""
+    def _learn(self, learner: KernelLearner) -> tuple[Features, np.ndarray, np.ndarray]:
+        """The learner's features, their means, and its matrix turned to the principal axes of its embeddings."""
         front = self._maps.metric(np.eye(self._maps.width))
-        u = np.asarray(front(self._all if learner.propagates else self._x))
+        u = np.asarray(front(rows := self._all if learner.propagates else self._x))
         n, variance = len(u), (u if learner.propagates else u[self._sample]).var(axis=0).sum()
         kernel = functools.partial(kernels.rbf, gamma=learner.width / (2 * variance or 1))
         shared: dict[str, Any] = {"kernel": kernel, "anchors": KERNEL_ROWS if n > 2 * KERNEL_ROWS else None}
         shared |= {"key": self._key, "standardize": False, "progress": False}
         with already_warned():
             if learner.ridge is None:
-                metric = maurer.fit(u, self._codes, **shared).metric
+                metric = maurer.fit(u, self._codes, max_steps=STEPS if self._trial else None, **shared).metric
             else:
                 rank = _MOST_RANK if self.classes > 2 * _MOST_RANK else None
                 shared |= {"targets": self._propagated_points} if learner.propagates else {"y": self._codes}
                 metric = rvml.fit(u, lam=learner.ridge / n, rank=rank, **shared).metric
-        # With the centring before the matrix, the result is an ordinary kernel metric, which has a spectrum.
-        columns = np.asarray(embed(metric.features, u[sample_index(n, KERNEL_ROWS)]))
+        columns = np.asarray(embed(features := chain(front, metric.features), rows[sample_index(n, KERNEL_ROWS)]))
         means, weights = columns.mean(axis=0, dtype=float).astype(u.dtype), np.asarray(metric.weights)
         axes = principal_axes((columns - means) @ weights, weights.shape[1])[1]
-        return chain(front, metric.features, Standardize(means, np.ones_like(means))), weights @ axes
+        return features, means, weights @ axes
 
     def with_kernel(self, learner: KernelLearner, rank: int | None) -> Metric:
         """Centre, unit length, the learner, centre, its leading axes, unit length."""
-        features, axes = self._learned(learner)
-        return to_device(Metric(features, axes[:, :rank], 1.0, self._x.shape[1:])).normalized()
+        features, means, axes = self._learned(learner)
+        # With the centring before the matrix, the result is an ordinary kernel metric, which has a spectrum.
+        centred = chain(features, Standardize(means, np.ones_like(means)))
+        return to_device(Metric(centred, axes[:, :rank], 1.0, self._x.shape[1:])).normalized()
 
-    def embedded(self, learner: KernelLearner, rows: np.ndarray) -> np.ndarray:
+    def embedded(self, learner: KernelLearner, parts: list[np.ndarray]) -> list[np.ndarray]:
         """Before `with_kernel` cuts the rank and scales to unit length, so that one pass serves every rank."""
-        return np.asarray(Metric(*self._learned(learner))(rows))
+        features, means, axes = self._learned(learner)
+        z = (np.asarray(embed(features, np.concatenate(parts))) - means) @ axes
+        return np.split(z, np.cumsum([len(rows) for rows in parts[:-1]], dtype=int))

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from jax import Array
@@ -26,6 +26,7 @@ _RANKS = (16, 32, 64)
 _SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
 _THRESHOLD_ROWS = 1024
 _FINALISTS, _LINEAR_FINALISTS = 8, 3
+_LEAST_KEPT = 0.95
 _DIRECT_CALL = (
     'With so few labels, call rvml.fit(x, y, targets="propagate", unlabeled=..., kernel=kernels.rbf) directly'
 )
@@ -46,7 +47,8 @@ def _linear(name: str, candidates: Candidates) -> Metric:
 def _average_precisions(close: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Each row's AP@R among the others, or 0 if it has no classmate."""
     relevant = np.bincount(codes)[codes] - 1
-    far, depth = np.where(np.eye(len(codes), dtype=bool), np.inf, -close), max(relevant.max(), 1)
+    far, depth = -close, max(relevant.max(), 1)
+    np.fill_diagonal(far, np.inf)
     near = np.argpartition(far, depth - 1, axis=1)[:, :depth]
     near = np.take_along_axis(near, np.argsort(np.take_along_axis(far, near, axis=1), axis=1), axis=1)
     hits = (codes[near] == codes[:, None]) & (np.arange(depth) < relevant[:, None])
@@ -57,19 +59,31 @@ def _can_train(codes: np.ndarray) -> bool:
     return 1 < len(np.unique(codes)) < len(codes)
 
 
+def _of_one_size(folds: list[np.ndarray], codes: np.ndarray) -> list[np.ndarray]:
+    """Training rows, less a few where that makes the folds equally large, so that they share their compilations."""
+    least = min(map(len, folds))
+    return [
+        rows[samples.with_pairs(sample_index(len(rows), least), codes[rows], None)]
+        if least >= _LEAST_KEPT * len(rows)
+        else rows
+        for rows in folds
+    ]
+
+
 class _Search:
     def __init__(
         self,
         x: np.ndarray,
         codes: np.ndarray,
-        candidates: Callable[[np.ndarray, np.ndarray], Candidates],
+        candidates: Callable[..., Candidates],
         folds: list[tuple[np.ndarray, dict[str, np.ndarray]]],
         weights: dict[str, float],
         links: np.ndarray,
     ) -> None:
         self._x, self._codes, self._links, self._weights = x, codes, links, weights
         self.contest: Choice[Recipe] = Choice(weights)
-        self._folds = [candidates(x[rows], codes[rows]) for rows, _ in folds]
+        trained = _of_one_size([rows for rows, _ in folds], codes)
+        self._folds = [candidates(x[rows], codes[rows], trial=True) for rows in trained]
         self._held = [
             (each, kind, held[kind]) for each, (_, held) in zip(self._folds, folds, strict=True) for kind in weights
         ]
@@ -101,20 +115,29 @@ class _Search:
         partner = max(
             _LINEAR, key=lambda name: self.contest.gain(name, INPUT, only="new" if "new" in self._weights else "known")
         )
-        firsts = self._tables(self.contest.recipes[partner])
-        embedded = [fold.embedded(learner, self._x[rows]) for fold, _, rows in self._held]
+        # Both halves have unit length, so single precision is enough.
+        firsts = [table.astype(np.float32) for table in self._tables(self.contest.recipes[partner])]
+        parts = {fold: [self._x[rows] for each, _, rows in self._held if each is fold] for fold in self._folds}
+        embedded = [z for fold in self._folds for z in fold.embedded(learner, parts[fold])]
         ranks = [rank for rank in _RANKS if learner.ridge and rank < min(fold.classes for fold in self._folds) - 1]
 
         def make(rank: int | None, share: float, candidates: Candidates) -> Metric:
             second = candidates.with_kernel(learner, rank)
             return second if share == 1 else _linear(partner, candidates).blend(second, share)
 
-        for rank in (*ranks, None):
-            seconds = [closeness(unit := unit_rows(z[:, :rank]), unit) for z in embedded]
-            for share in _SHARES:
+        def try_rank(rank: int | None, shares: Iterable[float]) -> dict[float, float]:
+            seconds = [closeness(unit := unit_rows(z[:, :rank]), unit).astype(np.float32) for z in embedded]
+            gains = {}
+            for share in shares:
                 name = learner.name(rank) if share == 1 else f"{1 - share:g} {partner} + {share:g} {learner.name(rank)}"
                 tables = [(1 - share) * first + share * second for first, second in zip(firsts, seconds, strict=True)]
                 self._enter(name, tables, functools.partial(make, rank, share))
+                gains[share] = self.contest.gain(name, INPUT)
+            return gains
+
+        gains = try_rank(None, _SHARES)
+        for rank in ranks:
+            try_rank(rank, [max(gains, key=gains.__getitem__)])
 
     def shorten(self, rank: int) -> None:
         """A second contest, among the principal components of the input and of the first one's leaders."""

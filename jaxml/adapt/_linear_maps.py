@@ -53,11 +53,11 @@ def _step(
 
 
 def contrastive_changes(
-    loss: Callable[..., Array], draw: Callable[[], object], zeros: list[np.ndarray], decay: float, steps: int = STEPS
+    loss: Callable[..., Array], draw: Callable[[], object], starts: list[np.ndarray], decay: float, steps: int
 ) -> list[np.ndarray]:
     """The changes D that lower `loss(changes, batch) + decay ‖D‖²`, on batches from `draw`."""
-    state, number = optimizers.start(zeros, optimizers.UNIT_ADAM), zeros[0].dtype.type
-    for rate in _RATE / len(zeros[0]) ** 0.5 * (1 + np.cos(np.pi * np.arange(steps) / steps)) / 2:
+    state, number = optimizers.start(starts, optimizers.UNIT_ADAM), starts[0].dtype.type
+    for rate in _RATE / len(starts[0]) ** 0.5 * (1 + np.cos(np.pi * np.arange(steps) / steps)) / 2:
         state = _step(loss, state, draw(), number(decay), number(rate))
     return [np.asarray(change) for change in state.weights]
 
