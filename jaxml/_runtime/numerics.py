@@ -118,6 +118,11 @@ def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
     return sums
 
 
+def gathered(table: Array, index: AnyArray) -> Array:
+    """`table[index]`, for a descent. Its gradient would be a scatter, which a GPU adds in order one index at a time."""
+    return dot(jax.nn.one_hot(index, len(table), dtype=table.dtype), table) if accelerator_path() else table[index]
+
+
 def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
     if namespace(matrix, value) is np:
         return matrix + value * np.eye(len(matrix), dtype=matrix.dtype)

@@ -9,7 +9,7 @@ from jaxml import distances
 from jaxml._model.metric import embed
 from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml._runtime.functions import Function
-from jaxml._runtime.numerics import ones_where
+from jaxml._runtime.numerics import gathered, ones_where
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
@@ -43,8 +43,8 @@ def _large_margin(
     smooth: bool,
 ) -> Array:
     """`exist` is false where a class is too small to give that many `targets`."""
-    queries, exist = z[rows], exist[rows]
-    pulls = jnp.sum((queries[:, None] - z[targets[rows]]) ** 2, axis=-1)
+    queries, exist = gathered(z, rows), exist[rows]
+    pulls = jnp.sum((queries[:, None] - gathered(z, targets[rows])) ** 2, axis=-1)
     strangers = ones_where(codes[rows, None] != codes) * weights
     hinges = _rounded_hinges if smooth else _hinges
     pushes = hinges(jnp.where(exist, 1 + pulls, 0), distances.squared_euclidean(queries, z), strangers)

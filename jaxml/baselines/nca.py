@@ -11,7 +11,7 @@ from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._pairs.row_losses import on_embeddings
-from jaxml._runtime.numerics import constant, dot, ones_where, typical_row
+from jaxml._runtime.numerics import constant, dot, gathered, ones_where, typical_row
 from jaxml._space.space import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -22,7 +22,9 @@ def _neighbour_weights(z: Array, weights: Array, rows: Array) -> Array:
     """How likely each of `rows` is to draw each other row, up to a factor."""
     columns = (z - constant(typical_row(z))).T  # A common offset would cancel catastrophically.
     # Of -‖a - b‖² = 2 a·b - ‖b‖² - ‖a‖², the last term is part of the factor.
-    scores = dot(2 * columns[:, rows].T, columns) - ((columns**2).sum(axis=0) + jnp.where(weights > 0, 0, jnp.inf))
+    scores = dot(2 * gathered(columns.T, rows), columns) - (
+        (columns**2).sum(axis=0) + jnp.where(weights > 0, 0, jnp.inf)
+    )
     scores += jnp.where(rows[:, None] == jnp.arange(len(z)), -jnp.inf, 0)
     return weights * jnp.exp(scores - constant(scores).max(axis=1, keepdims=True))
 

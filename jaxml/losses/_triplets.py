@@ -144,7 +144,7 @@ def batch_triplet_loss(
     lengths = safe_sqrt(jnp.where(squares <= rounding, 0, squares))
     if mining == "hard":
         chosen = jnp.where(positive, lengths, -1).argmax(axis=1), jnp.where(negative, lengths, jnp.inf).argmin(axis=1)
-        farthest, nearest = (jnp.take_along_axis(lengths, index[:, None], axis=1)[:, 0] for index in chosen)
+        farthest, nearest = (lengths.sum(axis=1, where=jnp.arange(len(others)) == each[:, None]) for each in chosen)
         costs = _costs(nearest - farthest, margin, loss)
         return mean(costs, positive.any(axis=1) & negative.any(axis=1) & (costs != 0))
     if loss is hinge:

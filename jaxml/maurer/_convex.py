@@ -51,7 +51,9 @@ def _regularizer_name(terms: Terms) -> str:
 def _require_room(pairs: Pairs, dimension: int) -> None:
     tables = len(pairs) * (dimension if isinstance(pairs, ListedPairs) else len(pairs))
     job = f"The convex problem on {len(pairs)} rows in {dimension} dimensions"
-    require_memory(8 * 10 * tables, job, "Use fewer rows or anchors=, or descend with maurer.fit_pairs.")
+    way_out = "Use fewer rows or anchors=, or descend with maurer.fit_pairs."
+    for on_host in (True, False):  # The tables are made on the host, and solved on the device.
+        require_memory(8 * 10 * tables, job, way_out, on_host)
 
 
 def _program(points: np.ndarray, pairs: Pairs, terms: Terms) -> _semidefinite.Program:

@@ -10,8 +10,9 @@ import numpy as np
 import optax
 import pytest
 
-from jaxml import evaluate, kernels, maurer, rvml
+from jaxml import evaluate, kernels, losses, maurer, rvml
 from jaxml._runtime.compilation import _Program
+from jaxml.baselines import lmnn, nca
 from tests.helpers import KEY, blobs, random_pairs
 from tests.learners import LEARNERS, over
 
@@ -102,6 +103,21 @@ def test_hot_programs_scatter_no_floats(accelerator_path, monkeypatch):
     maurer.fit_pairs(*random_pairs(X, Y), key=KEY, batch_size=16, max_steps=2, tol=0)
     assert "scatter" not in texts["_block_sums"] + texts["_take_steps"]
     assert "scatter" in texts["_midway"]  # It adds only 256 rows, and shows that this check can fail.
+    for learner in (lmnn, nca):
+        learner.fit(X, Y, key=KEY, batch_size=16, max_steps=2, tol=0)
+        assert "scatter" not in texts["_take_steps"]
+    hardest = jax.jit(jax.grad(lambda z: losses.batch_triplet_loss(z, Y, mining="hard")))
+    assert "scatter" not in hardest.lower(X).as_text()
+
+
+@pytest.mark.parametrize("learner", [lmnn, nca])
+def test_a_descent_without_scatters_takes_the_same_steps(learner, request):
+    def operator():
+        return learner.fit(X, Y, key=KEY, batch_size=16, max_steps=5, tol=0).operator
+
+    expected = operator()
+    request.getfixturevalue("accelerator_path")
+    np.testing.assert_allclose(operator(), expected, atol=1e-4)
 
 
 def test_the_search_uses_no_half_precision(accelerator_path):
