@@ -54,13 +54,13 @@ def main():
         for name in tqdm(options.rows or (["linear"] if options.quick else ROWS), leave=False, disable=None):
             row, peer = ROWS[name], None
             np.savez(path, **row.data())
-            repeated = row.peer in ("faiss_nearest", "faiss_ranking")
-            sides = releases if row.in_release and not repeated else [""]
-            ours, *earlier = results.measure(f"{name}/ours", in_turns, row.ours, path, sides)
-            released += [beside_release(row, ours, then) for then in earlier]
+            # Rows that differ only in one side share the run of the other.
+            own = next(key for key, each in ROWS.items() if (each.ours, each.data) == (row.ours, row.data))
+            sides = releases if ROWS[own].in_release else [""]
+            ours, *earlier = results.measure(f"{own}/ours", in_turns, row.ours, path, sides)
+            released += [beside_release(row, ours, then) for then in earlier if own == name]
             python = options.metric_learn_python if row.peer_title == "metric-learn" else sys.executable
             if row.peer and python:
-                # Rows that differ only in our arguments face the same run of the peer.
                 twin = next(key for key, each in ROWS.items() if (each.peer, each.data) == (row.peer, row.data))
                 peer = results.measure(
                     f"{twin}/peer", functools.partial(peer_at_its_best, serial=row.serial), row.peer, path, python

@@ -35,6 +35,10 @@ def convex(xa, xb, same):
     return ready(maurer.solve_convex, xa, xb, same, tol=1e-3, standardize=False, rescale=False), objective
 
 
+def convex_defaults(xa, xb, same):
+    return ready(maurer.solve_convex, xa, xb, same, standardize=False, rescale=False), objective
+
+
 def _kernel_rvml(x, y, x_test, y_test, gamma, function=rvml.fit, **options):
     kernel = functools.partial(kernels.rbf, gamma=gamma)
     run = ready(function, x, y, key=KEY, kernel=kernel, standardize=False, solver="cholesky", **options)
@@ -51,8 +55,13 @@ def cross_validate(x, y, x_test, y_test, gamma):
     return run, lambda fit: 100 * fit.scores.mean(axis=1).max()
 
 
-def exact_defaults(x, y, x_test, y_test, **_):
-    return ready(rvml.fit, x, y, kernel=kernels.rbf, lam=1e-5), accuracy(x, y, x_test, y_test)
+def _with_rbf(options, x, y, x_test, y_test, **_):
+    return ready(rvml.fit, x, y, key=KEY, kernel=kernels.rbf, **options), accuracy(x, y, x_test, y_test)
+
+
+exact_defaults = functools.partial(_with_rbf, {"lam": 1e-5})
+exact_choosing_lam = functools.partial(_with_rbf, {})
+auto_choosing_lam = functools.partial(_with_rbf, {"anchors": "auto"})
 
 
 def retrieval(x, y):
@@ -65,6 +74,10 @@ def many_anchors(x, y):
 
 def linear(x, y):
     return ready(rvml.fit, x, y, lam=1e-3, standardize=False), accuracy(x[:5000], y[:5000], x[-5000:], y[-5000:])
+
+
+def linear_choosing_lam(x, y):
+    return ready(rvml.fit, x, y), accuracy(x[:5000], y[:5000], x[-5000:], y[-5000:])
 
 
 def linear_defaults(x, y):

@@ -32,24 +32,33 @@ letter, isolet, splice, svmguide1 = (
 _ISOLET = 6238**2 * 617 + 6238**3 / 3
 _LOOP, _RIDGE = ("printed_loop", "printed loop"), ("kernel_ridge", "KernelRidge")
 _NEAREST, _RETRIEVAL = 2 * 14_000 * 6000 * 16, functools.partial(clusters, 20_000, 32)
+_MILLION = functools.partial(clusters, 10**6, 100)
 _LIKE_THE_PEER = "the peer's γ and λ"
 # fmt: off
 ROWS = {
     "maurer-torch": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", "torch_batches", "PyTorch"),
+    "maurer-defaults": Row("The same", glyphs, "maurer_defaults", "objective", *_LOOP, serial=True),
     "maurer-letters": Row("Maurer on NIST's letters", letters, "maurer_defaults", "objective", "torch_batches",
                           "PyTorch"),
-    "maurer-defaults": Row("Maurer on glyphs", glyphs, "maurer_defaults", "objective", *_LOOP, serial=True),
     "convex": Row("`solve_convex`, 2000 digit pairs, `tol=1e-3`", digit_pairs, "convex", "objective", "convex",
                   "CVXPY", serial=True),
+    "convex-defaults": Row("The same, at the default `tol`", digit_pairs, "convex_defaults", "objective", "convex",
+                           "CVXPY", serial=True),
     "exact-defaults": Row("Exact kernel RVML on isolet, `lam=1e-5`", isolet, "exact_defaults", "1-NN %", *_RIDGE,
                           operations=_ISOLET),
     "exact": Row(f"The same, with {_LIKE_THE_PEER}", isolet, "exact_kernel", "1-NN %", *_RIDGE, operations=_ISOLET),
+    "exact-lam": Row("The same, at the default λ", isolet, "exact_choosing_lam", "1-NN %", *_RIDGE),
     "auto": Row(f'Kernel RVML on letter, `anchors="auto"`, {_LIKE_THE_PEER}', letter, "auto_anchors", "1-NN %",
                 "kernel_ridge", "exact KernelRidge"),
-    "anchors": Row("The same, with `anchors=1000`", letter, "fixed_anchors", "1-NN %", "nystroem", "Nystroem + Ridge",
-                   operations=_anchored(14_000, 1000)),
-    "linear": Row("Linear RVML on 10⁶ × 100, `lam=1e-3`", lambda: clusters(10**6, 100), "linear", "1-NN %", "ridge",
-                  "Ridge", operations=1.2e10),
+    "auto-lam": Row("The same, at the default γ and λ", letter, "auto_choosing_lam", "1-NN %", "kernel_ridge",
+                    "exact KernelRidge"),
+    "letter-exact": Row("The same, without anchors", letter, "exact_choosing_lam", "1-NN %", "kernel_ridge",
+                        "exact KernelRidge"),
+    "anchors": Row(f"With `anchors=1000`, {_LIKE_THE_PEER}", letter, "fixed_anchors", "1-NN %", "nystroem",
+                   "Nystroem + Ridge", operations=_anchored(14_000, 1000)),
+    "linear": Row("Linear RVML on 10⁶ × 100, `lam=1e-3`", _MILLION, "linear", "1-NN %", "ridge", "Ridge",
+                  operations=1.2e10),
+    "linear-lam": Row("The same, at the default λ", _MILLION, "linear_choosing_lam", "1-NN %", "ridge", "Ridge"),
     "folds": Row("`cross_validate` on svmguide1, the peer's γ and folds", svmguide1, "cross_validate",
                  "best fold mean %", "cross_validate", "KernelRidge + 1-NN"),
     "folds-splice": Row("The same on splice", splice, "cross_validate", "best fold mean %", "cross_validate",
