@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -20,7 +21,8 @@ OLDER_GENERATOR = (
     if jax.__version_info__ < (0, 11)
     else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 )
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0 {OLDER_GENERATOR}"
+UNOPTIMISED = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {UNOPTIMISED} {OLDER_GENERATOR}"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share an accelerator.
 compilation._MOST_PROGRAMS = 512  # The tests share more programs than one job does.
 # Tracing makes many short-lived objects, and lowering records a deep Python stack for each operation.
@@ -43,6 +45,14 @@ settings.load_profile("quick")
 def x64():
     with enable_x64():
         yield
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test that runs for longer than it compiles: the library's programs are optimised as they are for users."""
+    jax.jit(lambda: 0)()  # XLA reads its flags once, and must do so before they change.
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(UNOPTIMISED, ""))
+    monkeypatch.setattr(compilation, "_programs", collections.OrderedDict())
 
 
 _compiled = []

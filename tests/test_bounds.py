@@ -82,6 +82,7 @@ def independent_pairs(m, seed):
     return x[0], x[1], y[0] == y[1]
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(seed=seeds)
 def test_maurer_bound_equals_its_formula_and_holds_where_it_is_not_vacuous(seed):

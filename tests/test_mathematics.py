@@ -124,6 +124,7 @@ def test_regularizers_and_gradients_equal_their_derivation(operator):
         assert not jax.grad(function)(jnp.zeros_like(operator)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_is_summed_in_float32(dtype):
     z, y = jnp.asarray(40 * blobs(512)[0], dtype), np.arange(512) % 8
@@ -191,6 +192,7 @@ def test_an_array_as_long_as_the_pairs_gives_each_its_margin(count):
     assert_close(losses.pair_loss(np.full(count, 0.75), np.ones(count), margins), 1 - 0.25 / margins)
 
 
+@pytest.mark.slow
 def test_triplet_and_contrastive_losses_equal_loops():
     (z, y), others = blobs(9), blobs(12, seed=1)[0]
     hinges = [

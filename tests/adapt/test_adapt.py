@@ -64,6 +64,7 @@ def test_the_input_is_kept_and_that_is_said(y, why):
     assert_close(fit.metric(NEW), NEW, 1e-6)
 
 
+@pytest.mark.slow
 def test_pairs_and_triplets_carry_over_too():
     x, y = people(0, 150, 2)
     first, second = x[:150], x[150:]

@@ -121,6 +121,7 @@ def test_unlabelled_rows_do_no_harm(rank, grouped, linear, capped, monkeypatch):
     assert public_score("labels", fit.metric, fit.metric, *fresh) > public_score("labels", plain, plain, *fresh) - 0.02
 
 
+@pytest.mark.slow
 def test_a_sampled_corpus_is_named(monkeypatch):
     given = problem("judgements", 0)
     whole, said = fitted("judgements", *given, False, linear=True)
@@ -131,6 +132,7 @@ def test_a_sampled_corpus_is_named(monkeypatch):
     assert "a sample of 50 of the 360" in said and sampled.before > whole.before
 
 
+@pytest.mark.slow
 def test_a_querys_own_copy_is_no_wrong_answer():
     queries, documents, _ = problem("matches", 0)
     corpus, own = np.vstack([documents, queries]), np.arange(N)
@@ -175,6 +177,7 @@ def test_a_gain_that_needs_records_to_recur_is_named():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hubs", [False, True])
 def test_the_threshold_of_two_sides_lies_midway_on_fresh_pairs(hubs, monkeypatch):
     if hubs:

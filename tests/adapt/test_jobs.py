@@ -42,7 +42,7 @@ def mrr(first, second, queries, documents):
     return evaluate.ranking_scores(first(queries), second(documents)).mrr
 
 
-QUICK = [("judgements", "queries", None), ("flags", "both", None), ("matches", "shared", 4)]
+QUICK = [("flags", "both", None), ("matches", "shared", 4)]
 COMBINATIONS = [
     pytest.param(job, *form, marks=() if (job, *form) in QUICK else pytest.mark.slow)
     for job in ("matches", "judgements", "flags", "grades")

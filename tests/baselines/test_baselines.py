@@ -106,6 +106,7 @@ def test_in_nca_a_weight_scales_a_rows_error_and_its_odds_of_being_drawn():
     assert_close(fit.objective, np.average(errors, weights=weights), 1e-4)
 
 
+@pytest.mark.slow
 def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
     x = standardized(np.random.default_rng(0).standard_normal((1600, 40), np.float32))
     y = x[:, 0] + 3 * x[:, 1] * x[:, 2] > 0
@@ -168,6 +169,7 @@ def test_bases_are_fisher_discriminants():
     assert_close(np.abs(expected @ local_discriminants(x, y, 6, random)) / np.linalg.norm(expected), np.ones(6), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [scml.fit, scml.fit_local])
 def test_scml_reports_the_triplet_hinge_plus_its_penalty(function):
     fit = function(X, Y, key=KEY, num_bases=12, lam=0.01)

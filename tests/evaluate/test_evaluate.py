@@ -66,6 +66,7 @@ def test_a_common_scale_changes_no_score(n, scale):
     assert_close(evaluate.pair_risk(scaled, y, threshold=9 * scale), evaluate.pair_risk(z, y, threshold=9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wild", [1e7, 1e30])
 def test_a_wild_value_changes_only_its_own_pairs(wild):
     z, y = blobs(2100)
@@ -111,6 +112,7 @@ def test_roc_equals_scikit_learn_with_ties(seed):
         assert_close(curve.true_accept_rate, [np.mean(values[same] < level) for level in curve.thresholds], 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_binned_roc_area_is_within_1e_6(tied):
     z, y = on_a_grid(2100, 5, 0) if tied else blobs(2100)

@@ -71,6 +71,7 @@ DESCENTS = {
 }
 
 
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DESCENTS)
 def test_renaming_hundreds_of_classes_changes_a_descent_no_more_than_its_key_does(name):

@@ -205,6 +205,7 @@ def test_an_optimizer_that_levels_off_early_has_stalled():
         assert maurer.fit(X, Y, key=KEY, optimizer=dying).status == Status.STALLED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [optax.lookahead(optax.adam(0.1), 5, 0.5), optax.contrib.sophia(0.1), optax.MultiSteps(optax.adam(0.1), 32)],

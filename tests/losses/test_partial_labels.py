@@ -56,6 +56,7 @@ def test_one_hot_flags_equal_labels_and_no_flag_is_no_label(name):
     assert_close(jax.jit(LOSSES[name])(Z, flags, MORE, more_flags), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "mark"), [(["a", "b", "c"], "?"), (["a", "b", "c"], np.nan), ([0.0, 1.0, 2.0], np.nan)]
 )

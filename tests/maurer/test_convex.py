@@ -66,6 +66,7 @@ def test_an_early_stop_warns_and_its_bound_still_holds():
     assert fit.objective - fit.gap <= optimum(xa - xb, same, 0.005 / np.sqrt(80)) <= fit.objective
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "name"), [(None, "gram_norm"), (optax.lbfgs(), "gram_norm"), (None, "squared_gram_norm")]
 )
@@ -79,6 +80,7 @@ def test_descent_at_full_rank_reaches_the_optimum(optimizer, name):
     assert_certified(maurer.certify(fit, xa, xb, same), optimum(xa - xb, same, 0.005 / np.sqrt(80), name), rel)
 
 
+@pytest.mark.slow
 def test_certificate_measures_what_a_low_rank_fit_from_labels_loses():
     x, y = blobs(15, dtype=np.float64)
     left, right = np.triu_indices(15, 1)

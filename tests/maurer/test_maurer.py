@@ -63,6 +63,7 @@ def test_labelled_objective_is_all_pairs_loss():
     )
 
 
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.slow
 def test_one_pair_a_step_with_plain_sgd():
     options = {"key": KEY, "optimizer": optax.sgd(0.05), "max_steps": 40_000, "tol": 0}
@@ -110,6 +111,7 @@ def test_own_loss_and_regularizer():
     )
 
 
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Maurer did not converge")
 def test_under_the_trace_a_descent_on_batches_ends_near_lbfgs_on_all_pairs():
@@ -173,6 +175,7 @@ def test_the_objective_of_a_large_set_is_estimated_from_batches(monkeypatch):
     assert_close(fit.objective, losses.all_pairs_loss(fit.metric(x), y), 0.03)
 
 
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.slow
 def test_three_positives_in_3000_rows_reach_the_optimum():
     y = np.arange(3000) < 3

@@ -40,6 +40,7 @@ def test_rows_without_a_label_or_a_weight_have_no_say():
     assert found.trials != maurer.search(x[weights > 0], y[weights > 0], **options).trials
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bound", "gammas"), [({}, {4.0, 1.0}), ({"gamma": 4.0}, {4.0})])
 def test_the_papers_kernel_is_tried_at_two_widths_unless_one_is_bound(bound, gammas):
     family = functools.partial(kernels.normalized_rbf, **bound)

@@ -90,6 +90,7 @@ def test_the_gradient_of_a_reduced_rank_fit_is_exact():
     assert not low_precision_products(jax.jit(jax.grad(objective)), X)
 
 
+@pytest.mark.slow
 def test_hot_programs_scatter_no_floats(accelerator_path, monkeypatch):
     """A GPU adds a deterministic scatter one index at a time."""
     texts, run = {}, _Program.__call__

@@ -82,6 +82,7 @@ def test_a_fit_regresses_all_rows_on_the_points(options):
     assert found.pairwise(X)[same].mean() < found.threshold < np.sqrt(np.mean(found.pairwise(X)[~same] ** 2))
 
 
+@pytest.mark.slow
 def test_four_labels_separate_the_moons_eagerly_traced_and_as_an_estimator():
     options = {"targets": functools.partial(virtual_points.propagate, spread=0.99), "unlabeled": -1, "lam": 1e-5}
     fit = functools.partial(rvml.fit, kernel=functools.partial(kernels.rbf, gamma=5.0), num_classes=2, **options)

@@ -95,6 +95,7 @@ def test_default_lam_is_the_most_accurate_one_even_where_another_has_less_error(
     assert rvml.fit(x, y).lam == pytest.approx(powers[0].lam)
 
 
+@pytest.mark.slow
 def test_search_tries_each_default_kernel():
     x, y = blobs(30, dtype=np.float64)
     for rows, extra in ((x, set()), (np.abs(x), {"hellinger_rbf"})):
@@ -105,6 +106,7 @@ def test_search_tries_each_default_kernel():
         } | extra
 
 
+@pytest.mark.slow
 def test_scores_with_many_classes_equal_those_of_dense_points():
     x, y = blobs(200, 5, 100, dtype=np.float64)
     by_codes, dense = (

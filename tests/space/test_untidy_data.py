@@ -47,6 +47,7 @@ def test_nor_of_anchors_targets_or_rows_that_need_no_scaling():
         assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(fit))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"kernel": kernels.rbf, "anchors": 64, "key": KEY}], ids=["linear", "anchors"])
 def test_a_stream_may_refill_its_buffer(options):
     x = np.random.default_rng(0).standard_normal((12, 20_000, 32), np.float32)
@@ -259,6 +260,7 @@ def test_a_numpy_count_of_anchors_must_fit_the_first_batch_too():
         rvml.fit_stream([(X, Y)], num_classes=3, lam=1.0, kernel=kernels.rbf, anchors=np.int64(1000), key=KEY)
 
 
+@pytest.mark.slow
 def test_bound_and_certificate_leave_unlabeled_rows_out():
     y = np.where(np.arange(len(Y)) < 9, -1, Y)
     fit = maurer.fit(X, y, key=KEY, unlabeled=-1)
