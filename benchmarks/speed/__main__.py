@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from benchmarks import harness
 from benchmarks.speed.processes import in_new_process, in_turns, peer_at_its_best
-from benchmarks.speed.rows import ROWS
+from benchmarks.speed.rows import ROWS, SPECIAL
 
 
 def describe(row, ours, peer, rate):
@@ -32,6 +32,13 @@ def describe(row, ours, peer, rate):
     return [*own, named, cold, ratio, quality, f"{ours['peak_gb']:.2f} / {peer['peak_gb']:.2f}", share]
 
 
+def beside_special(row, how, ours, peer):
+    theirs, digits = np.median(peer["later"]), 7 if row.quality == "area" else 4
+    cold, warm = (f"{theirs / np.median(ours[calls]):.2f}×" for calls in ("firsts", "later"))
+    times = [f"{harness.spread(peer['later'])}", peer["threads"], cold, warm * (ours["later"] != ours["firsts"])]
+    return [row.title, how, *times, f"{row.quality} {peer['quality']:.{digits}g}"]
+
+
 def beside_release(row, now, then):
     firsts = " / ".join(f"{np.median(side['firsts']):.3g}" for side in (now, then))
     ratio = np.median(then["later"]) / np.median(now["later"])
@@ -45,7 +52,7 @@ def main():
     arguments.add_argument("--metric-learn-python", help="a Python as in docs/speed.md")
     arguments.add_argument("--release", type=Path, help="a checkout of an earlier jaxml, to time as well")
     options = arguments.parse_args()
-    results, compared, alone, released = harness.Results("speed", options), [], [], []
+    results, compared, special, alone, released = harness.Results("speed", options), [], [], [], []
     releases = ["", *([options.release] if options.release else [])]
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder) / "data.npz")
@@ -59,6 +66,11 @@ def main():
             sides = releases if ROWS[own].in_release else [""]
             ours, *earlier = results.measure(f"{own}/ours", in_turns, row.ours, path, sides)
             released += [beside_release(row, ours, then) for then in earlier if own == name]
+            if name in SPECIAL:
+                job, how = SPECIAL[name]
+                at_its_best = functools.partial(peer_at_its_best, module="special")
+                found = results.measure(f"{name}/special", at_its_best, job, path, sys.executable)
+                special.append(beside_special(row, how, ours, found))
             python = options.metric_learn_python if row.peer_title == "metric-learn" else sys.executable
             if row.peer and python:
                 twin = next(key for key, each in ROWS.items() if (each.peer, each.data) == (row.peer, row.data))
@@ -72,6 +84,7 @@ def main():
     then = ["Job", "First call (s), now / then", "Warm (s)", "Warm then (s)", "Ratio, warm", "Quality, now / then"]
     for header, rows in (
         ([*times, *both, use], compared),
+        (["Job", "The code", "Seconds", "Threads", "Ratio, first call", "Ratio, warm", "Its quality"], special),
         ([*times, "Quality", "Peak GB", use], alone),
         (then, released),
     ):

@@ -32,15 +32,15 @@ def in_turns(job, path, releases):
     return sides
 
 
-def peer_at_its_best(job, path, python, repeats=3, timeout=None, serial=False):
+def peer_at_its_best(job, path, python, repeats=3, timeout=None, serial=False, module="peers"):
     """With all cores and with one, the likelier first. A slow peer gets only that try."""
     first, second = (1, os.cpu_count()) if serial else (os.cpu_count(), 1)
-    best = in_new_process("peers", job, path, first, python, timeout, repeats=repeats)
+    best = in_new_process(module, job, path, first, python, timeout, repeats=repeats)
     if best["firsts"][0] > _SLOW_SECONDS:
         return best
     try:
         limit = best["firsts"][0] + sum(best["later"]) * (best["later"] != best["firsts"]) + 8
-        other = in_new_process("peers", job, path, second, python, limit, repeats=repeats)
+        other = in_new_process(module, job, path, second, python, limit, repeats=repeats)
     except subprocess.TimeoutExpired:
         return best
     return min(best, other, key=lambda record: min(record["later"]))

@@ -106,3 +106,24 @@ ROWS = {
                           operations=300 * 40_000**2),
 }
 # fmt: on
+
+# The function in special.py that does a row's job, and how.
+SPECIAL = {
+    "maurer-torch": ("torch_preconditioned", "60 steps in PyTorch, preconditioned by a kernel ridge solve"),
+    "maurer-letters": ("torch_preconditioned", "The same"),
+    "convex": ("convex_lbfgs", "SciPy's L-BFGS on a factor of rank 16, in float64, with no bound on the gap"),
+    "exact": ("kernel_lapack", "One triangle of the Gram matrix, factored in place"),
+    "auto": ("more_anchors", "1500 random anchors, with triangular products"),
+    "anchors": ("nystroem_lapack", "1000 random anchors, with triangular products"),
+    "linear": ("normal_equations", "The normal equations, summed over blocks"),
+    "folds": ("folds_low_rank", "LAPACK's pivoted Cholesky factor, and a k-d tree"),
+    "folds-splice": ("folds_lapack", "A loop over LAPACK's solver, and a k-d tree"),
+    "transport": ("transport_by_class", "Sinkhorn on one fixed kernel, with a factor for each class"),
+    "knn": ("blocked_nearest", "A product and an argmin for each block"),
+    "retrieval": ("packed_ranking", "Sorts distances whose last bit is the label; MAP@R only, with no care for ties"),
+    "auc": ("pair_auc_by_class", "Each pair's distance once, two sorts and a search"),
+    "auc-wide": ("pair_auc_by_class", "The same"),
+    "lmnn": ("torch_lmnn", "100 Adam steps in PyTorch, on sampled impostors"),
+    "nca": ("narrow_nca", "100 Adam steps in PyTorch, on batches"),
+    "nca-isolet": ("wide_nca", "The same, at rank 128"),
+}

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 # A peer compiles nothing, so after a first call this long it needs no other. Our first call can be so much longer.
-LONG_SECONDS = {"peers": 8, "ours": 22}
+LONG_SECONDS = {"peers": 8, "special": 8, "ours": 22}
 
 
 def peak_gigabytes():
@@ -31,7 +31,7 @@ def main(module, job, path, threads, repeats, scored, release=None):
     sys.path[:0] = [release] if release else []
     with np.load(path) as archive:
         run, quality = getattr(importlib.import_module(f"benchmarks.speed.{module}"), job)(**archive)
-    if module == "peers":
+    if module != "ours":
         from threadpoolctl import threadpool_limits
 
         threadpool_limits(int(threads))
