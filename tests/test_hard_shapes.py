@@ -25,7 +25,6 @@ WIDE = [
 ]
 
 
-@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize("name", WIDE)
 @pytest.mark.slow
 def test_50_by_30000_of_rank_5_needs_no_square_array(name, monkeypatch):

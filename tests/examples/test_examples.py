@@ -16,7 +16,6 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_of_a_page_run_in_order(page, tmp_path):
     for module in re.findall(r"^import (torch|faiss)$", page.read_text(encoding="utf-8"), re.MULTILINE):

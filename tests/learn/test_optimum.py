@@ -38,7 +38,6 @@ def test_a_users_ridge_loss_has_the_derivative_of_its_closed_form(derivative):
     assert_close(*(jax.jit(derivative(each))(jnp.array([0.05, 2.0])) for each in (descended, solved)), 2e-3)
 
 
-@pytest.mark.usefixtures("optimised")
 @pytest.mark.slow
 @pytest.mark.parametrize("space", optimum_derivative.SPACES)
 def test_maurers_optimum_moves_as_refits_do(space):
@@ -126,7 +125,6 @@ def test_a_corner_gives_no_derivative_and_a_rounded_one_the_right_one(cost):
     assert found == pytest.approx(expected, rel=0.1) or (cost is losses.hinge and np.isnan(found))
 
 
-@pytest.mark.usefixtures("optimised")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Maurer, RBF", "NCA"])
 def test_converged_regularised_fits_have_a_derivative_in_float32(name):
