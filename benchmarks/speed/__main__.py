@@ -35,7 +35,7 @@ def describe(row, ours, peer, rate):
 def beside_special(row, how, ours, peer):
     theirs, digits = np.median(peer["later"]), 7 if row.quality == "area" else 4
     cold, warm = (f"{theirs / np.median(ours[calls]):.2f}×" for calls in ("firsts", "later"))
-    times = [f"{harness.spread(peer['later'])}", peer["threads"], cold, warm * (ours["later"] != ours["firsts"])]
+    times = [harness.spread(peer["later"]), peer["threads"], cold, warm * (ours["later"] != ours["firsts"])]
     return [row.title, how, *times, f"{row.quality} {peer['quality']:.{digits}g}"]
 
 

@@ -11,15 +11,13 @@ import scipy.linalg
 import scipy.optimize
 from scipy.linalg import blas, lapack
 from scipy.spatial import KDTree
-from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import ThreadpoolController
 
+from benchmarks.speed import peers
 from benchmarks.speed.peers import class_points
 
-
-def accuracy(x, y, x_test, y_test):
-    """Scores a function that embeds rows."""
-    return lambda embed: 100 * KNeighborsClassifier(1).fit(embed(x), y).score(embed(x_test), y_test)
+# These peers return a function that embeds rows, and not an estimator.
+accuracy = functools.partial(peers.accuracy, method="__call__")
 
 
 def _threaded():
