@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jaxml.learn import Space
-from tests.released.surface import public_names
+from tests.surface import public_names
 
 ROOT = Path(__file__).parents[1]
 # From the bottom up. Parts that share a level may import one another, except for the learners.

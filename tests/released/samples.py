@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
+import scipy.sparse
 
 import jaxml.sklearn
 from jaxml import adapt, evaluate, kernels, learn, losses, maurer, rvml, virtual_points
@@ -22,6 +24,8 @@ PAIRS = X, np.roll(X, 3, axis=0)[np.r_[0:9, 10:18, 9]], np.arange(18) < 9
 V = np.eye(3, dtype=np.float32)[Y]
 _TOPICS = np.float32(np.sin(np.arange(360.0) ** 2).reshape(120, 3))
 MATCHES = _TOPICS, _TOPICS[:, ::-1] * np.float32([1, -2, 1])
+WIDE = np.float32(np.sin(np.arange(720.0) ** 2).reshape(18, 40) * np.linspace(1, 2, 40))
+SAVED = "adapt_hubs adapt_two_sided blend gblmnn rvml_shifted rvml_sparse scml_local statistics_of_labels".split()
 SMALL = {"SCML": {"num_bases": 4}, "LocalSCML": {"num_bases": 4}, "GBLMNN": {"num_trees": 2, "depth": 2}}
 SMALL |= {"SCMLTriplets": {"num_bases": 4}, "Adapter": {"new_classes": 0, "linear": True}}
 
@@ -107,6 +111,12 @@ def samples():
         "ranking": evaluate.ranking_scores(X, X + 1, k=2),
         "ranking_by_query": evaluate.ranking_scores(X, X + 1, k=(1, 3), by_query=True),
         "few_shot": evaluate.few_shot_accuracy(X, Y, key=KEY, ways=2, episodes=5),
+        "rvml_sparse": rvml.fit(scipy.sparse.csr_array(X), Y, lam=0.01, solver="cg"),
+        "rvml_propagated": rvml.fit(X, np.where(np.arange(18) < 6, Y, -1), targets="propagate", unlabeled=-1),
+        "rvml_regression": rvml.fit(X, targets=X[:, 0] + 5, kernel=kernels.rbf),
+        "statistics_wide": rvml.Statistics.of(WIDE, y=Y),
+        "sklearn_frame": jaxml.sklearn.RVML(lam=0.1).fit(pd.DataFrame(X, columns=list("abc")), Y),
+        "sklearn_sparse": jaxml.sklearn.RVML(lam=0.1, solver="cg").fit(scipy.sparse.csr_array(X), Y),
         "sklearn_partial_fit": jaxml.sklearn.RVML(lam=0.1).partial_fit(X, Y),
     } | {f"sklearn_{name}": estimator(name) for name in jaxml.sklearn.__all__}
 
@@ -136,18 +146,19 @@ def use(name, sample):
         return [*sample.metric.distance(x[0], x[1:4]), sample.objective, sample.converged]
     uses = {
         "statistics": lambda: sample.update(X[:5], V[:5]).fit(0.1).metric.distance(X[0], X[1:4]),
+        "statistics_wide": lambda: sample.update(WIDE[:5], y=Y[:5]).fit(0.1).metric.distance(WIDE[0], WIDE[1:4]),
         "state": lambda: rvml.step(sample, (X, V), adam, lam=0.1)[0].weights.ravel(),
         "spectrum": lambda: sample.singular_values[:2],
         "bound": lambda: [sample.value, *sample.terms.values()],
         "transport": lambda: sample.points.ravel(),
-        "retrieval": lambda: list(sample),
+        "retrieval": lambda: sample[:6],
         "roc": lambda: sample.true_accept_rate,
         "get_metric": lambda: [sample(X[0], X[1])],
         "blend": lambda: [*sample.distance(X[0], X[1:4]), sample.threshold],
         "row_loss": lambda: [learn.minimize(sample, learn.space(X, Y), max_steps=3, tol=0).objective],
         "statistics_of_labels": lambda: sample.update(X[:2], y=["c", "d"]).fit(0.1).metric.distance(X[0], X[1:4]),
-        "retrieval_by_class": lambda: [*sample, sample.mean_average_precision, *sample.by_class[1]],
-        "ranking": lambda: list(sample),
+        "retrieval_by_class": lambda: [*sample[:6], sample.mean_average_precision, *sample.by_class[1][:6]],
+        "ranking": lambda: sample[:4],
         "ranking_by_query": lambda: [sample.mrr, sample.ndcg_at_k[3], *sample.by_query.mrr[:3]],
         "few_shot": lambda: list(sample),
     }
@@ -161,5 +172,7 @@ if __name__ == "__main__":
     folder, expected = Path(sys.argv[1]), {}
     for name, sample in importable.samples().items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample))
+        if name in SAVED:
+            jaxml.save(folder / f"{name}.safetensors", getattr(sample, "metric", sample))
         expected[name] = [float(f"{float(value):.7g}") for value in use(name, sample)]
     (folder / "expected.json").write_text(json.dumps(expected).replace("], ", "],\n ") + "\n")

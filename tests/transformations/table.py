@@ -4,7 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
-from tests.released.surface import public_names
+from tests.surface import public_names
 
 LINES = (Path(__file__).parents[2] / "docs" / "transformations.md").read_text(encoding="utf-8").splitlines()
 
