@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from jaxml._inputs import labels
+from jaxml.evaluate import Ranking, Retrieval, _ranking, _retrieval
 
 _HOMES = {
     "_bounds": "_model.bounds",
@@ -24,7 +25,17 @@ _HOMES = {
 }
 
 
+def _with_attributes(scores: type) -> type:
+    """Old pickles set the optional fields of these named tuples as attributes, which a subclass lets them do."""
+
+    def reduced(old: tuple[object, ...]) -> tuple[type, tuple[object, ...]]:
+        return scores, tuple(getattr(old, name) for name in vars(scores)["_fields"])
+
+    return type(scores.__name__, (scores,), vars(scores)["_field_defaults"] | {"__reduce__": reduced})
+
+
 def keep_released_paths() -> None:
     for released, current in _HOMES.items():
         sys.modules[f"jaxml.{released}"] = importlib.import_module(f"jaxml.{current}")
     vars(labels)["Labels"] = labels.Encoded
+    vars(_ranking)["Ranking"], vars(_retrieval)["Retrieval"] = map(_with_attributes, (Ranking, Retrieval))

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxml import _widths, distances
+from jaxml._inputs import settings
 from jaxml._runtime.compilation import compiled, jitted
 from jaxml._runtime.numerics import FEW_COLUMNS, as_float, constant, dot, safe_sqrt, typical_row, unit_rows
 from jaxml._runtime.sharding import keeps_rows
@@ -32,6 +33,8 @@ def _checked(a: Array, b: Array, gamma: ArrayLike | None, default: Callable[[Arr
     """The rows and `gamma` as floats. A `gamma` of None is `default(b)`."""
     a, b = as_float(a), as_float(b)
     gamma = as_float(default(b) if gamma is None else gamma)
+    if gamma.ndim > 1:
+        raise ValueError(f"gamma must be one number, or one a column, but has shape {gamma.shape}. Use vmap to sweep.")
     if _is_per_column(gamma) and len(gamma) != a.shape[1]:
         raise ValueError(f"gamma has {len(gamma)} entries but the rows have {a.shape[1]} columns.")
     return a, b, gamma
@@ -87,9 +90,7 @@ def polynomial(
         >>> polynomial(jnp.array([[1.0]]), jnp.array([[2.0]]), gamma=1.0, degree=2).tolist()
         [[9.0]]
     """
-    if isinstance(degree, Array):
-        return _polynomial(a, b, gamma, 1, coef0) ** degree
-    return _polynomial(a, b, gamma, degree, coef0)
+    return _polynomial(a, b, gamma, settings.count(degree, "degree"), coef0)
 
 
 def _exponent(a: Array, b: Array, gamma: Array) -> Array:
@@ -148,10 +149,7 @@ def rbf(a: Float[Array, "n d"], b: Float[Array, "m d"], gamma: ArrayLike | None 
     References:
         The width is from Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    a, b, gamma = _checked(a, b, gamma, _widths.rbf_gamma)
-    if gamma.ndim > 1:  # A stack of widths, broadcast against the matrix.
-        return jnp.exp(_exponent(a, b, gamma))
-    return _gaussian(a, b, gamma)
+    return _gaussian(*_checked(a, b, gamma, _widths.rbf_gamma))
 
 
 @keeps_rows

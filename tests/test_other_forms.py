@@ -68,9 +68,9 @@ def test_a_resumed_stream_takes_its_own_space_again_and_no_other():
             maurer.fit_stream([(X, Y)], state=state, **given(**changed))
 
 
-def test_of_thresholds_that_accept_the_same_matches_the_strictest_wins():
-    distances, same = [1, 2, 3, 4, 10, 11, 12, 13], np.arange(8) < 4
-    assert evaluate.calibrate_threshold(distances=distances, same=same, false_accept_rate=0.5) == 7
+@pytest.mark.parametrize("aim", [{"false_accept_rate": 0.5}, {"true_accept_rate": 0.5}])
+def test_no_threshold_is_chosen_that_another_beats_on_both_rates(aim):
+    assert evaluate.calibrate_threshold(distances=[1, 2, 3, 4, 10, 11, 12, 13], same=np.arange(8) < 4, **aim) == 7
 
 
 def test_a_beta_of_0_asks_for_precision_alone():

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from jaxml._model.features import Chain, Hubs, KernelColumns, Normalize, Shift, SideBySide, Standardize, as_feature_map
 from jaxml._model.forest import Forest
-from jaxml._model.kernel import PRECOMPUTED, BuiltInKernel, gram
+from jaxml._model.kernel import BuiltInKernel, gram
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._runtime.files import replacing
@@ -23,7 +23,7 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.tracing import is_traced
 
 _FORMAT = "jaxml-metric"
-_VERSIONS = ("1", "2", "3")
+_VERSIONS = ("1", "2", "3", "4")
 # These names and fields are the file format. Renaming a class or a field must not change them.
 _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "metric": (Metric, ("features", "weights", "threshold", "input_shape", "documents")),
@@ -38,9 +38,8 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "hubs": (Hubs, ("others", "side", "neighbors")),
     "side_by_side": (SideBySide, ("maps",)),
 }
-_VERSION_1_KINDS = {"metric", "local_metric", "chain", "shift", "standardize", "kernel_columns", "kernel", "forest"}
-# A file leaves such a field out while it has this value, and can then be of an older version.
-_VERSION_3_FIELDS = {"mean_weight": 1.0, "documents": None}
+# What a file of an older version means by leaving a field out.
+_ADDED_FIELDS = {"mean_weight": 1.0, "documents": None}
 _PROBE_ROWS = 4
 
 _Supplied = Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -73,10 +72,7 @@ def _encode(value: Any, name: str, tensors: dict[str, np.ndarray], owner: Any = 
     for kind, (cls, fields) in _KINDS.items():
         if type(value) is cls:
             parts = zip(fields, (getattr(value, field.name) for field in dataclasses.fields(cls)), strict=True)
-            kept = [
-                (key, part) for key, part in parts if key not in _VERSION_3_FIELDS or part != _VERSION_3_FIELDS[key]
-            ]
-            return {"type": kind} | {field: _encode(part, f"{name}.{field}", tensors, value) for field, part in kept}
+            return {"type": kind} | {field: _encode(part, f"{name}.{field}", tensors, value) for field, part in parts}
     if isinstance(value, dict):
         return {"type": "parameters"} | {key: _encode(each, f"{name}.{key}", tensors) for key, each in value.items()}
     if isinstance(value, tuple):
@@ -87,19 +83,6 @@ def _encode(value: Any, name: str, tensors: dict[str, np.ndarray], owner: Any = 
     if tensors[name].dtype.kind not in "if":
         raise ValueError(f"Cannot save {name}, of type {tensors[name].dtype}: convert it to float32.")
     return {"type": "tensor", "name": name}
-
-
-def _oldest_version(node: object) -> int:
-    """A metric is written in the oldest version that can hold it, so that older releases open it too."""
-    if not isinstance(node, dict):
-        return max(map(_oldest_version, node), default=1) if isinstance(node, list) else 1
-    if node["type"] == "hubs" or _VERSION_3_FIELDS.keys() & node.keys():
-        return 3
-    second = node["type"] in _KINDS.keys() - _VERSION_1_KINDS or (node["type"], node.get("name")) == (
-        "kernel",
-        PRECOMPUTED,
-    )
-    return max(1 + second, _oldest_version(list(node.values())))
 
 
 def _checksum(structure: str, tensors: dict[str, np.ndarray]) -> str:
@@ -127,14 +110,9 @@ def save(path: str | os.PathLike[str], metric: Metric | LocalMetric | Saveable) 
     if is_traced(metric) or np.ndim(matrix) != 2:
         raise ValueError("save takes one concrete metric: call it outside jit, and pick one from a vmap batch.")
     tensors: dict[str, np.ndarray] = {}
-    structure = json.dumps(tree := _encode(metric, "metric", tensors))
-    by_column = any(name.endswith(".parameters.gamma") and tensor.ndim for name, tensor in tensors.items())
-    header = {
-        "format": _FORMAT,
-        "version": str(max(_oldest_version(tree), 1 + by_column)),
-        "structure": structure,
-        "sha256": _checksum(structure, tensors),
-    }
+    structure = json.dumps(_encode(metric, "metric", tensors))
+    header = {"format": _FORMAT, "version": _VERSIONS[-1], "structure": structure}
+    header["sha256"] = _checksum(structure, tensors)
     with replacing(path) as file:
         file.write(safetensors.numpy.save(tensors, header))
 
@@ -165,7 +143,7 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], supplied: dict[str, list[
         return {key: _decode(each, tensors, supplied) for key, each in node.items() if key != "type"}
     cls, fields = _KINDS[node["type"]]
     parts = zip(dataclasses.fields(cls), fields, strict=True)
-    built = cls(**{own.name: _decode((_VERSION_3_FIELDS | node)[field], tensors, supplied) for own, field in parts})
+    built = cls(**{own.name: _decode((_ADDED_FIELDS | node)[field], tensors, supplied) for own, field in parts})
     if isinstance(built, KernelColumns) and isinstance(built.kernel, Function):
         expected = tensors[node["kernel"]["probe"]["name"]]
         if not np.allclose(_probe(built.kernel, built.anchors), expected, rtol=0, atol=1e-3 * np.abs(expected).max()):

@@ -56,9 +56,7 @@ def _on_automatic_axes(function: Callable[P, Array], keep_rows: bool) -> Callabl
             return function(*positional, **keywords)
 
         first = _explicit_sharding(positional[0] if positional else keywords.get(first_name))
-        # A stack of settings gives a stack of tables, whose own axes come first.
-        stacked = max(getattr(leaf, "ndim", 0) for leaf in leaves) - 2
-        layout = PartitionSpec(*[None] * stacked, first.spec[0]) if keep_rows and first else PartitionSpec()
+        layout = PartitionSpec(first.spec[0]) if keep_rows and first else PartitionSpec()
         with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
             arrays = {i: _separate(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
             return jax.sharding.auto_axes(on_arrays, axes=sharding.mesh.explicit_axes, out_sharding=layout)(arrays)

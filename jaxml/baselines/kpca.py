@@ -10,7 +10,6 @@ from jaxml import kernels
 from jaxml._inputs import arrays, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import KernelColumns, Standardize, chain
-from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
 from jaxml._ridge.weighting import differentiated_as, weighted_gram
 from jaxml._runtime.blocks import counted_weights, sum_rows
@@ -18,7 +17,6 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import constant, dot, eigh, jittered_cholesky, nonzero, safe_sqrt
 from jaxml._runtime.padding import trim
-from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray
@@ -29,9 +27,6 @@ from jaxml._space.starts import widened
 from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 __all__ = ["fit"]
-
-# With more rows than this, a linear kernel is decomposed by its columns if those are fewer.
-_LINEAR_GRAM_ROWS = 2048
 
 _Components = tuple[Features, AnyArray, AnyArray, AnyArray]
 """The feature map, the matrix, the components' variances and the variance left out."""
@@ -168,9 +163,9 @@ def fit(
         Schölkopf, Smola and Müller, Nonlinear Component Analysis as a Kernel Eigenvalue Problem, 1998.
     """
     linear = kernel in (None, kernels.linear) and anchors is None
-    # Unscaled columns may differ in size by more than a Gram matrix of the rows can resolve.
-    least_rows, shape = _LINEAR_GRAM_ROWS if standardize else 0, arrays.shape(x)
-    by_columns = linear and len(shape) > 1 and shape[0] > max(least_rows, int(np.prod(shape[1:])))
+    # A Gram matrix of many rows is larger, and cannot resolve columns that differ much in size.
+    shape = arrays.shape(x)
+    by_columns = linear and len(shape) > 1 and shape[0] > np.prod(shape[1:])
     examples = _examples.check(
         x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key,
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
@@ -185,10 +180,6 @@ def fit(
         require_memory(24 * d * d, f"PCA on {d} columns", "Pass kernel=kernels.linear with anchors=.")
     found = _exact(examples, columns) if basis is None else _in_basis(examples, basis, columns)
     feature_map, weights, variances, rest = to_host(found)
-    if by_columns and n <= _LINEAR_GRAM_ROWS:  # The signs that the Gram matrix's eigenvectors would have.
-        z = to_host(embed(Metric(feature_map, weights), whole(examples.x)))
-        z, xp = z if examples.weights is None else z * safe_sqrt(examples.weights)[:, None], namespace(z)
-        weights = weights * xp.sign(xp.take_along_axis(z, xp.abs(z).argmax(axis=0)[None], axis=0))
     weights = widened(weights / nonzero(variances) ** 0.5 if whiten else weights, columns)
     finite = settings.require(namespace(rest).isfinite(rest), "kernel gives a Gram matrix that is not finite.")
     return examples.fit(feature_map, weights, rest, valid=finite)

@@ -7,8 +7,9 @@ Scores are piecewise constant in the embeddings, so their derivative is 0. Dista
 
 from jaxml.evaluate._few_shot import FewShot, few_shot_accuracy
 from jaxml.evaluate._knn import knn_accuracy, knn_predict, knn_search, one_shot_error
-from jaxml.evaluate._ranking import Ranking, ranking_scores
-from jaxml.evaluate._retrieval import Retrieval, retrieval_scores
+from jaxml.evaluate._ranking import ranking_scores
+from jaxml.evaluate._results import Ranking, Retrieval
+from jaxml.evaluate._retrieval import retrieval_scores
 from jaxml.evaluate._verification import RocCurve, calibrate_threshold, equal_error_rate, pair_auc, pair_risk, roc_curve
 
 __all__ = [

@@ -13,10 +13,9 @@ from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.numerics import dot, nonzero
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import whole
-from jaxml._runtime.pytree import describe
 from jaxml._runtime.tracing import broadcasting, is_traced, namespace, under_transform
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml.evaluate import _ties, _with_attributes
+from jaxml.evaluate import _results, _ties
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean, nan_unless
 from jaxml.typing import Judgements, Rows
 
@@ -26,39 +25,6 @@ if TYPE_CHECKING:
 # The first pass ranks at least this many documents. Most queries have a relevant one among them and need no more.
 _FIRST_DEPTH = 32
 _SCORES_AT_K = 5
-
-
-class _Means(NamedTuple):
-    mrr: float
-    """The reciprocal rank of the first relevant document, with no cutoff."""
-    recall_at_k: Any
-    """The share of the relevant documents in the top k. For several k, it is a dictionary keyed by k."""
-    ndcg_at_k: Any
-    """The nDCG of the top k, with a document's grade as its gain. It has the same form as `recall_at_k`."""
-    skipped: int
-    """The number of queries left out because they have no relevant document."""
-
-
-class Ranking(_Means):
-    """Retrieval scores averaged over the queries, as a named tuple."""
-
-    precision_at_k: Any = None
-    """The share of the top k that is relevant. Like the next two, it is an attribute, in the form of `recall_at_k`."""
-    map_at_k: Any = None
-    """The sum of the precisions at the relevant documents in the top k, over the number of all relevant ones."""
-    mrr_at_k: Any = None
-    """The reciprocal rank of the first relevant document, or 0 if it is not in the top k."""
-    by_query: "Ranking | None" = None
-    """With `by_query=True`, a `Ranking` whose fields have one entry per query. A skipped query scores NaN."""
-
-    def __repr__(self) -> str:
-        scores = {"mrr": self.mrr}
-        for name, value in (("recall_at", self.recall_at_k), ("ndcg_at", self.ndcg_at_k)):
-            scores |= {f"{name}_{k}": each for k, each in (value if isinstance(value, dict) else {"k": value}).items()}
-        return describe("Ranking", **scores, skipped=self.skipped)
-
-
-_with_attributes.register(Ranking, Ranking._fields, ("by_query", "precision_at_k", "map_at_k", "mrr_at_k"))
 
 
 class _JudgementTable(NamedTuple):
@@ -171,7 +137,7 @@ def ranking_scores(
     by_query: bool = False,
     dissimilarity: Dissimilarity | None = None,
     progress: bool | None = None,
-) -> Ranking:
+) -> _results.Ranking:
     """Evaluate nearest-neighbour retrieval by MRR, and by recall, nDCG, precision, MAP and MRR at k, as trec_eval does.
 
     A query with no relevant document is left out and counted in `skipped`, where trec_eval would score it 0.
@@ -221,16 +187,12 @@ def ranking_scores(
         sparse = None if exclude is None else judgements.grades(exclude, "exclude", shape)
         table = _on_host(z, judgements.grades(relevant, "relevant", shape), sparse, cuts, progress)
 
-    def result(columns: list[Any], skipped: object) -> Ranking:
+    def result(columns: list[Any], skipped: Any) -> _results.Ranking:
         parts = (columns[start : start + len(cuts)] for start in range(1, len(columns), len(cuts)))
         recall, ndcg, *others = (dict(zip(cuts, part, strict=True)) if several else part[0] for part in parts)
-        found = Ranking._make([columns[0], recall, ndcg, skipped])
-        found.precision_at_k, found.map_at_k, found.mrr_at_k = others
-        return found
+        return _results.Ranking(columns[0], recall, ndcg, skipped, *others)
 
     sums, scored = table.sum(axis=0), table[:, -1] > 0
     means = [mean(total / sums[-1], valid) for total in sums[:-1]]
-    scores = result(means, count_beside(means[0], (~scored).sum()))
-    if by_query:
-        scores.by_query = result([nan_unless(scored & valid, column) for column in table.T[:-1]], ~scored)
-    return scores
+    each = result([nan_unless(scored & valid, column) for column in table.T[:-1]], ~scored) if by_query else None
+    return result(means, count_beside(means[0], (~scored).sum()))._replace(by_query=each)

@@ -11,7 +11,6 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import whole
-from jaxml._runtime.pytree import describe
 from jaxml._runtime.tracing import (
     accelerator_path,
     broadcasting,
@@ -22,37 +21,9 @@ from jaxml._runtime.tracing import (
     under_transform,
 )
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml.evaluate import _ties, _with_attributes
+from jaxml.evaluate import _results, _ties
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean, unsharded
 from jaxml.typing import Labels, Numbers, Rows
-
-
-class _Means(NamedTuple):
-    precision_at_k: float
-    recall_at_k: float
-    """The share of the R rows that are among the first k."""
-    hit_rate_at_k: float
-    """The share of queries with a match among the first k, which deep metric learning calls Recall@k."""
-    r_precision: float
-    map_at_r: float
-    skipped: int
-    """The queries left out because R is 0."""
-
-
-class Retrieval(_Means):
-    """Means over the queries, as a named tuple. R is the number of gallery rows that match a query."""
-
-    mean_average_precision: float | None = None
-    """Over the whole ranking, if `full_map` asked for it."""
-    by_class: "dict[Any, Retrieval] | None" = None
-    """The same for the queries of each label, if `by_class` asked for it."""
-
-    def __repr__(self) -> str:
-        full = {} if self.mean_average_precision is None else {"mean_average_precision": self.mean_average_precision}
-        return describe("Retrieval", **self._asdict(), **full)
-
-
-_with_attributes.register(Retrieval, Retrieval._fields, ("mean_average_precision", "by_class"))
 
 
 class _Queries(NamedTuple):
@@ -158,16 +129,16 @@ def _table(z: Embeddings, codes: AnyArray, asked: _Queries, k: int, full_map: bo
     return ranking.in_two_passes(of_block, table, queries, gallery, scored, depth, excluded, z.dissimilarity, progress)
 
 
-def _summary(sums: AnyArray, skipped: AnyArray, full_map: bool, valid: Flag) -> Retrieval:
+def _summary(sums: AnyArray, skipped: AnyArray, full_map: bool, valid: Flag) -> _results.Retrieval:
     """From the sum of some rows of the table."""
     *means, average_precision = (mean(total / sums[-1], valid) for total in sums[:-1])
-    scores = Retrieval._make([*means, count_beside(average_precision, skipped)])
-    if full_map:
-        scores.mean_average_precision = average_precision
-    return scores
+    skipped = count_beside(average_precision, skipped)
+    return _results.Retrieval._make([*means, skipped, average_precision if full_map else None, None])
 
 
-def _for_each_label(table: AnyArray, y: Labels, scored: AnyArray, full_map: bool, valid: Flag) -> dict[Any, Retrieval]:
+def _for_each_label(
+    table: AnyArray, y: Labels, scored: AnyArray, full_map: bool, valid: Flag
+) -> dict[Any, _results.Retrieval]:
     """The scores of each label that has a `scored` query."""
     counted = np.column_stack([scored, ~scored]).astype(float)
     if labels.are_flags(y):
@@ -192,7 +163,7 @@ def retrieval_scores(
     full_map: bool = False,
     by_class: bool = False,
     progress: bool | None = None,
-) -> Retrieval:
+) -> _results.Retrieval:
     """Precision, recall and hit rate at `k`, R-precision and MAP@R.
 
     Where gallery rows tie, each score is its mean over their orders.
@@ -244,5 +215,5 @@ def retrieval_scores(
     table = _table(z, codes, _Queries(wanted, own, relevant), k, full_map, progress)
     scores = _summary(table.sum(axis=0), (table[:, -1] == 0).sum(), full_map, valid)
     if by_class and relevant is not None:
-        scores.by_class = _for_each_label(table, y_query, relevant > 0, full_map, valid)
+        return scores._replace(by_class=_for_each_label(table, y_query, relevant > 0, full_map, valid))
     return scores

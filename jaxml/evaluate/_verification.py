@@ -235,7 +235,8 @@ def calibrate_threshold(
         beta: The weight of recall in "f_beta". At 0, only precision counts.
         false_accept_rate: In place of `strategy`, accept as many same pairs as this rate allows, and no different
             pair that is not needed for that. It warns if that rate is under 3 of the different pairs.
-        true_accept_rate: In place of `strategy`, the smallest threshold that reaches this rate.
+        true_accept_rate: In place of `strategy`, accept as few different pairs as this rate allows, and every same
+            pair that this costs nothing more.
 
     Returns:
         The threshold. Of several that are equally good, it is the smallest.
@@ -263,6 +264,7 @@ def calibrate_threshold(
         best = (true_accepts < true_accepts[best]).sum()
     elif least_true is not None:
         best = (true_accepts < xp.where(least_true == 1, 1, least_true * (1 - slack))).sum()
+        best = (false_accepts <= false_accepts[best]).sum() - 1
     else:
         false_accepts = false_accepts * (tally.different.sum() / tally.same.sum() if pairs.listed else 1)
         if strategy == "accuracy":

@@ -134,7 +134,7 @@ def test_calibration_equals_trying_every_threshold(seed):
         ),
         (
             {"true_accept_rate": 0.9},
-            lambda kept: -kept.sum() if kept[same].mean() >= 0.9 else -999,
+            lambda kept: kept[same].mean() / 2 - kept[~same].sum() if kept[same].mean() >= 0.9 else -999,
         ),
         (
             {"false_accept_rate": 0.2},

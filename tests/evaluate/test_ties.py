@@ -94,6 +94,8 @@ def test_small_distances_beside_a_wide_column():
     z = np.random.default_rng(0).standard_normal((2100, 8), np.float32)
     z[:, 0] += 40 * y
     within = np.linalg.norm(z[::2].astype(float) - z[1::2], axis=1)
-    assert np.mean(within < evaluate.calibrate_threshold(z, y, true_accept_rate=0.9)) == pytest.approx(0.9, abs=2e-3)
+    curve = evaluate.roc_curve(z, y)
+    threshold = curve.thresholds[np.searchsorted(curve.true_accept_rate, 0.9)]
+    assert np.mean(within < threshold) == pytest.approx(0.9, abs=2e-3)
     assert np.sum(pdist(z) < 4) == np.sum(within < 4)
     assert evaluate.pair_risk(z, y, threshold=4.0) == pytest.approx(np.mean(within >= 4) / 2, abs=1e-4)

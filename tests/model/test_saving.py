@@ -37,13 +37,6 @@ def test_files_of_every_released_version_still_open(name):
     assert float(getattr(metric, "threshold", 0)) == pytest.approx(EXPECTED[name]["threshold"])
 
 
-def test_a_metric_is_written_in_the_oldest_version_that_holds_it(tmp_path):
-    for metric, version in ((linear := jaxml.Metric.linear(X.T), "1"), (linear.normalized(), "2")):
-        jaxml.save(tmp_path / "metric", metric)
-        with safetensors.safe_open(tmp_path / "metric", "numpy") as file:
-            assert file.metadata()["version"] == version
-
-
 def test_own_kernel_and_encoder_are_asked_for_and_checked(tmp_path):
     metric, path = rvml.fit(X, Y, kernel=cauchy, features=jnp.tanh, lam=0.01).metric, tmp_path / "metric"
     jaxml.save(path, metric)
@@ -104,7 +97,7 @@ def test_other_files_are_refused_and_run_no_code(tmp_path):
         (pickle.dumps(Trap()), "not a saved metric"),
         (safetensors.numpy.save({"weights": X}), "but not a saved metric"),
         (SAVED[:-1] + bytes([SAVED[-1] ^ 1]), "checksum"),
-        (ours("{}", "4"), "version '4'.*upgrade"),
+        (ours("{}", "5"), "version '5'.*upgrade"),
         (ours("[1]"), "does not describe a metric"),
         (ours('{"type": "kernel", "name": "jnp", "parameters": null, "degree": null}'), "valid metric"),
     ]:

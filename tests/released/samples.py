@@ -25,7 +25,16 @@ V = np.eye(3, dtype=np.float32)[Y]
 _TOPICS = np.float32(np.sin(np.arange(360.0) ** 2).reshape(120, 3))
 MATCHES = _TOPICS, _TOPICS[:, ::-1] * np.float32([1, -2, 1])
 WIDE = np.float32(np.sin(np.arange(720.0) ** 2).reshape(18, 40) * np.linspace(1, 2, 40))
-SAVED = "adapt_hubs adapt_two_sided blend gblmnn rvml_shifted rvml_sparse scml_local statistics_of_labels".split()
+SAVED = [
+    "adapt_hubs",
+    "adapt_two_sided",
+    "blend",
+    "gblmnn",
+    "rvml_shifted",
+    "rvml_sparse",
+    "scml_local",
+    "statistics_of_labels",
+]
 SMALL = {"SCML": {"num_bases": 4}, "LocalSCML": {"num_bases": 4}, "GBLMNN": {"num_trees": 2, "depth": 2}}
 SMALL |= {"SCMLTriplets": {"num_bases": 4}, "Adapter": {"new_classes": 0, "linear": True}}
 

@@ -21,11 +21,11 @@ PICKLES = sorted(HERE.glob("*/*.pickle"))
 def test_pickles_open_and_work(path):
     sample, expected = pickle.loads(path.read_bytes()), json.loads((path.parent / "expected.json").read_text())
     assert repr(sample)
+    sample = pickle.loads(pickle.dumps(sample))
     if isinstance(sample, BaseEstimator):
         assert clone(sample).get_params() == sample.get_params()
     else:
         sample = jax.tree.map(lambda leaf: leaf, sample)
-    sample = pickle.loads(pickle.dumps(sample))
     np.testing.assert_allclose(np.float64(list(use(path.stem, sample))), expected[path.stem], rtol=1e-3, atol=1e-5)
 
 
