@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxml._runtime.tracing import is_traced, to_host, under_transform
+from jaxml._runtime.tracing import is_traced, namespace, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Margin
 
@@ -33,6 +33,17 @@ def number(value: object, name: str, dtype: DTypeLike = float, *, zero_ok: bool 
     if value > float(np.finfo(dtype).max):
         raise ValueError(f"{name} is {value}, which is too large for {np.dtype(dtype)}.")
     return np.asarray(value, dtype), True
+
+
+def number_or_nan(value: object, name: str, dtype: DTypeLike = float, *, zero_ok: bool = False) -> AnyArray:
+    """`number`, for a function whose result has no status. A traced one cannot be refused, so a bad one is NaN."""
+    found, valid = number(value, name, dtype, zero_ok=zero_ok)
+    return nan_unless(valid, found)
+
+
+def nan_unless(valid: Flag, values: AnyArray) -> AnyArray:
+    """What a function with no status returns where a check failed on a traced value."""
+    return values if valid is True else namespace(valid, values).where(valid, values, np.nan)
 
 
 def optional_weight(value: object, name: str) -> AnyArray | None:

@@ -163,7 +163,7 @@ class Metric(FeatureMap):
 
     def with_threshold(self, threshold: ArrayLike) -> "Metric":
         """The same metric with another threshold, such as one from `evaluate.calibrate_threshold`."""
-        threshold, _ = settings.number(threshold, "threshold", self.weights.dtype, zero_ok=True)
+        threshold = settings.number_or_nan(threshold, "threshold", self.weights.dtype, zero_ok=True)
         documents = self._documents and self._documents.with_threshold(threshold)
         return dataclasses.replace(self, threshold=threshold, _documents=documents)
 
@@ -201,8 +201,10 @@ class Metric(FeatureMap):
         shapes = [shape for shape in (self.input_shape, other.input_shape) if shape is not None]
         if len({math.prod(shape) for shape in shapes}) > 1:
             raise ValueError(f"The metrics take different inputs, of shapes {shapes[0]} and {shapes[1]}.")
-        share = settings.number(share, "share", self.weights.dtype, zero_ok=True)[0]
-        settings.require(share <= 1, f"share must lie between 0 and 1, got {share}.")
+        share = settings.number_or_nan(share, "share", self.weights.dtype, zero_ok=True)
+        share = settings.nan_unless(
+            settings.require(share <= 1, f"share must lie between 0 and 1, got {share}."), share
+        )
         xp, widths = namespace(share), (self.weights.shape[1], other.weights.shape[1])
         weights = xp.diag(xp.concatenate([xp.full(widths[0], 1 - share), xp.full(widths[1], share)]))
         squares = to_host((self.threshold, other.threshold))

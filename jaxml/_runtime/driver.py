@@ -39,6 +39,10 @@ class _Stopped(Exception):
     """Leaves a solver from within. It holds the last iterate."""
 
 
+class _Carried(Exception):
+    """Takes a callback's `StopIteration` through SciPy's solvers, which would swallow it."""
+
+
 def seeing(callback: Callback[T], convert: Callable[[S], T]) -> Callback[S]:
     """A user's callback, for a layer below the one whose results it takes."""
     if callback is not None and not callable(callback):
@@ -60,14 +64,19 @@ def drive(
         history.append(iterate.objective if iterate.recent is None else iterate.recent)
         shown.set_postfix(objective=f"{history[-1]:.4g}", refresh=False)
         shown.update(int(iterate.steps) - shown.n)
-        if callback is not None and callback(so_far := iterate._replace(history=np.array(history))):
-            raise _Stopped(so_far)
+        try:
+            if callback is not None and callback(so_far := iterate._replace(history=np.array(history))):
+                raise _Stopped(so_far)
+        except StopIteration as error:
+            raise _Carried(error) from None
 
     with bar(name, progress, unit=" steps") as shown:
         try:
             last = solver(report) if callable(solver) else _exhaust(solver, report)
         except _Stopped as stop:
             return stop.args[0]
+        except _Carried as carried:
+            raise carried.args[0] from None
     if callback is not None and is_traced(last):
         raise ValueError("callback= runs on the host between steps, so it cannot run under jit, vmap or grad.")
     if max_steps is not None:

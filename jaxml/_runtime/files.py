@@ -11,8 +11,13 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on disk."""
-    target = Path(path).expanduser().resolve()
+    """A file that takes the place of `path` only once it is whole and on disk. A pipe or device is written to."""
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():
+        with target.open("wb") as file:
+            yield file
+        return
+    target = target.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: the folder {target.parent} does not exist.")
     draft = target.with_name(f".{uuid.uuid4().hex}.part")

@@ -118,7 +118,7 @@ class Examples:
     def sample(self, size: int = SAMPLE_ROWS, paired: bool = False) -> AnyArray:
         """The numbers of at most `size` rows. If `paired`, they hold same and different pairs."""
         index = samples.scattered(len(self.x), size, self.weights)
-        if not paired or self.labels is None or len(self.x) <= size or is_traced(index, self.codes):
+        if not paired or self.labels is None or len(self.x) <= size or is_traced(self.weights, self.codes):
             return index
         return samples.with_pairs(np.asarray(index), np.asarray(whole(self.codes)), self.weights)
 

@@ -197,7 +197,7 @@ class Space:
         return as_jax(to_device(trim(rows, self._rows)))
 
     def _threshold(self, given: ArrayLike | None) -> AnyArray | None:
-        return None if given is None else settings.number(given, "threshold", self.dtype, zero_ok=True)[0]
+        return None if given is None else settings.number_or_nan(given, "threshold", self.dtype, zero_ok=True)
 
     def _admit(self, given: object, name: str) -> AnyArray:
         operator = arrays.cast(arrays.numbers(given, name), self.dtype)

@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import arrays
+from jaxml._inputs.settings import nan_unless
 from jaxml._model.batch_check import warn_if_queries_matter
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._runtime.functions import Function
 from jaxml._runtime.placement import place, whole
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_traced, namespace, to_host, under_transform
+from jaxml._runtime.tracing import is_traced, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml.typing import Rows
 
@@ -119,10 +120,6 @@ def embeddings(
 def unsharded(labels: T) -> T:
     """Labels of any kind, gathered if they are split over devices."""
     return whole(labels) if isinstance(labels, jax.Array) else labels
-
-
-def nan_unless(valid: Flag, values: AnyArray) -> AnyArray:
-    return values if valid is True else namespace(valid, values).where(valid, values, np.nan)
 
 
 # The next two return `Any` because public signatures promise Python's numbers, for which a trace has stand-ins.

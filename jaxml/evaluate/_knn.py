@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxml._descent.loop import pick
 from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs.settings import nan_unless
 from jaxml._neighbors.search import least_dissimilar, nearest
 from jaxml._neighbors.sharded import nearest_on_devices
 from jaxml._runtime.blocks import map_rows
@@ -20,7 +21,7 @@ from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, embeddings, mean, nan_unless, unsharded
+from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, embeddings, mean, unsharded
 from jaxml.typing import Label, Labels, Rows
 
 

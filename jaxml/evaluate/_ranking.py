@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxml._inputs import arrays, judgements, settings
+from jaxml._inputs.settings import nan_unless
 from jaxml._neighbors import ranking
 from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.numerics import dot, nonzero
@@ -16,7 +17,7 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import broadcasting, is_traced, namespace, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.evaluate import _results, _ties
-from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean, nan_unless
+from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean
 from jaxml.typing import Judgements, Rows
 
 if TYPE_CHECKING:

@@ -40,9 +40,9 @@ def check_terms(
     margins = settings.split_margin(margin)
     weight, valid = settings.number(lam, "lam", dtype, zero_ok=True)
     (same, valid_same), (different, valid_different) = (settings.number(m, "margin", dtype) for m in margins)
-    size = settings.number(num_examples, "num_examples", dtype)[0]
+    size, valid_size = settings.number(num_examples, "num_examples", dtype)
     terms = Terms(weight, size, (same, different), Function.of(loss, "loss"), Function.of(regularizer, "regularizer"))
-    return terms, valid & valid_same & valid_different
+    return terms, valid & valid_size & valid_same & valid_different
 
 
 def _project(weights: Array, x: Array, other: Array | None = None) -> Array:
@@ -86,7 +86,8 @@ def _prepare(
         labels.comparable(given, range(n)) if len(sides) == 1 else labels.vector(labels.comparable_flags(given), "same")
     )
     dtype = jnp.promote_types(weights.dtype, jnp.float32)
-    terms, _ = check_terms(lam, n if num_examples is None else num_examples, margin, loss, regularizer, dtype)
+    terms, valid = check_terms(lam, n if num_examples is None else num_examples, margin, loss, regularizer, dtype)
+    terms = dataclasses.replace(terms, lam=settings.nan_unless(valid, terms.lam))
     return shard_like((*sides, known), sharding), terms, sharding
 
 

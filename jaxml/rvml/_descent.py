@@ -77,7 +77,7 @@ def objective(weights: Array, batch: tuple[Array, Array], *, lam: ArrayLike) -> 
 
 
 def _ridge(lam: ArrayLike, weights: Array) -> AnyArray:
-    return settings.number(lam, "lam", jnp.promote_types(weights.dtype, jnp.float32), zero_ok=True)[0]
+    return settings.number_or_nan(lam, "lam", jnp.promote_types(weights.dtype, jnp.float32), zero_ok=True)
 
 
 def init(

@@ -68,7 +68,7 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
         solver: "lu" uses `jnp.linalg.solve`. "cholesky" takes half as many operations.
 
     Returns:
-        L, which is differentiable in x, v and lam.
+        L, which is differentiable in x, v and lam. Under a trace, it is NaN for input that a plain call refuses.
 
     Examples:
         >>> solve([[1.0], [-1.0]], [[2.0], [-2.0]], 1.0).tolist()
@@ -80,10 +80,10 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     x, targets = whole((arrays.floats(arrays.flat(arrays.rows(x))), arrays.columns(v, "v")))
     arrays.same_length(x, "x", targets, "v")
     settings.choice(solver, "solver", SOLVERS)
-    (n, d), lam = x.shape, settings.number(lam, "lam", x.dtype, zero_ok=True)[0]
+    (n, d), (lam, valid) = x.shape, settings.number(lam, "lam", x.dtype, zero_ok=True)
     require_linear_room(n, d, x.dtype)
     size = size_for(x, targets, cubic=d > n)
     rows = pad_rows((x, arrays.cast_targets(targets, x.dtype, "v")), size)
     solution = solve_rows(*rows, pad_weights(None, n, size, x.dtype), lam, solver, d > n)
-    status_of(solution)
-    return as_jax(to_host(solution.weights)[:, 0] if len(arrays.shape(v)) == 1 else solution.weights)
+    weights = settings.nan_unless(valid & (status_of(solution) == int(Status.CONVERGED)), to_host(solution.weights))
+    return as_jax(weights[:, 0] if len(arrays.shape(v)) == 1 else weights)
