@@ -35,8 +35,8 @@ def select(
     References:
         Kar and Jain, Similarity-based Learning via Data Driven Embeddings, NIPS 2011.
     """
-    rows = arrays.floats(whole(arrays.columns(x, "x")))
+    rows, origin = arrays.about_origin(whole(arrays.columns(x, "x")))
     settings.choice(method, "method", ("sum", "farthest"))
     least = settings.count(min_count, "min_count") if count is None else settings.count(count, "count")
     reach = None if radius is None else settings.number(radius, "radius", rows.dtype, zero_ok=True)[0]
-    return as_jax(diverse_rows(rows, least, count is not None, reach, method))
+    return as_jax(diverse_rows(rows, origin, least, count is not None, reach, method))

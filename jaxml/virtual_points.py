@@ -7,13 +7,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml import distances
-from jaxml._inputs import arrays, labels, settings
-from jaxml._neighbors.graph import spread_labels
+from jaxml import _propagation, distances
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._papers import rvml as paper
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
+from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
 from jaxml._runtime.placement import take_rows, whole
 from jaxml._runtime.progress import warn
@@ -21,15 +20,13 @@ from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.tracing import as_jax, is_traced, namespace, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml._transport.landmarks import diverse_rows
-from jaxml._transport.sinkhorn import class_regularized_plan, scaled_to
+from jaxml._transport.sinkhorn import class_regularized_plan
 from jaxml.typing import Label, Labels, Numbers, Rows
 
 __all__ = ["Transport", "classes", "propagate", "transport"]
 
 _PLAN_COPIES = 6
 _LANDMARK_STEP = 128
-# Every row keeps this much of every class, so that any shares can be reached.
-_FLOOR = 1e-6
 
 
 def _counted(y: Labels, x: Sized, num_classes: int | None) -> tuple[AnyArray, int]:
@@ -75,21 +72,21 @@ class Transport:
 
 
 def _destinations(
-    x: AnyArray, weights: AnyArray | None, landmarks: str | int | Rows | None, num_classes: int
+    x: AnyArray, origin: np.ndarray, weights: AnyArray | None, landmarks: str | int | Rows | None, num_classes: int
 ) -> tuple[AnyArray, AnyArray, int]:
     """The landmarks with any padding, how many times each is listed, and how many to report."""
     if arrays.shape(landmarks):
-        points = arrays.cast(arrays.columns(landmarks, "landmarks"), x.dtype)
+        points = arrays.columns(landmarks, "landmarks")
         arrays.same_width(points, "landmarks", x, "x")
-        return points, np.ones(len(points), x.dtype), len(points)
+        return arrays.less_offset(points, origin, x.dtype), np.ones(len(points), x.dtype), len(points)
     counted = weights > 0 if weights is not None and is_traced(weights) else None
     if weights is not None and counted is None:
         x = take_rows(x, np.flatnonzero(weights))
     if landmarks is None or isinstance(landmarks, str):
         settings.choice(landmarks, "landmarks", (None, "sum", "farthest"))
-        index = diverse_rows(x, min(num_classes, len(x)), False, None, landmarks or "sum", counted)
+        index = diverse_rows(x, origin, min(num_classes, len(x)), False, None, landmarks or "sum", counted)
     else:
-        index = diverse_rows(x, settings.count(landmarks, "landmarks"), True, None, "sum", counted)
+        index = diverse_rows(x, origin, settings.count(landmarks, "landmarks"), True, None, "sum", counted)
     # Each fold finds its own number of landmarks, and padding lets them share a compilation.
     size = len(index) if is_traced(index) else -(-len(index) // _LANDMARK_STEP) * _LANDMARK_STEP
     return *_padded(x, to_host(index), size), len(index)
@@ -113,13 +110,13 @@ def _cost(x: Array, landmarks: Array) -> Array:
 
 
 @compiled(("rows", "count"), portable=True)
-def _unpadded(plan: Array, landmarks: Array, rows: int, count: int) -> tuple[Array, Array, Array]:
+def _unpadded(plan: Array, landmarks: Array, origin: Array, rows: int, count: int) -> tuple[Array, Array, Array]:
     """The virtual points, the landmarks and the plan."""
     plan, xp = plan[:rows], namespace(plan)
     first = plan[:, :1] + plan[:, count:].sum(axis=1, keepdims=True)
     return (
-        paper.transport_points(plan, landmarks),
-        landmarks[:count],
+        paper.transport_points(plan, landmarks) + origin,
+        landmarks[:count] + origin,
         xp.hstack([first, plan[:, 1:count]]),
     )
 
@@ -166,8 +163,8 @@ def transport(
     References:
         Courty, Flamary and Tuia, Domain Adaptation with Regularized Optimal Transport, ECML 2014.
     """
-    x = whole(arrays.columns(x, "x"))
-    x = arrays.floats(x)
+    landmarks = frames.matched(landmarks, frames.names_of(x), "landmarks", "x")
+    x, origin = arrays.about_origin(whole(arrays.columns(x, "x")))
     codes, num_classes = _counted(y, x, num_classes)
     epsilon, valid_epsilon = settings.number(epsilon, "epsilon", x.dtype)
     eta, valid_eta = settings.number(eta, "eta", x.dtype, zero_ok=True)
@@ -175,7 +172,7 @@ def transport(
     weights, valid_weights = arrays.sample_weights(sample_weight, x)
     rounds = settings.count(rounds, "rounds")
 
-    points, copies, count = _destinations(x, weights, landmarks, num_classes)
+    points, copies, count = _destinations(x, origin, weights, landmarks, num_classes)
     job = f"A transport from {len(x)} rows to {count} landmarks"
     require_memory(
         (_PLAN_COPIES * len(points) + 2 * num_classes) * len(x) * x.dtype.itemsize,
@@ -197,27 +194,7 @@ def transport(
             "Standardise x, or raise epsilon or max_iterations."
         )
         warn(message)
-    return to_device(Transport(*_unpadded(plan, points, len(x), count), error, converged))
-
-
-@compiled(("num_classes", "neighbors"), effort="normal")
-def _propagated(
-    x: Array, codes: Array, weights: Array, spread: Array, shares: Array | None, num_classes: int, neighbors: int
-) -> Array:
-    own = paper.class_points(codes, num_classes, x.dtype)
-    labelled = dot(weights, own)
-    shares = labelled if shares is None else shares * (labelled > 0)
-    shares = shares / shares.sum()
-    found = spread_labels(x, weights > 0, weights[:, None] * own, neighbors, spread)
-    totals = found.sum(axis=1, keepdims=True)
-    free = (codes < 0)[:, None] & (totals > np.finfo(x.dtype).tiny ** 0.9)
-    # The free rows supply what each class still lacks. Sinkhorn divides by the masses, so none may be quite 0.
-    masses = weights * free[:, 0] + np.finfo(x.dtype).eps ** 2
-    lacking = jnp.maximum(shares * (masses.sum() + labelled.sum()) - labelled, _FLOOR * masses.sum())
-    kernel = found / jnp.where(free, totals, 1) * free + _FLOOR
-    plan = scaled_to(kernel, masses / masses.sum(), lacking / lacking.sum())
-    balanced = plan / nonzero(plan.sum(axis=1, keepdims=True))
-    return jnp.where(free, balanced, jnp.where((codes < 0)[:, None], shares, own))
+    return to_device(Transport(*_unpadded(plan, points, origin.astype(x.dtype), len(x), count), error, converged))
 
 
 def propagate(
@@ -226,16 +203,17 @@ def propagate(
     unlabeled: Label = -1,
     neighbors: int = 10,
     spread: ArrayLike = 0.9,
-    shares: Numbers | None = None,
+    shares: Numbers | str | None = None,
     *,
     sample_weight: Numbers | None = None,
     num_classes: int | None = None,
 ) -> Array:
     """Make virtual points for unlabelled rows too, by spreading the labels over a graph of neighbours.
 
-    This is our extension of RVML, and not in its paper. Each row is linked to its nearest ones, with weight
-    exp(-4 d² / sᵢsⱼ), where s is a row's distance to its last neighbour. With that graph A, made symmetric and scaled
-    by its degrees, the one-hot labels Y spread as (I - spread A)⁻¹ Y. A transport then gives each class its share.
+    This is our extension of RVML, and not in its paper. Copies and near copies of a row become one node. Each node is
+    linked to its nearest ones, with weight exp(-4 d² / sᵢsⱼ), where s is a node's distance to its last neighbour. Let A
+    be that graph, made symmetric and scaled by its degrees, and Y the one-hot labels, each divided by its class's count
+    of labels. They spread as (I - spread A)⁻¹ Y.
 
     Args:
         x: The Euclidean distance between these rows must already put most classmates together.
@@ -243,13 +221,14 @@ def propagate(
         unlabeled: This value of `y` marks a row that has no label. NaN stands for any missing value.
         neighbors: Each row is linked to this many others.
         spread: It lies between 0 and 1, and labels travel farther as it nears 1.
-        shares: Pass each class's expected share of the rows, in sorted order. The default is its share of the labels.
+        shares: If you know each class's share of the rows, pass those in sorted order, or "equal". A transport then
+            gives each class its share. By default nothing is assumed, since the labels' own shares may mislead.
         sample_weight: It weighs a row's label, and its part in the shares. A row of weight 0 is not in the graph.
         num_classes: Pass the number of classes if `y` is traced.
 
     Returns:
         A point for each row, which sums to 1 over the classes in sorted order. A labelled row gets its class's unit
-        vector. A row that no label reaches, or only over some hundreds of links, gets the `shares`.
+        vector, and so do its copies. A row that no label reaches gets the point of the nearest row that one does.
 
     Examples:
         >>> x = [[0.0], [0.1], [0.2], [5.0], [5.1], [5.2]]
@@ -259,27 +238,28 @@ def propagate(
     References:
         Zhou, Bousquet, Lal, Weston and Schölkopf, Learning with Local and Global Consistency, NIPS 2004.
     """
-    x = whole(arrays.columns(x, "x"))
-    if (offset := arrays.large_offset(x)) is not None:
-        x = arrays.subtract_on_host(x, offset, arrays.float_type(x))
-    x = arrays.floats(x)
+    x = arrays.about_origin(whole(arrays.columns(x, "x")))[0]
     x = x / arrays.unit_of(x, safe_exponent=16)
     encoded = labels.encode_partly(y, x, unlabeled, num_classes)
     count, neighbors = labels.known_count(encoded), min(settings.count(neighbors, "neighbors"), max(len(x) - 1, 1))
     spread, valid = settings.number(spread, "spread", x.dtype)
     valid &= settings.require(spread < 1, f"spread must lie below 1, got {spread}.") & encoded.valid
     weights, valid_weights = arrays.sample_weights(sample_weight, x)
-    codes, size = whole(encoded.codes), size_for(x, encoded.codes, weights)
+    codes, rows, size = whole(encoded.codes), len(x), size_for(x, encoded.codes, weights)
     weights = pad_weights(weights, len(x), size, x.dtype)
     valid &= valid_weights & _require_two_labels(codes, weights[: len(x)], count)
-    if shares is not None:
+    if isinstance(shares, str):
+        settings.choice(shares, "shares", ("equal",))
+        shares = np.ones(count, x.dtype)
+    elif shares is not None:
         if (shares := arrays.cast(arrays.numbers(shares, "shares"), x.dtype)).shape != (count,):
             raise ValueError(f"shares must have one number for each of the {count} classes, got shape {shares.shape}.")
         valid &= settings.require(shares.min() > 0, "shares must all be positive.")
     job = f"Spreading {count} classes over {len(x)} rows"
     require_memory(8 * len(x) * (count + neighbors) * x.dtype.itemsize, job, "Pass fewer unlabelled rows.")
-    points = trim(_propagated(*pad_rows((x, codes), size), weights, spread, shares, count, neighbors), len(x))
-    return as_jax(namespace(points, valid).where(valid, points, np.nan))
+    x, codes, node = pad_rows((x, codes, _propagation.nodes(x, weights[:rows])), size)
+    points = _propagation.propagated(x, codes, weights, node, spread, shares, count, neighbors)
+    return as_jax(settings.nan_unless(valid, trim(points, rows)))
 
 
 def _require_two_labels(codes: AnyArray, weights: AnyArray, num_classes: int) -> Flag:

@@ -17,11 +17,12 @@ ROOT = Path(__file__).parents[1]
 LEVELS = [
     {"_runtime", "typing"},
     {"_papers"},
-    {"distances", "kernels", "losses", "regularizers", "_widths", "_inputs"},
+    {"distances", "kernels", "losses", "regularizers", "_squares", "_widths", "_inputs"},
     {"_descent", "_neighbors", "_pairs", "_ridge", "_transport"},
     {"_model"},
     {"_space"},
     {"_selection"},
+    {"_propagation"},
     {"learn", "evaluate", "landmarks", "sampling", "virtual_points"},
     LEARNERS := {"baselines", "maurer", "rvml"},
     {"adapt"},

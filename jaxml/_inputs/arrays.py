@@ -13,9 +13,10 @@ from jax.typing import DTypeLike
 
 from jaxml._inputs import settings
 from jaxml._runtime import placement
+from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import A, constant
+from jaxml._runtime.numerics import A, constant, typical_row
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_readable, is_small, is_traced, namespace, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag, Scalar
@@ -43,13 +44,24 @@ def _dense(x: Any, name: str) -> AnyArray:
     return x.toarray() if hasattr(x, "toarray") else x.todense()
 
 
-def to_numpy(x: object, name: str) -> np.ndarray:
+def has_nulls(x: Any) -> bool:
+    """For a column of Arrow or Polars."""
+    if not hasattr(type(x), "null_count") or hasattr(x, "columns"):
+        return False
+    return bool(x.null_count() if callable(x.null_count) else x.null_count)
+
+
+def to_numpy(x: Any, name: str) -> np.ndarray:
     """Lists, frames, tensors and sparse matrices as an array, with no copy where none is needed."""
     if (hasattr(x, "toarray") or hasattr(type(x), "nse")) and hasattr(x, "dtype"):
         return np.asarray(_dense(x, name))
     if hasattr(x, "detach"):
         tensor = x.detach().cpu()
         return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    if has_nulls(x):  # Their own conversion takes a null for a category, and rounds the integers beside one.
+        x = np.array(x.to_pylist() if hasattr(x, "to_pylist") else x.to_list(), object)
+    elif hasattr(type(x), "itercolumns") and any(map(has_nulls, x.itercolumns())):
+        x = np.column_stack([np.array(column.to_pylist(), object) for column in x.itercolumns()])
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise ValueError(f"{name} has a masked value at {place(np.argwhere(x.mask)[0])}.")
     if isinstance(x, list | tuple) and x and hasattr(x[0], "detach"):
@@ -239,16 +251,26 @@ def normalized(weights: A) -> A:
     return weights * ((weights > 0).sum().astype(weights.dtype) / weights.sum())
 
 
-def large_offset(x: AnyArray) -> np.ndarray | None:
-    """A typical row, if `x` is on the host in a wide type and so far from 0 that float32 would blur it.
+def coarse(centre: A, spread: A) -> A:
+    """An offset, rounded to a power of two near its column's `spread`, so that it is not any one row's value.
 
-    Each entry is a value from its column, so subtracting it keeps integers and their ties exact.
+    Offsets are stored, and may come from rows that a traced fit leaves out.
+    """
+    xp = namespace(centre, spread)
+    step = xp.ldexp(xp.ones_like(centre), xp.frexp(spread)[1] - 1)
+    return xp.where(spread > 0, xp.round(centre / step) * step, centre)
+
+
+def large_offset(x: AnyArray) -> np.ndarray | None:
+    """A typical value of each column that lies far from 0, if there is one and `x` is on the host in a wide type.
+
+    In a column of integers its entry is an integer, so subtracting it keeps them and their ties exact.
     """
     if not isinstance(x, np.ndarray) or x.dtype.itemsize < (8 if x.dtype.kind == "f" else 4):
         return None
     sample = np.sort(flat(x[:: max(len(x) // 256, 1)]).astype(np.float64), axis=0)
     median, spread = sample[len(sample) // 2], sample[-1 - len(sample) // 10] - sample[len(sample) // 10]
-    return median if np.any(np.abs(median) > 16 * spread) else None
+    return coarse(median, spread) * far if (far := np.abs(median) > 16 * spread).any() else None
 
 
 def unit_of(z: AnyArray, safe_exponent: int) -> Scalar:
@@ -293,9 +315,10 @@ def is_blurred(x: AnyArray, dtype: DTypeLike) -> bool:
     return bool(np.any((spread > 0) & (spread < 1000 * np.finfo(dtype).eps * abs(offset))))
 
 
-def cast_targets(targets: A, dtype: DTypeLike, name: str, cure: str = "subtract their mean first") -> A:
+def cast_targets(targets: A, dtype: DTypeLike, name: str) -> A:
+    """For targets whose offset the user has asked to keep."""
     if is_blurred(targets, dtype):
-        warn(f"The values of {name} lie so far from 0 that float32 blurs their differences: {cure}.")
+        warn(f"The values of {name} lie so far from 0 that float32 blurs their differences: subtract their mean first.")
     return cast(targets, dtype)
 
 
@@ -303,6 +326,31 @@ def subtract_on_host(x: AnyArray, offset: np.ndarray, dtype: DTypeLike) -> np.nd
     """`x - offset` in float64, rounded to `dtype` without a float64 copy of `x`."""
     x = flat(np.asarray(x))
     return np.subtract(x, offset, out=np.empty(x.shape, dtype), dtype=np.float64, casting="unsafe")
+
+
+def about_origin(x: AnyArray) -> tuple[AnyArray, np.ndarray]:
+    """A float matrix less any `large_offset`, and that offset, which is otherwise 0."""
+    if (offset := large_offset(x)) is None:
+        return floats(x), np.zeros(x.shape[1])
+    return subtract_on_host(x, offset, float_type(x)), offset
+
+
+def target_offset(points: AnyArray) -> AnyArray:
+    """For each column, a typical value if it lies far from 0, or else 0. It is float64 if the host can read it."""
+    sample = constant(placement.take_rows(points, sample_index(len(points), 256)))
+    sample = np.asarray(sample, np.float64) if is_readable(sample) else floats(sample)
+    centre = typical_row(sample)
+    spread = abs(sample - centre[None]).mean(axis=0)
+    return coarse(centre, spread) * (abs(centre) > 16 * spread)
+
+
+def less_offset(points: AnyArray, offset: AnyArray, dtype: DTypeLike) -> AnyArray:
+    """`points - offset` in `dtype`, rounded only afterwards."""
+    if isinstance(offset, np.ndarray) and not offset.any():
+        return cast(points, dtype)
+    if isinstance(points, np.ndarray) and isinstance(offset, np.ndarray):
+        return subtract_on_host(points, offset, dtype)
+    return cast(floats(points) - offset.astype(float_type(points))[None], dtype)
 
 
 def distinct_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxml._inputs import arrays
-from jaxml._runtime.progress import warn
 from jaxml._runtime.types import AnyArray
 
 if TYPE_CHECKING:
@@ -42,13 +41,10 @@ def _require_plain_order(given: object, name: str, shape: tuple[int, int]) -> No
         if numbers.dtype.kind not in "iu" or np.array_equal(numbers, np.arange(len(numbers))):
             continue
         if numbers.min() >= 0 and numbers.max() < size:
-            message = (
+            raise ValueError(
                 f"{name} goes by position, but its pandas index holds row numbers in another order. If those number "
                 "the queries, pass a dictionary, such as a Series's to_dict(). Otherwise pass to_numpy()."
             )
-            if labels.name is not None:  # That is what `groupby` and `pivot` leave, and a shuffled frame does not.
-                raise ValueError(message)
-            warn(message)
 
 
 def _is_listed(given: object, documents: int) -> bool:

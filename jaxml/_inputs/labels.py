@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxml._inputs import arrays, settings
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import A
+from jaxml._runtime.numerics import A, segment_sum
 from jaxml._runtime.placement import place, row_sharding, whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_readable, is_traced, namespace, to_host, under_transform
@@ -63,6 +63,11 @@ def _on_host(y: object, name: str) -> np.ndarray:
     return vector(array, name)
 
 
+def _are_exact(ids: A) -> A:
+    """Whether floats are so small that no other whole number is rounded to them."""
+    return abs(ids) < 2 / float(jnp.finfo(ids.dtype).eps)
+
+
 def values(y: object, name: str = "y") -> np.ndarray:
     """The labels on the host, with none missing and none fractional."""
     if y is None:
@@ -88,8 +93,11 @@ def values(y: object, name: str = "y") -> np.ndarray:
                 f"{name} must hold class labels, but has the continuous value {array[row]} at row {row}. "
                 "For regression targets, use rvml.fit(x, targets=...)."
             )
-        if np.abs(array).max(initial=0) > 2 / np.finfo(array.dtype).eps:
-            warn(f"{name} holds numbers too large for {array.dtype} to tell apart: pass ids as integers or text.")
+        if (merged := ~_are_exact(array)).any():
+            raise ValueError(
+                f"{name} has {array[merged][0]:.0f} at row {merged.argmax()}, where {array.dtype} cannot tell one id "
+                "from the next. Pass ids as integers or text."
+            )
     return array
 
 
@@ -140,8 +148,8 @@ def encode(y: object, x: Sized, name: str = "y", x_name: str = "x", num_classes:
         arrays.same_length(x, x_name, y, name)
         if y.dtype.kind not in "biu":
             raise ValueError(f"{name} must hold integers when it is traced or spans hosts, got {y.dtype}.")
-        given = y.astype(jnp.int32)
-        in_range = True if num_classes is None else (given.min() >= 0) & (given.max() < num_classes)
+        given = y if y.dtype.itemsize > 4 and num_classes is None else y.astype(jnp.int32)  # Ids must not be cut.
+        in_range = True if num_classes is None else ((given == y) & (given >= 0) & (given < num_classes)).all()
         return Encoded(given, None, num_classes, settings.require(in_range, f"{name} must lie in 0..num_classes-1."))
     classes, codes = _classes_and_codes(y, name)
     arrays.same_length(x, x_name, codes, name)
@@ -170,13 +178,64 @@ def _as_given(y: object) -> np.ndarray:
     return vector(np.asarray(y, object), "y") if isinstance(y, list | tuple) else _on_host(y, "y")
 
 
+def _spellings(mark: object, width: int) -> set[str]:
+    """What a mark becomes when it is put among text labels, which NumPy cuts to a `width`."""
+    if _is_missing(mark):
+        return {"nan"}
+    if not isinstance(mark, numbers.Real):
+        return set()
+    spelled = {str(float(mark)), str(float(mark)).removesuffix(".0")}
+    return spelled | ({"-"} if width == 1 and float(mark) < 0 else set())
+
+
 def are_unlabeled(y: object, unlabeled: object) -> np.ndarray:
-    given = _as_given(y)
-    if _is_missing(unlabeled):
-        return np.array([_is_missing(label) for label in given], bool)
-    if given.dtype == object:  # pandas.NA cannot be compared.
-        return np.array([not _is_missing(label) and label == unlabeled for label in given], bool)
-    return given == unlabeled
+    given, missing = _as_given(y), _is_missing(unlabeled)
+    given = given.astype(str) if given.dtype.kind == "S" else given
+    mark = unlabeled.decode() if isinstance(unlabeled, bytes) else unlabeled
+    spellings = _spellings(mark, given.dtype.itemsize // 4 if given.dtype.kind == "U" else 0)
+    if given.dtype.kind == "U":
+        return np.isin(given, [*spellings, str(mark)])
+    if given.dtype != object:
+        return given != given if missing else given == unlabeled
+
+    def is_marked(label: object) -> bool:
+        if _is_missing(label):  # pandas.NA cannot be compared.
+            return missing
+        return (isinstance(label, str) and label in spellings) or (not missing and label == unlabeled)
+
+    return np.array(list(map(is_marked, given)), bool)
+
+
+def _require_no_wrapped_mark(given: np.ndarray, unlabeled: object) -> None:
+    if given.dtype.kind == "u" and isinstance(unlabeled, int | np.integer) and unlabeled < 0:
+        wrapped = int(np.asarray(unlabeled).astype(given.dtype))
+        if wrapped in given and wrapped - 1 not in given:
+            raise ValueError(
+                f"y is {given.dtype}, which turns {unlabeled} into {wrapped}. If that marks the rows with no label, "
+                f"pass unlabeled={wrapped}. If it is a class, give y a signed type."
+            )
+
+
+def require_no_mark(found: AnyArray, counts: AnyArray) -> Flag:
+    """For a fit with no `unlabeled`: refuse a lone -1 beside other classes, which elsewhere means "no label".
+
+    `found` are labels, with their `counts` of rows. -1 is taken for a class among other negative ones, beside a single
+    other class, and in -1, 0, 1 unless most rows have it.
+    """
+    if found.dtype.kind in "US":  # Any other text stands for a class above 1.
+        numbered, text = {"-1": -1, "-1.0": -1, "0": 0, "1": 1}, np.asarray(found).astype(str).tolist()
+        found = np.array([numbered.get(each, -2 if each[:1] == "-" else 2 + place) for place, each in enumerate(text)])
+    if found.dtype.kind not in "if":
+        return True
+    xp, counted = namespace(found, counts), counts > 0
+    lacking, others = xp.where(found == -1, counts, 0).sum(), counted & (found >= 0)
+    least, most = xp.where(others, found, found.max()).min(), xp.where(others, found, 0).max()
+    lone = (lacking > 0) & ~(counted & (found < -1)).any() & others.any() & (least < most)
+    return settings.require(
+        ~(lone & ((most > 1) | (2 * lacking > counts.sum()))),
+        "y has -1 beside other classes. If it marks rows with no label, pass unlabeled=-1 or leave those rows out. "
+        "If it is a class, give it another label.",
+    )
 
 
 def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArray, W | AnyArray]:
@@ -187,11 +246,12 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
         raise ValueError("unlabeled must be a plain value such as -1, not a traced one.")
     if is_traced(y):
         given: AnyArray = vector(jnp.asarray(y), "y")
-        lacking: AnyArray = jnp.asarray(given == unlabeled)
+        lacking: AnyArray = _are_marked(given, unlabeled)
         # The largest of the real labels. Indexing for the first one would fail on sharded rows.
         stand_in = jnp.where(lacking, given.min(), given).max()
     else:
         given = _as_given(y)
+        _require_no_wrapped_mark(given, unlabeled)
         lacking = are_unlabeled(given, unlabeled)
         if lacking.all():
             raise ValueError(f"Every row of y is unlabeled={unlabeled!r}.")
@@ -202,6 +262,17 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
     if not is_traced(weights):
         weights = np.ones(len(given), arrays.float_type(lacking)) if weights is None else np.asarray(weights)
     return namespace(given).where(lacking, stand_in, given), namespace(lacking, weights).where(lacking, 0, weights)
+
+
+def require_no_mark_in(encoded: Encoded, weights: AnyArray | None = None) -> Flag:
+    """`require_no_mark` for the rows of positive weight."""
+    if encoded.classes is None:
+        codes = whole(encoded.codes)
+        return require_no_mark(codes, np.ones(len(codes), bool) if weights is None else weights > 0)
+    if not {-1, "-1", "-1.0", b"-1"} & set(encoded.classes.tolist()):
+        return True
+    counted = np.ones(len(encoded.codes), np.int32) if weights is None else (weights > 0).astype(np.int32)
+    return require_no_mark(encoded.classes, segment_sum(counted, to_host(whole(encoded.codes)), len(encoded.classes)))
 
 
 def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | None = None) -> Encoded:
@@ -245,11 +316,9 @@ def comparable(y: object, x: Sized, x_name: str = "x") -> AnyArray:
 def comparable_known(parts: Sequence[object], unlabeled: object) -> tuple[AnyArray, AnyArray]:
     """`comparable` for several vectors of labels, joined, and which are not `unlabeled`. All of them may be."""
     if is_traced(parts):
-        given = jnp.concatenate([vector(jnp.asarray(y), "y") for y in parts])
-        known = (
-            ~jnp.isnan(given) if _is_missing(unlabeled) else given.astype(holding(given.dtype, unlabeled)) != unlabeled
-        )
-        return jnp.where(known, given, 0), jnp.asarray(known)
+        given = jnp.concatenate(_in_one_type([(y, "y") for y in parts]))
+        known = ~_are_marked(given, unlabeled)
+        return jnp.where(known, given, 0), known
     listed = np.concatenate([_as_given(y).astype(object) for y in parts])
     codes, found = np.zeros(len(listed), np.int32), ~are_unlabeled(listed, unlabeled)
     if found.any():
@@ -257,18 +326,65 @@ def comparable_known(parts: Sequence[object], unlabeled: object) -> tuple[AnyArr
     return codes, found
 
 
-def holding(dtype: np.dtype, mark: object) -> np.dtype:
-    """A type for traced labels that can also hold `mark`, which may be negative where they are unsigned."""
+def _require_number(mark: object) -> float:
     if not isinstance(mark, int | float | np.number):
         raise ValueError(f"Traced labels are numbers, so their special value must be a plain number too; got {mark!r}.")
-    return jnp.result_type(dtype, np.min_scalar_type(mark) if isinstance(mark, int | np.integer) else np.float32)
+    return mark.item() if isinstance(mark, np.number) else mark
+
+
+def _holds(dtype: np.dtype, numbers: object) -> bool:
+    """Whether `numbers` stay as they are in that type."""
+    with np.errstate(all="ignore"):
+        return np.array_equal(np.asarray(numbers).astype(dtype), np.asarray(numbers), equal_nan=True)
+
+
+def _are_marked(given: AnyArray, mark: object) -> jax.Array:
+    """For traced labels. A mark that their type cannot hold is nowhere, and must not be wrapped or rounded into it."""
+    if not _holds(given.dtype, number := _require_number(mark)):
+        return jnp.zeros_like(given, bool)
+    return jnp.isnan(given) if _is_missing(number) else jnp.equal(given, np.asarray(number, given.dtype))
+
+
+def holding(dtype: np.dtype, unknown: object) -> np.dtype:
+    """A type that holds `unknown`, and every traced label of type `dtype` exactly."""
+    number = _require_number(unknown)
+    for candidate in map(jax.dtypes.canonicalize_dtype, (dtype, np.int16, np.int32, np.int64, np.float32, np.float64)):
+        rounds = candidate.kind == "f" and dtype.kind in "iu" and candidate.itemsize <= dtype.itemsize
+        if np.can_cast(dtype, candidate) and not rounds and _holds(candidate, number):
+            return candidate
+    raise ValueError(
+        f"No type holds both unknown={unknown!r} and every traced {dtype} label. Pass an unknown of that type, such "
+        f"as {-1 if dtype.kind == 'i' else np.iinfo(dtype).max}, or close over the labels instead of tracing them."
+    )
+
+
+def _in_one_type(sides: Sequence[tuple[object, str]]) -> list[jax.Array]:
+    """Named vectors of labels, of which some are traced. The others take their type, if that changes no label."""
+    traced = [jnp.asarray(y) for y, _ in sides if is_traced(y)]
+    dtype = jnp.result_type(*traced, np.int32 if all(y.dtype.itemsize < 4 for y in traced) else traced[0])
+
+    def converted(y: object, name: str) -> jax.Array:
+        if is_traced(y):
+            return vector(jnp.asarray(y), name).astype(dtype)
+        given = _on_host(y, name)
+        given = np.asarray(given.tolist()) if given.dtype == object else given
+        if given.dtype.kind not in "biuf" or not _holds(dtype, given):
+            raise ValueError(f"{name} has labels that {dtype}, the type of the traced ones, cannot hold. Encode both.")
+        return jnp.asarray(given.astype(dtype))
+
+    return [converted(*side) for side in sides]
+
+
+def are_classes(*codes: AnyArray) -> Flag:
+    """Traced labels cannot be refused, so this says whether none is missing, fractional, or too large for its float."""
+    floats = [each for each in codes if jnp.issubdtype(each.dtype, jnp.floating)]
+    return jnp.stack([((each % 1 == 0) & _are_exact(each)).all() for each in floats]).all() if floats else True
 
 
 def nan_unless_classes(result: jax.Array, codes: AnyArray) -> jax.Array:
-    """Traced labels cannot be refused, so one that is missing or fractional makes `result` NaN."""
-    if not jnp.issubdtype(codes.dtype, jnp.floating):
-        return result
-    return result * jnp.where((codes % 1 == 0).all(), 1, jnp.nan)
+    """`result`, or NaN with a gradient of NaN unless the `codes` pass `are_classes`."""
+    valid = are_classes(codes)
+    return result if valid is True else result * jnp.where(valid, 1, jnp.nan)
 
 
 def require_flags(same: AnyArray) -> None:
@@ -311,7 +427,7 @@ def encode_together(a: object, a_name: str, b: object, b_name: str) -> tuple[Any
     """Codes that agree between two sets of labels."""
     if is_traced(a, b):
         sides = (a, a_name), (b, b_name)
-        first, second = (vector(jnp.asarray(y if is_traced(y) else values(y, name)), name) for y, name in sides)
+        first, second = _in_one_type([(y if is_traced(y) else values(y, name), name) for y, name in sides])
         return first, second
     a, b = values(a, a_name), values(b, b_name)
     if (a.dtype.kind in "US") != (b.dtype.kind in "US"):

@@ -37,7 +37,7 @@ class Shift(FeatureMap):
     low: AnyArray
 
     @staticmethod
-    def by(offset: np.ndarray) -> "Shift":
+    def by(offset: AnyArray) -> "Shift":
         high = offset.astype(np.float32)
         return Shift(high, (offset - high).astype(np.float32))
 

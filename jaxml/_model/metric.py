@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml import distances
-from jaxml._inputs import arrays, settings, sparse
+from jaxml._inputs import arrays, frames, settings, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model import features as maps
 from jaxml._model.batch_check import warn_if_batch_matters
@@ -45,8 +45,9 @@ _BY_PCA = (
 class Metric(FeatureMap):
     """A learned distance: the Euclidean distance between embeddings `features(x) @ weights`.
 
-    Every method takes raw inputs. If `adapt` made one map for queries and another for documents, then calling the
-    metric embeds queries, `documents` embeds documents, and its methods take queries as `a` and documents as `b`.
+    Every method takes raw inputs. A metric that was fitted on a frame finds another frame's columns by their names.
+    If `adapt` made one map for queries and another for documents, then calling the metric embeds queries,
+    `documents` embeds documents, and its methods take queries as `a` and documents as `b`.
 
     Attributes:
         features: This can be any callable on a batch, including another `Metric`.
@@ -66,6 +67,8 @@ class Metric(FeatureMap):
     """The shape of one example, if it is known."""
     _documents: "Metric | None" = dataclasses.field(default=None, kw_only=True)
     """If queries and documents have a map each, this one embeds documents: the second of any two arguments."""
+    _columns: frames.Names | None = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
+    """The names of the columns, if it was fitted on a frame."""
 
     def __post_init__(self) -> None:
         if isinstance(self.features, Metric) and self.features._documents is not None:  # Both sides go on.
@@ -113,6 +116,7 @@ class Metric(FeatureMap):
                 f"weights must be a matrix, but its shape is {np.shape(self.weights)}. "
                 "Call a batch of metrics from vmap under vmap too."
             )
+        x = frames.matched(x, column_names(self), name)
         if sparse.is_large(x) and takes_sparse(self):
             return _embed_sparse(self, sparse.rows(x, name), name)
         rows, single = as_batch(arrays.numbers(x, name), self.input_shape, name)
@@ -180,7 +184,9 @@ class Metric(FeatureMap):
         identity = np.eye(self.weights.shape[1], dtype=self.weights.dtype)
         documents = self._documents and self._documents.normalized()
         features = chain(self._queries, Normalize())
-        return Metric(features, to_device(identity), 1.0, self.input_shape, _documents=documents)
+        return Metric(
+            features, to_device(identity), 1.0, self.input_shape, _documents=documents, _columns=column_names(self)
+        )
 
     def blend(self, other: "Metric", share: ArrayLike) -> "Metric":
         """The metric with d² = (1 - share) d₁² + share d₂²: the two embeddings side by side.
@@ -201,6 +207,9 @@ class Metric(FeatureMap):
         shapes = [shape for shape in (self.input_shape, other.input_shape) if shape is not None]
         if len({math.prod(shape) for shape in shapes}) > 1:
             raise ValueError(f"The metrics take different inputs, of shapes {shapes[0]} and {shapes[1]}.")
+        names = column_names(self) or column_names(other)
+        if frames.places(column_names(other), names, "other", "this metric") is not None:
+            raise ValueError("The metrics were fitted on frames whose columns are in different orders. Use one order.")
         share = settings.number_or_nan(share, "share", self.weights.dtype, zero_ok=True)
         share = settings.nan_unless(
             settings.require(share <= 1, f"share must lie between 0 and 1, got {share}."), share
@@ -212,7 +221,9 @@ class Metric(FeatureMap):
         shape = max(shapes, key=len, default=None)
         documents = (self._documents or other._documents) and self.documents.blend(other.documents, share)
         features = SideBySide((self._queries, other._queries))
-        return Metric(features, *to_device((safe_sqrt(weights), threshold)), shape, _documents=documents)
+        return Metric(
+            features, *to_device((safe_sqrt(weights), threshold)), shape, _documents=documents, _columns=names
+        )
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """A linear metric as plain arrays, for serving without JAX.
@@ -272,7 +283,9 @@ class Metric(FeatureMap):
             raise ValueError("Queries and documents must be shortened together: pass rank= to adapt instead.")
         if (inner := _before_normalizing(self)) is not None:
             cut = inner.truncate(rank).normalized()
-            return dataclasses.replace(cut, threshold=self.threshold, input_shape=self.input_shape)
+            return dataclasses.replace(
+                cut, threshold=self.threshold, input_shape=self.input_shape, _columns=column_names(self)
+            )
         features, operator = _operator(self, "truncate")
         if not under_transform(self) and rank < min(operator.shape):
             values = np.asarray(spectrum_of(features, operator).singular_values)
@@ -283,6 +296,11 @@ class Metric(FeatureMap):
 
     def __repr__(self) -> str:
         return describe("Metric", features=_path(self), weights=self.weights, threshold=self.threshold)
+
+
+def column_names(metric: object) -> frames.Names | None:
+    """The names by which a metric, or the one that it is built on, finds a frame's columns."""
+    return metric._columns or column_names(metric.features) if isinstance(metric, Metric) else None
 
 
 def require_one_side(metric: object, name: str) -> None:
@@ -426,6 +444,7 @@ def _first_maps(metric: Metric) -> tuple[Features, ...]:
 
 def rows_for(features: Features | None, x: object, name: str = "x") -> Any:
     """Checked rows, which stay sparse if they are large and `features` can take them so."""
+    x = frames.matched(x, column_names(features), name)
     return sparse.rows(x, name) if sparse.is_large(x) and takes_sparse(features) else arrays.rows(x, name)
 
 

@@ -13,7 +13,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxml._model.features import Chain, Hubs, KernelColumns, Normalize, Shift, SideBySide, Standardize, as_feature_map
+from jaxml._model.features import (
+    Chain,
+    Hubs,
+    KernelColumns,
+    Normalize,
+    Shift,
+    SideBySide,
+    Standardize,
+    around_kernel,
+    as_feature_map,
+    chain,
+    stages,
+)
 from jaxml._model.forest import Forest
 from jaxml._model.kernel import BuiltInKernel, gram
 from jaxml._model.local_metric import LocalMetric
@@ -26,7 +38,7 @@ _FORMAT = "jaxml-metric"
 _VERSIONS = ("1", "2", "3", "4")
 # These names and fields are the file format. Renaming a class or a field must not change them.
 _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "metric": (Metric, ("features", "weights", "threshold", "input_shape", "documents")),
+    "metric": (Metric, ("features", "weights", "threshold", "input_shape", "documents", "names")),
     "local_metric": (LocalMetric, ("projection", "location", "slopes", "intercepts")),
     "chain": (Chain, ("stages",)),
     "shift": (Shift, ("high", "low")),
@@ -39,7 +51,7 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "side_by_side": (SideBySide, ("maps",)),
 }
 # What a file of an older version means by leaving a field out.
-_ADDED_FIELDS = {"mean_weight": 1.0, "documents": None}
+_ADDED_FIELDS = {"mean_weight": 1.0, "documents": None, "names": None, "extremes": None, "v_origin": None}
 _PROBE_ROWS = 4
 
 _Supplied = Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -63,12 +75,28 @@ def _probe(kernel: Any, anchors: Any) -> np.ndarray:
     return np.asarray(gram(kernel, rows, rows))
 
 
+def _without_unused_rows(metric: Metric) -> Metric:
+    """The same metric, with a used anchor in the place of each one whose coefficients are all 0.
+
+    A fit that was differentiated in its weights still holds the rows of weight 0, and a file must not.
+    """
+    before, columns = around_kernel(metric.features)
+    if columns is None or (used := np.asarray(metric.weights).any(axis=1)).all():
+        return metric
+    index = np.where(used, np.arange(len(used)), used.argmax())
+    anchors, after = jax.tree.map(
+        lambda each: np.asarray(each)[index], (columns.anchors, stages(metric.features)[len(before.stages) + 1 :])
+    )
+    return dataclasses.replace(metric, features=chain(before, dataclasses.replace(columns, anchors=anchors), *after))
+
+
 def _encode(value: Any, name: str, tensors: dict[str, np.ndarray], owner: Any = None) -> Any:
     if isinstance(value, Function):
         if not isinstance(owner, KernelColumns):
             return {"type": "external", "role": "features", "name": value.name}
         probe = _encode(_probe(value, owner.anchors), f"{name}.probe", tensors)
         return {"type": "external", "role": "kernel", "name": value.name, "probe": probe}
+    value = _without_unused_rows(value) if isinstance(value, Metric) else value
     for kind, (cls, fields) in _KINDS.items():
         if type(value) is cls:
             parts = zip(fields, (getattr(value, field.name) for field in dataclasses.fields(cls)), strict=True)

@@ -21,9 +21,7 @@ def _links(x: Array, counted: Array, neighbors: int) -> tuple[Array, Array]:
     # The search's own distances carry no derivative.
     squares = lax.map(lambda others: jnp.sum((x - x[others]) ** 2, axis=1), index) * exist
     reach = safe_sqrt(squares.max(axis=0))
-    # A row among many copies has no reach of its own.
-    scales = reach * jnp.where(reach[index] > 0, reach[index], reach)
-    links = jnp.exp(-4 * squares / nonzero(scales)) * exist
+    links = jnp.exp(-4 * squares / nonzero(reach * reach[index])) * exist
     roots = nonzero(safe_sqrt(links.sum(axis=0).at[index].add(links)))
     return index, links / roots / roots[index]
 

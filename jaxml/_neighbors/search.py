@@ -36,8 +36,6 @@ _POOL_WIDTH = 2**9
 # In a gallery of so few numbers, a shortlist takes longer to compile than it saves.
 _TINY = 2**12
 _UNROLLED_COLUMNS = 32
-# A square must be this many times its rounding error.
-_SAFE_DIGITS = 1000
 # A block has up to so many queries to keep its product efficient, if their shortlists stay within so many numbers.
 _EFFICIENT_QUERIES, _SHORTLISTED = 64, 2**23
 
@@ -305,17 +303,6 @@ def _nearest(
         search, width = with_settings(_search_pool, (k, width, fewest)), _POOL_WIDTH
     squares, index, _ = map_rows(search, shared, queries, excluded, wanted, width=width, least=fewest)
     return squares, jnp.minimum(index, n - 1)
-
-
-def accurate_squares(a: Array, b: Array, counted: Array) -> Array:
-    """Squared distances by a product or, if rounding could spoil any of those that are `counted`, by differences."""
-    if a.shape[1] <= FEW_COLUMNS:
-        return distances.squared_euclidean(a, b)
-    left, right = a - typical_row(b), b - typical_row(b)
-    norms = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1)
-    squares = jnp.maximum(norms - dot(2 * left, right.T), 0)
-    doubtful = (counted & (squares < _SAFE_DIGITS * jnp.finfo(a.dtype).eps * norms)).any()
-    return lax.cond(doubtful, lambda: jnp.sum((a[:, None] - b) ** 2, axis=-1), lambda: squares)
 
 
 def dissimilarities(shared: tuple[Function, Array], queries: Array) -> Array:

@@ -8,7 +8,7 @@ from `with_settings`, since it is part of the compilation cache's key. Pass valu
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,23 @@ class with_settings(Generic[T]):
         return self.function(*self.settings, *arguments)
 
 
+class Largest(NamedTuple):
+    """A part of a block's result that `sum_rows` combines by the maximum. It is at least 0, and has no derivative."""
+
+    values: Array
+
+
+def _combined(add: Callable[..., Array], most: Callable[..., Array], *trees: T) -> T:
+    def combine(*parts: Array | Largest) -> Array | Largest:
+        return jax.tree.map(most, *parts) if isinstance(parts[0], Largest) else add(*parts)
+
+    return jax.tree.map(combine, *trees, is_leaf=lambda part: isinstance(part, Largest))
+
+
+def _added(total: T, term: T) -> T:
+    return _combined(jnp.add, jnp.maximum, total, term)
+
+
 def block_rows(n: int, width: int, least: int = 16) -> int:
     """The block size that splits `n` rows evenly within the memory budget, if each row takes `width` numbers."""
     budget = _ACCELERATOR_BLOCK_ELEMENTS if accelerator_path() else _CPU_BLOCK_ELEMENTS
@@ -83,7 +100,7 @@ def _window(rows: Blocks, index: Array, size: int) -> tuple[Array, Blocks]:
 @compiled(("function",))
 def _call(function: Callable[..., T], shared: object, rows: Blocks, total: T | None = None) -> T:
     result = function(shared, *rows)
-    return result if total is None else jax.tree.map(jnp.add, total, result)
+    return result if total is None else _added(total, result)
 
 
 def _scan_map(function: Callable[..., T], size: int, shared: object, rows: Blocks) -> T:
@@ -108,9 +125,7 @@ def _scan_sum(function: Callable[..., T], size: int, shared: object, rows: Block
 
     zero = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(term, 0))
     indices = jnp.arange(-(-n // size))
-    return lax.scan(
-        lambda total, i: (jax.tree.map(jnp.add, total, term(i)), None), varying_like(zero, shared, rows), indices
-    )[0]
+    return lax.scan(lambda total, i: (_added(total, term(i)), None), varying_like(zero, shared, rows), indices)[0]
 
 
 @compiled(("function", "size", "sharding", "summed"))
@@ -123,7 +138,8 @@ def _on_devices(
 
     def on_shard(shared: object, rows: Blocks) -> T:
         result = scan(shared, rows)
-        return lax.psum(result, sharding.spec[0]) if summed else result
+        add, most = (functools.partial(each, axis_name=sharding.spec[0]) for each in (lax.psum, lax.pmax))
+        return _combined(add, lambda values: most(lax.stop_gradient(values)), result) if summed else result
 
     everywhere = PartitionSpec()
     return jax.shard_map(

@@ -16,9 +16,9 @@ from jaxml._neighbors.host import HostGallery
 from jaxml._neighbors.search import nearest
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.numerics import constant, dot, nonzero, segment_sum, typical_row
+from jaxml._runtime.numerics import constant, dot, nonzero, typical_row
 from jaxml._runtime.progress import silenced, warn
-from jaxml._runtime.tracing import is_traced, namespace, surely
+from jaxml._runtime.tracing import is_traced, namespace, surely, to_host
 from jaxml._runtime.types import AnyArray
 
 _NEIGHBOURS = 40
@@ -26,11 +26,9 @@ _NEIGHBOURS = 40
 _RATIO, _EVIDENCE = 0.6, 9.0
 # Fewer tight clusters than this are the structure of the data, not copies.
 _LEAST_ORIGINALS = 16
-# Many data sets hold a few repeated rows. Below this share they hardly move a choice of λ or kernel.
-_PREVALENT = 0.2
 _PROBES, _COLUMNS, _BLOCK_NUMBERS = 512, 64, 2**21
 _TABLE_ROWS, _MOST_ROWS = 4096, 2**17
-# A few rows are compared with far more neighbours, to tell whether there are more copies than the search can find.
+# A few rows are compared with far more neighbours, to tell whether there are more copies than the search finds.
 _WIDE_PROBES, _MOST_COPIES = 16, 2048
 _NAME_THEM = "Held-out scores may then be too high. Name the copies with groups=, in adapt, cross_validate or a search."
 
@@ -110,9 +108,23 @@ def already_named(groups: object) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if groups is None else silenced("Some rows")
 
 
-def originals(
-    x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | None = None, only_if_prevalent: bool = False
-) -> AnyArray:
+def _in_large_clusters(z: np.ndarray, codes: np.ndarray | None, distinct: np.ndarray, size: int) -> np.ndarray:
+    """For each row, the first of its near copies if it has about `size` of them, too many for a search of neighbours.
+
+    A sample thins such clusters until they can be found. A row then joins one that is far nearer than all else.
+    """
+    own, rows = np.arange(len(z)), np.flatnonzero(distinct)
+    rows = rows[sample_index(len(rows), len(rows) * (_NEIGHBOURS // 2) // size)]
+    of_sample = np.asarray(originals(z[rows], None if codes is None else codes[rows]), np.int32)
+    inside, found = (np.asarray(each)[:, 0] for each in nearest(z, z[rows], 1))
+    outside = np.asarray(nearest(z, z[rows], 1, classes=(cluster := of_sample[found], of_sample, False))[0])[:, 0]
+    joins = distinct & (np.bincount(of_sample)[cluster] > 1) & (inside < _RATIO**2 * outside)
+    first = np.full(len(rows), len(z))
+    np.minimum.at(first, cluster[joins], own[joins])
+    return np.where(joins, first[cluster], own)
+
+
+def originals(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | None = None) -> AnyArray:
     """For each row, the number of the first row that it is a copy or a near copy of, which may be its own.
 
     With `codes`, a tight cluster that holds over half of a class is that class, and not copies.
@@ -128,25 +140,27 @@ def originals(
     most = xp.full(len(x), distinct.sum() / _LEAST_ORIGINALS)
     if codes is not None:
         most = xp.minimum(most, ClassIndex.of(codes).totals(distinct.astype("int32")) / 2)
-
     # Comparing all the rows takes quadratic time, so a sample first shows whether that is needed.
     probes = sample_index(len(x), _PROBES)
     near, counts = _first_near_copy(z, probes, distinct, most)
-    has_copy = counts > 0
-    if not is_traced(z, most) and (reach := min(int(most.max()), _MOST_COPIES)) > _NEIGHBOURS:
-        counts = _first_near_copy(z, sample_index(len(x), _WIDE_PROBES), distinct, most, reach + 1)[1]
-        if np.mean(counts >= _NEIGHBOURS) >= _PREVALENT:
-            warn(f"Some rows seem to have {_NEIGHBOURS} near copies or more, too many to find them all. {_NAME_THEM}")
-    repeated = segment_sum(counted.astype("int32"), equal, len(x))[equal] > 1
-    prevalent = (has_copy | repeated[probes]).sum() >= _PREVALENT * counted[probes].sum()
-    wanted = has_copy.any() & (prevalent | (not only_if_prevalent))
     if len(probes) < len(x):
+        wanted = (counts > 0).any()
         if len(x) > _MOST_ROWS and surely(wanted):
             warn(f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
         searched = len(x) <= _MOST_ROWS and not surely(~wanted)
         near = xp.where(wanted, _first_near_copy(z, own, distinct, most)[0], own) if searched else own
+    if not is_traced(z, most) and (reach := min(int(most.max()), _MOST_COPIES)) > _NEIGHBOURS:
+        counts = _first_near_copy(z, sample_index(len(x), _WIDE_PROBES), distinct, most, reach + 1)[1]
+        if counts.max() >= _NEIGHBOURS:
+            near = np.minimum(near, _in_large_clusters(*to_host((z, codes, distinct)), int(counts.max())))
     first = xp.asarray(near)[equal]
     for _ in range(3):  # A copy of a copy goes with the original.
         first = first[first]
-    enough = (counted & (first == own)).sum() >= _LEAST_ORIGINALS
-    return xp.where((prevalent & enough) | (not only_if_prevalent), first, own)
+    return first
+
+
+def to_hold_out(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | None = None) -> AnyArray:
+    """`originals`, unless there are so few that they are the structure of the data, and new rows will repeat them."""
+    first, own = originals(x, codes, counted), np.arange(len(x))
+    enough = ((first == own) & (True if counted is None else counted)).sum() >= _LEAST_ORIGINALS
+    return namespace(first, counted).where(enough, first, own)

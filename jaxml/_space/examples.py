@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
-from jaxml._model.metric import Metric, embed, require_one_side, rows_for
+from jaxml._model.metric import Metric, column_names, embed, require_one_side, rows_for
 from jaxml._model.result import Fit
 from jaxml._ridge.systems import narrowed
 from jaxml._runtime.limits import memory_limit, require_memory
@@ -29,6 +29,7 @@ from jaxml._space import samples, weightless
 from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.frame import Frame
 from jaxml._space.scaling import Scaling
+from jaxml._space.thresholds import Compared
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 SAMPLE_ROWS = samples.SAMPLE_ROWS
@@ -69,6 +70,10 @@ class Examples:
     lam: Scalar = _anchors.NOMINAL_LAM
     """The strength of regularisation, for `anchors="auto"`."""
     exact_ok: bool = True
+    names: frames.Names | None = None
+    """The names of the raw columns."""
+    compared: Compared | None = None
+    """For rows that come from tuples, the pairs that set a threshold."""
 
     @property
     def codes(self) -> AnyArray | None:
@@ -89,7 +94,7 @@ class Examples:
         return is_traced(self.weights)
 
     @property
-    def standardize(self) -> bool:
+    def standardize(self) -> bool | str:
         return self.scaling.standardize
 
     @property
@@ -110,6 +115,7 @@ class Examples:
 
     def admit(self, x: object, name: str) -> AnyArray:
         """More raw rows, such as anchors or a later batch, checked and passed through `front`."""
+        x = frames.matched(x, self.names, name)
         if isinstance(rows := rows_for(first := next(iter(self.front.stages), None), x, name), SparseRows):
             assert isinstance(first, Metric)
             return admit(chain(*self.front.stages[1:]), z := first._embed(rows, name), name, z.shape[1:], self.x.dtype)
@@ -235,13 +241,16 @@ class Examples:
 
     @functools.cached_property
     def frame(self) -> Frame:
+        if self.compared is not None:
+            rows, same, weights = self.compared
+            return Frame(self.front, self.raw.shape[1:], self.valid, rows, None, weights, self.names, same)
         index = self.sample(_FRAME_ROWS, paired=True)
         if len(self.x) <= _FRAME_ROWS or not is_traced(self.codes):
-            return Frame(self.front, self.raw.shape[1:], self.valid, index, *self.take(index)[1:])
+            return Frame(self.front, self.raw.shape[1:], self.valid, index, *self.take(index)[1:], self.names)
         # Traced labels cannot be used to pick a sample with same pairs, so all rows are kept as a fallback.
         codes, weights = whole(self.codes), pad_weights(self.weights, len(self.x), len(self.x), self.x.dtype)
         weights = arrays.normalized(samples.kept_if_paired(index, codes, weights))
-        return Frame(self.front, self.raw.shape[1:], self.valid, np.arange(len(self.x)), codes, weights)
+        return Frame(self.front, self.raw.shape[1:], self.valid, np.arange(len(self.x)), codes, weights, self.names)
 
     def fit(
         self,
@@ -304,10 +313,12 @@ def check(
     labelled: bool = True,
     exact_ok: bool = True,
     linear_in_weights: bool = False,
+    names: frames.Names | None = None,
 ) -> Examples:
     """Check the arguments that all learners share.
 
-    A learner that is `linear_in_weights` sees the rows whose traced weight is 0, so that those have a derivative.
+    A learner that is `linear_in_weights` sees the rows of weight 0 while a derivative is taken in the weights.
+    A caller that has turned a frame into an array passes the `names` of its columns.
     """
     settings.choice(standardize, "standardize", ("auto", True, False))
     raw = x = rows_for(features, given)
@@ -322,6 +333,8 @@ def check(
         x = arrays.rows(features(x) if isinstance(features, Metric) else embed(front, x), "features(x)")
     dtype, kept = arrays.float_type(x), None
     weights, valid = arrays.sample_weights(sample_weight, x)
+    if encoded is not None and unlabeled is None:
+        valid &= labels.require_no_mark_in(encoded, weights)
     bound, valid_kernel = _kernel.bind(kernel, dtype)
     if _kernel.is_named(bound, _kernel.PRECOMPUTED):
         _check_gram(x, standardize, features)
@@ -335,28 +348,28 @@ def check(
         x, weights = take_rows((x, weights), kept)
         encoded = encoded and encoded._replace(codes=take_rows(encoded.codes, kept))
         varied = None if encoded is None else encoded.codes
-    elif weights is not None and (is_traced(weights) or not weights.all()):
-        x = arrays.flat(arrays.cast(x, dtype))
-        replaced = weights == 0
-        if linear_in_weights and is_traced(weights):
-            replaced = whole(weightless.wild(x, weights, scaled, bound is not None and anchors is None))
-        x, weights = weightless.replace(x, weights, replaced)
-        varied = None if varied is None else weightless.masked(varied, weights)
     noise = arrays.rounding_noise(x) if scaled else dtype.type(0)
     if (scaled or traits.centred) and (offset := arrays.large_offset(x)) is not None:
         front = chain(front, shift := Shift.by(offset))
         x = arrays.subtract_on_host(x, shift.offset, dtype)
+    if weights is not None and (is_traced(weights) or not weights.all()):
+        x, replaced = arrays.flat(arrays.cast(x, dtype)), weights == 0
+        if linear_in_weights and is_traced(weights):
+            wild = whole(weightless.wild(x, weights, scaled, bound is not None and anchors is None))
+            replaced = jnp.where(weightless.is_differentiated(weights) > 0, wild, replaced)
+        x, weights = weightless.replace(x, weights, replaced)
+        varied = None if varied is None else weightless.masked(varied, weights)
     if encoded is not None and varied is not None:
         valid = valid & encoded.valid & labels.require_two_classes(varied)
     x = place(arrays.in_row_order(arrays.cast(arrays.flat(x), dtype)))
     name = arrays.row_names()
     scaling = Scaling(
-        x, weights, scaled, traits.centred, standardize != "auto", noise,
+        x, weights, "auto" if scaled and standardize == "auto" else scaled, traits.centred, noise,
         lambda row: name(row if kept is None else kept[row]),
     )  # fmt: skip
     examples = Examples(
         x, encoded, weights, bound, anchors, key, progress, front, scaling, raw, kept, valid & valid_kernel,
-        exact_ok=exact_ok,
+        exact_ok=exact_ok, names=column_names(features) or names or frames.names_of(given),
     )  # fmt: skip
     examples._require_room()
     return examples

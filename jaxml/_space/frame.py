@@ -6,33 +6,19 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml._inputs.frames import Names
 from jaxml._model.features import Chain, KernelColumns, chain
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
-from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
-from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt, segment_sum, typical_row
 from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import as_jax, is_traced, surely, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._space.thresholds import midway, midway_of_pairs
 from jaxml.typing import Features
-
-
-@compiled(portable=True)
-def _midway(z: Array, classes: Array, weights: Array) -> Array:
-    """Halfway between the RMS distances within and across classes, from the classes' moments."""
-    unit = nonzero(constant(abs(z - typical_row(z)).max()))
-    z, masses = (z - typical_row(z)) / unit, segment_sum(weights, classes, len(z))
-    means = segment_sum(weights[:, None] * z, classes, len(z)) / nonzero(masses)[:, None]
-    scatters = segment_sum(weights * ((z - means[classes]) ** 2).sum(axis=1), classes, len(z))
-    total, centre = masses.sum(), dot(masses, means) / masses.sum()
-    between = dot(masses, ((means - centre) ** 2).sum(axis=1))
-    within = 2 * dot(masses, scatters) / nonzero(dot(weights, masses[classes] - weights))
-    across = 2 * (dot(total - masses, scatters) + total * between) / nonzero(dot(masses, total - masses))
-    return unit * (safe_sqrt(within) + safe_sqrt(across)) / 2
 
 
 @compiled(portable=True)
@@ -66,16 +52,22 @@ class Frame:
     index: AnyArray
     codes: AnyArray | None
     weights: AnyArray
+    names: Names | None = static(default=None)
+    """The names of the raw columns."""
+    same: AnyArray | None = None
+    """Set for listed pairs, which `index` and `weights` then describe as in `Compared`."""
 
     def metric(self, features: Features, weights: AnyArray, z: AnyArray, threshold: Scalar | None = None) -> Metric:
         if threshold is None and self.codes is not None:
-            threshold = _midway(z, ClassIndex.of(self.codes).first, self.weights)
+            threshold = midway(z, self.codes, self.weights)
+        elif threshold is None and self.same is not None:
+            threshold = midway_of_pairs(z, self.same, self.weights)
         threshold = 1.0 if threshold is None else threshold
         threshold = threshold if isinstance(threshold, jax.Array) else np.asarray(threshold, weights.dtype)
         whole = chain(self.front, features)
         if is_traced(weights):
             whole = _without_closures(whole, jax.ShapeDtypeStruct((1, *self.input_shape), weights.dtype))
-        return to_device(Metric(whole, as_jax(to_device(weights)), threshold, self.input_shape))
+        return to_device(Metric(whole, as_jax(to_device(weights)), threshold, self.input_shape, _columns=self.names))
 
     def fit(
         self,

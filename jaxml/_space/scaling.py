@@ -1,4 +1,4 @@
-"""Fitting the map (x - mean) / 3σ, or x - mean, to a training set, and saying when that map is not to be trusted."""
+"""Fitting the map that centres and scales a training set's columns, and saying when it is not to be trusted."""
 
 import contextlib
 import dataclasses
@@ -9,17 +9,19 @@ import numpy as np
 from jax import Array
 
 from jaxml._model.features import Chain, Standardize
-from jaxml._runtime.blocks import counted_weights, sum_rows
+from jaxml._runtime.blocks import Largest, counted_weights, sum_rows, with_settings
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, safe_sqrt, weighted_sum
+from jaxml._runtime.numerics import constant, nonzero, safe_sqrt, weighted_sum
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import silenced, warn
 from jaxml._runtime.tracing import is_readable, namespace
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import samples
 
-_HANDFUL = 20
-_WIDE, _MOSTLY_ZERO = 1000, 0.1
+# Fewer varying columns than this are taken for a table in mixed units.
+_LEAST_SHARING = 32
+# Spans of whole numbers often tie with a limit, and rounding must not decide those cases.
+_TIE = 1.0001
 # Values this many robust deviations out are wild, if they are rare and at least double their column's deviation.
 _WILD, _RARE = 20.0, 0.03
 _COLUMNS_INSPECTED, _ROWS_INSPECTED = 8, 256
@@ -31,11 +33,10 @@ class Scaling:
 
     x: AnyArray
     weights: AnyArray | None
-    standardize: bool
+    standardize: bool | str
+    """True divides each column by its own 3σ, and "auto" lets columns that share a unit share their σ."""
     centred: bool
     """Whether the columns are centred even if they are not standardised."""
-    chosen: bool
-    """Whether the user asked for `standardize`, and so needs no warning of few rows."""
     noise: Scalar
     """For each column, the deviation that rounding alone could give it."""
     name_row: Callable[[int], str]
@@ -47,14 +48,15 @@ class Scaling:
     @functools.cached_property
     def rough(self) -> Standardize:
         """From a sample alone, for a learner whose own pass over the rows can `refine` it."""
-        return _rough(self._sample(samples.SAMPLE_ROWS), self.standardize)
+        return _rough(self._sample(samples.SAMPLE_ROWS), bool(self.standardize))
 
     @functools.cached_property
     def scaler(self) -> Standardize | Chain:
         """(x - mean) / 3σ, or x - mean, or nothing."""
         if not (self.standardize or self.centred):
             return Chain(())
-        sums = sum_rows(_column_sums, self.rough, self.x, self.weights, width=self.x.shape[1], portable=True)
+        term = with_settings(_column_sums, (needs_spans(self.standardize, self.x.shape[1]),))
+        sums = sum_rows(term, self.rough, self.x, self.weights, width=self.x.shape[1], portable=True)
         scaler, deviations = _from_sums(self.rough, sums, self.noise, self.standardize)
         self.review(deviations)
         return scaler
@@ -70,11 +72,8 @@ class Scaling:
             )
         self._warned = True
         sample = np.asarray(self._sample(_ROWS_INSPECTED))
-        if self.standardize and not self.chosen:
-            warn_of_few_rows(len(self.x) if self.weights is None else int(np.count_nonzero(self.weights)), deviations)
-            warn_of_empty_columns(sample.shape[1], np.count_nonzero(sample) / sample.size)
         warn_of_wild_rows(
-            sample, deviations, self.standardize, lambda column: np.asarray(self.x)[:, column], self.name_row
+            sample, deviations, bool(self.standardize), lambda column: np.asarray(self.x)[:, column], self.name_row
         )
 
 
@@ -89,23 +88,59 @@ def _rough(sample: Array, standardize: bool) -> Standardize:
     return Standardize(mean, 1 / spread if standardize else xp.ones_like(mean))
 
 
-def _column_sums(scaler: Standardize, counted: Array, x: Array, weights: Array | None) -> tuple[AnyArray, ...]:
+def needs_spans(standardize: bool | str, columns: int) -> bool:
+    return standardize == "auto" and columns >= _LEAST_SHARING
+
+
+def reaches(rows: Array, weights: Array | None) -> Largest:
+    """How far each column goes below 0, and above it. 0 must lie within the rows of positive weight."""
+    xp, rows = namespace(rows, weights), constant(rows)
+    rows = rows if weights is None else xp.where(weights[:, None] > 0, rows, 0)
+    return Largest(xp.maximum(xp.stack([-rows.min(axis=0), rows.max(axis=0)]), 0))
+
+
+def _column_sums(
+    with_spans: bool, scaler: Standardize, counted: Array, x: Array, weights: Array | None
+) -> tuple[Array, Array, Array, Largest | None]:
     shares, rough = counted_weights(counted, weights, x.dtype), scaler(x)
-    return shares.sum(), weighted_sum(rough, shares), weighted_sum(rough**2, shares)
+    extent = reaches(rough, weights) if with_spans else None
+    return shares.sum(), weighted_sum(rough, shares), weighted_sum(rough**2, shares), extent
 
 
 @compiled(("standardize",), portable=True)
 def _from_sums(
-    rough: Standardize, sums: tuple[Array, ...], noise: Array, standardize: bool
+    rough: Standardize, sums: tuple[Array, Array, Array, Largest | None], noise: Array, standardize: bool | str
 ) -> tuple[Standardize, Array]:
-    mean, square = sums[1] / sums[0], sums[2] / sums[0]
-    return refine(rough, mean, square - mean**2, noise, standardize)[0], safe_sqrt(square - mean**2) / rough.scale
+    mean, square, spans = sums[1] / sums[0], sums[2] / sums[0], None if sums[3] is None else sums[3].values.sum(axis=0)
+    scaler = refine(rough, mean, square - mean**2, spans, noise, standardize)[0]
+    return scaler, safe_sqrt(square - mean**2) / rough.scale
+
+
+def shared_deviation(deviations: AnyArray, spans: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Which columns are in one unit, as pixels, words and embeddings are, and the RMS of their deviations.
+
+    Dividing such columns by their own deviations would magnify the rarest. A column that does not vary has 0 for both.
+    """
+    xp, varies, spans = namespace(deviations, spans), deviations > 0, constant(spans)
+    count, ordered = varies.sum(), xp.sort(xp.where(varies, spans, np.finfo(spans.dtype).max / 64))
+    low, high = ordered[count // 4], ordered[9 * count // 10]
+    rare = varies & (deviations < spans / 8)
+    is_table = (count < _LEAST_SHARING) | ((high > 4 * _TIE * low) & (2 * rare.sum() < count))
+    odd = (spans > 30 * _TIE * high) | (varies & ~rare & ((spans > 4 * _TIE * high) | (spans < low / 10 / _TIE)))
+    sharing = ~is_table & ~odd
+    squares = xp.where(sharing, deviations / nonzero(high), 0) ** 2  # In this unit, the squares stay in range.
+    return sharing, high * safe_sqrt(squares.sum() / nonzero((sharing & varies).sum(dtype=spans.dtype)))
 
 
 def refine(
-    rough: Standardize, mean: AnyArray, variance: AnyArray, noise: Scalar, standardize: bool
+    rough: Standardize,
+    mean: AnyArray,
+    variance: AnyArray,
+    spans: AnyArray | None,
+    noise: Scalar,
+    standardize: bool | str,
 ) -> tuple[Standardize, Array]:
-    """The true scaler, from the moments of roughly scaled columns, and its scale relative to theirs.
+    """The true scaler, from the moments and spans of roughly scaled columns, and its scale relative to theirs.
 
     A column whose deviation is within its rounding `noise` is constant.
     """
@@ -113,32 +148,17 @@ def refine(
     factor = xp.ones_like(mean)
     if standardize:
         # An exactly constant column keeps its units. Noise is removed, since a tree would split on it at any scale.
-        factor = ((deviation == 0) | (deviation > noise * rough.scale)) / (
-            3 * xp.where(deviation > 0, deviation, rough.scale)
-        )
+        varies, unit = deviation > noise * rough.scale, xp.where(deviation > 0, deviation, rough.scale)
+        if standardize == "auto" and spans is not None:
+            sharing, shared = shared_deviation(deviation * varies / rough.scale, spans / rough.scale)
+            unit = xp.where(sharing, shared * rough.scale, unit)
+        factor = ((deviation == 0) | varies) / (3 * unit)
     return Standardize(rough.mean + mean / rough.scale, rough.scale * factor), factor
 
 
 def already_warned() -> contextlib.AbstractContextManager[None]:
     """For a learner that hands rows on to another, which would give the warnings below again."""
-    return silenced("Wild values", "The deviations of")
-
-
-def warn_of_few_rows(n: int, deviations: np.ndarray) -> None:
-    varying = deviations[deviations > 0]
-    if n <= _HANDFUL and len(varying) > 2 * n and np.quantile(varying, 0.9) > 10 * np.quantile(varying, 0.1):
-        warn(
-            f"The deviations of {len(deviations)} columns come from only {n} rows, so scaling by them may magnify "
-            "noise. Pass standardize=False if the columns share a unit, or standardize=True to go ahead."
-        )
-
-
-def warn_of_empty_columns(columns: int, filled: float) -> None:
-    if columns >= _WIDE and filled < _MOSTLY_ZERO:
-        warn(
-            f"The deviations of {columns} mostly zero columns are tiny for the rarest, which standardising magnifies. "
-            "Pass standardize=False for text or other counts, or standardize=True to go ahead."
-        )
+    return silenced("Wild values")
 
 
 def warn_of_wild_rows(

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model.features import Chain, KernelColumns, chain, stages
 from jaxml._model.metric import Metric, as_batch, embed
@@ -188,7 +188,9 @@ class Space:
     def _coordinates_of(self, rows: Rows) -> Array:
         if not is_linear(self):
             return self.metric(np.eye(self.dimension, dtype=self.dtype), 1.0)(rows)
-        batch, single = as_batch(arrays.numbers(rows, "rows"), self._frame.input_shape, "rows")
+        batch, single = as_batch(
+            arrays.numbers(frames.matched(rows, self._frame.names, "rows"), "rows"), self._frame.input_shape, "rows"
+        )
         scaler = self._coordinates.model(np.zeros((self.dimension, 0), self.dtype))[0]
         found = embed(chain(self._frame.front, scaler), batch)
         return as_jax(found[0] if single else found)

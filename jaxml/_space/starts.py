@@ -3,8 +3,8 @@
 import numpy as np
 from jax import Array
 
-from jaxml._inputs import arrays, settings
-from jaxml._model.metric import Metric, require_one_side
+from jaxml._inputs import arrays, frames, settings
+from jaxml._model.metric import Metric, column_names, require_one_side
 from jaxml._ridge.systems import solve_rows
 from jaxml._runtime.blocks import block_rows
 from jaxml._runtime.compilation import compiled
@@ -124,6 +124,8 @@ def warm_start(init: object, space: Space, rank: int | None) -> AnyArray:
     if isinstance(init, Metric):
         require_one_side(init, "init=")
         index, raw = space._raw
+        if (order := frames.places(space._frame.names, column_names(init), "x", "init")) is not None:
+            raw = raw[:, np.array(order)]
         z = arrays.cast(to_host(init._embed(raw, "For init=, x")), space.dtype)
         rows, weights, size = space._padded_at(index), take_rows(space._weights, index), size_for(z, cubic=True)
         size = size if isinstance(rows, np.ndarray) else len(z)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._inputs import arrays, labels, sparse
+from jaxml._inputs import arrays, frames, labels, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._model.metric import rows_for
@@ -17,6 +17,7 @@ from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space import weightless
 from jaxml._space.examples import Examples
+from jaxml._space.thresholds import Compared
 from jaxml.typing import Features, Labels, Numbers, Rows
 
 
@@ -47,6 +48,7 @@ def check(
     flags: Labels | None = None,
     sample_weight: Numbers | None = None,
     both_kinds: bool = True,
+    names: frames.Names | None = None,
     **shared: Any,
 ) -> Tuples:
     """Row i of each array is tuple i. Pairs come with `flags`, which most learners need to be of `both_kinds`."""
@@ -55,28 +57,31 @@ def check(
             "Rows of kernel values do not say which column is their own, so tuples take a precomputed kernel as "
             "features=kpca.fit(gram, kernel='precomputed', rank=len(gram)).metric, with standardize=False."
         )
-    x, names = stack(named, shared.get("features")), list(named)
-    m = len(x) // len(names)
-    same = labels.same_flags(flags, range(m), names[0]) if len(names) == 2 else None
-    weights, valid = arrays.sample_weights(sample_weight, np.empty((m, 0), x.dtype), names[0])
+    named, columns = frames.together(dict(named))
+    x, sides = stack(named, shared.get("features")), list(named)
+    m = len(x) // len(sides)
+    same = labels.same_flags(flags, range(m), sides[0]) if len(sides) == 2 else None
+    weights, valid = arrays.sample_weights(sample_weight, np.empty((m, 0), x.dtype), sides[0])
     weights = np.ones(m) if weights is None else weights
     kept = np.flatnonzero(weights) if surely(weights.min() == 0) else np.arange(m)
-    origin = (kept + m * np.arange(len(names))[:, None]).ravel()
+    origin = (kept + m * np.arange(len(sides))[:, None]).ravel()
     if len(kept) < m:
         x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)
     place = np.arange(len(x), dtype=np.int32)
-    row_weights = None if sample_weight is None else namespace(weights).tile(weights, len(names))
+    row_weights = None if sample_weight is None else namespace(weights).tile(weights, len(sides))
     if shared.get("kernel") is not None and not is_traced(x):
         # Tuples usually share their points, and a kernel's cost is cubic in the number of points.
         first, place = arrays.distinct_rows(sparse.signatures(x))
         x, origin = take_rows(x, first), origin[first]
         row_weights = np.bincount(place) if row_weights is None else segment_sum(row_weights, place, len(x))
-    with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {names[origin[row] // m]}"):
-        examples = _examples.check(x, labelled=False, sample_weight=row_weights, **shared)
+    with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {sides[origin[row] // m]}"):
+        examples = _examples.check(x, labelled=False, sample_weight=row_weights, names=names or columns, **shared)
     valid = (
         valid
         & examples.valid
         & (same is None or not both_kinds or labels.require_both_kinds(weightless.masked(same, weights)))
     )
     weights = arrays.cast(weights / weights.sum(), examples.x.dtype)
-    return Tuples(dataclasses.replace(examples, valid=valid), tuple(place.reshape(len(names), -1)), same, weights)
+    members = tuple(place.reshape(len(sides), -1))
+    examples = dataclasses.replace(examples, valid=valid, compared=Compared.of(members, same, weights))
+    return Tuples(examples, members, same, weights)

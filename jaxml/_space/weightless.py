@@ -1,9 +1,11 @@
 """Rows of weight 0 that cannot be dropped, because the weights are traced or the rows are sharded.
 
 A weight of 0 alone does not silence a row: its squares may overflow, and distances may be centred on it.
-So such a row is replaced by a copy of one that counts, unless its weight is to have a derivative.
+A kernel metric would also store it. So such a row is replaced by a copy of one that counts, unless its
+weight is to have a derivative.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,6 +26,15 @@ def masked(values: AnyArray, weights: AnyArray) -> AnyArray:
     values = whole(values)
     xp = namespace(values, weights)
     return xp.where(weights > 0, values, xp.asarray(values)[weights.argmax()])
+
+
+@jax.custom_jvp
+def is_differentiated(weights: Array) -> Array:
+    """1 while a derivative is taken in the weights, and otherwise 0. A trace cannot tell, since `grad` may come later."""
+    return jnp.zeros(())
+
+
+is_differentiated.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
 
 
 def _unless(stand_in: Array, x: Array, replaced: Array) -> Array:

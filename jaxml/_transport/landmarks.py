@@ -24,7 +24,9 @@ class _Choice(NamedTuple):
 
 
 @compiled(("method",))
-def _greedy(x: Array, counted: Array, least: int, most: int, radius: Array | None, method: str) -> tuple[Array, Array]:
+def _greedy(
+    x: Array, origin: Array, counted: Array, least: int, most: int, radius: Array | None, method: str
+) -> tuple[Array, Array]:
     x, stride = lax.stop_gradient(x), -(-len(x) // _EXACT_RADIUS_ROWS)
     x = jnp.where(counted[:, None] > 0, x, x[counted.argmax()])
     reach = _widths.mean_distance(x[::stride], counted[::stride]) if radius is None else radius
@@ -40,22 +42,31 @@ def _greedy(x: Array, counted: Array, least: int, most: int, radius: Array | Non
         score = jnp.where(found == 0, away, score + away if method == "sum" else jnp.minimum(score, away))
         return _Choice(found + 1, rows.at[found].set(row), score.at[row].set(-jnp.inf), jnp.minimum(nearest, away))
 
-    norms = jnp.sum(x**2, axis=1)
+    norms = jnp.sum(x * (x + 2 * origin), axis=1)  # Up to a constant, those of the rows before their shift.
     first = _Choice(jnp.int32(0), jnp.full(len(x), -1, jnp.int32), norms, jnp.full_like(norms, jnp.inf))
     last = lax.while_loop(wanted, add, varying_like(first, x, reach))
     return last.rows, last.found
 
 
 def diverse_rows(
-    x: AnyArray, least: int, exactly: bool, radius: Scalar | None, method: str, counted: AnyArray | None = None
+    x: AnyArray,
+    origin: AnyArray,
+    least: int,
+    exactly: bool,
+    radius: Scalar | None,
+    method: str,
+    counted: AnyArray | None = None,
 ) -> AnyArray:
     """Greedily select `least` diverse rows, or more unless `exactly` is True, and return their indices.
 
-    Only rows marked in `counted` are chosen. Under a trace, the result is padded with -1 to a static length.
+    `origin` was subtracted from the rows. Only rows marked in `counted` are chosen. Under a trace, the result is
+    padded with -1 to a static length.
     """
     if least > len(x):
         raise ValueError(f"{least} landmarks were asked for, but x has only {len(x)} rows.")
     size, most = size_for(x, counted), least if exactly else len(x)
     mask = pad_weights(None if counted is None else counted.astype(x.dtype), len(x), size, x.dtype)
-    index, found = _greedy(pad_rows(x, size), mask, least, most, x.dtype.type(0) if exactly else radius, method)
+    index, found = _greedy(
+        pad_rows(x, size), origin.astype(x.dtype), mask, least, most, x.dtype.type(0) if exactly else radius, method
+    )
     return trim(index, upper_bound(found, most))

@@ -65,6 +65,11 @@ class Candidates:
         self._change, self._learned = functools.cache(self._descend), functools.cache(self._learn)
 
     @functools.cached_property
+    def labelled(self) -> "Candidates":
+        """The same without the unlabelled rows, which may come from other classes."""
+        return Candidates(self._x, self._codes, self._key, self._linear, self._x[:0], self._trial)
+
+    @functools.cached_property
     def _propagated_points(self) -> Array:
         codes = np.pad(self._codes, (0, len(self._all) - len(self._x)), constant_values=-1)
         return virtual_points.propagate(self._maps.directions(self._all), codes)
@@ -73,7 +78,7 @@ class Candidates:
     def propagated(self) -> Metric:
         """Linear RVML on the labelled and the unlabelled rows."""
         rows = self._maps.centred(self._all) / self._maps.radius
-        fit = rvml.fit(rows, targets=self._propagated_points, standardize=False, progress=False)
+        fit = rvml.fit(rows, targets=self._propagated_points, intercept=False, standardize=False, progress=False)
         return self._maps.metric(np.asarray(fit.metric.weights) / self._maps.radius)
 
     @functools.cached_property
@@ -126,7 +131,11 @@ class Candidates:
                 metric = maurer.fit(u, self._codes, max_steps=STEPS if self._trial else None, **shared).metric
             else:
                 rank = _MOST_RANK if self.classes > 2 * _MOST_RANK else None
-                shared |= {"targets": self._propagated_points} if learner.propagates else {"y": self._codes}
+                shared |= (
+                    {"targets": self._propagated_points, "intercept": False}
+                    if learner.propagates
+                    else {"y": self._codes}
+                )
                 metric = rvml.fit(u, lam=learner.ridge / n, rank=rank, **shared).metric
         columns = np.asarray(embed(features := chain(front, metric.features), rows[sample_index(n, KERNEL_ROWS)]))
         means, weights = columns.mean(axis=0, dtype=float).astype(u.dtype), np.asarray(metric.weights)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jaxml._inputs import arrays, settings
+from jaxml._inputs.frames import Names
 from jaxml._model.features import Chain, Shift
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
@@ -110,8 +111,8 @@ class Choice(Contest[str, T]):
         )
 
 
-def frame_of(input_shape: tuple[int, ...], codes: np.ndarray, dtype: np.dtype) -> Frame:
-    return Frame(Chain(()), input_shape, True, np.arange(len(codes)), codes, np.ones(len(codes), dtype))
+def frame_of(input_shape: tuple[int, ...], codes: np.ndarray, dtype: np.dtype, names: Names | None) -> Frame:
+    return Frame(Chain(()), input_shape, True, np.arange(len(codes)), codes, np.ones(len(codes), dtype), names)
 
 
 def check_rank(rank: int | None, width: int) -> int | None:

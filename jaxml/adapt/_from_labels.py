@@ -1,13 +1,14 @@
 """Adapting to labels: chosen on held-out classes and rows."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 
 import numpy as np
 from jax import Array
 
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import unit_rows
@@ -17,6 +18,7 @@ from jaxml._selection import copies
 from jaxml._selection.contest import Scores, closeness
 from jaxml._selection.folds import LEAST_CLASSES, class_folds, joined
 from jaxml._space import samples
+from jaxml._space.thresholds import midway
 from jaxml.adapt import _choice, _linear_maps, _wild_rows
 from jaxml.adapt._candidates import KERNEL_LEARNERS, KERNEL_ROWS, MOMENT_ROWS, PROPAGATING, Candidates, KernelLearner
 from jaxml.adapt._choice import INPUT, PCA, AdaptedFit, Choice
@@ -139,18 +141,27 @@ class _Search:
         for rank in ranks:
             try_rank(rank, [max(gains, key=gains.__getitem__)])
 
-    def shorten(self, rank: int) -> None:
+    def shorten(self, rank: int, has_unlabelled: bool) -> None:
         """A second contest, among the principal components of the input and of the first one's leaders."""
         names = [name for name in self.contest.trials() if name != INPUT]
         leaders = dict.fromkeys(names[:_FINALISTS] + [name for name in names if name in _LINEAR][:_LINEAR_FINALISTS])
         recipes, self.contest = self.contest.recipes, Choice(self._weights, PCA)
 
-        def make(name: str | None, candidates: Candidates) -> Metric:
+        def make(name: str | None, alone: bool, candidates: Candidates) -> Metric:
+            candidates = candidates.labelled if alone else candidates
             return candidates.shortened(None if name is None else recipes[name](candidates), rank)
 
-        for name in (None, *leaders):
-            recipe = functools.partial(make, name)
-            self._enter(PCA if name is None else f"pca of {name}", self._tables(recipe), recipe)
+        for name, alone in itertools.product((None, *leaders), (False, True)[: 1 + has_unlabelled]):
+            recipe, title = functools.partial(make, name, alone), PCA if name is None else f"pca of {name}"
+            self._enter(title + ", on the labelled rows" * alone, self._tables(recipe), recipe)
+
+    def threshold(self, winner: str) -> float:
+        """The usual one, on held-out rows. A kernel puts the classmates that it was trained on far closer."""
+        metric, found = functools.cache(self.contest.recipes[winner]), []
+        for fold, _, rows in self._held:
+            z = np.asarray(metric(fold)(self._x[rows]))
+            found.append(midway(z, self._codes[rows], np.ones(len(z), z.dtype)))
+        return float(np.average(found, weights=[self._weights[kind] for _, kind, _ in self._held]))
 
 
 def fit(
@@ -199,7 +210,10 @@ def fit(
     key, raw = settings.random_key(key), np.asarray(whole(arrays.rows(x)))
     if (share := float(settings.number(new_classes, "new_classes", zero_ok=True)[0])) > 1:
         raise ValueError(f"new_classes is a share, from 0 to 1; got {new_classes}.")
-    codes = np.asarray(labels.encode_partly(labels.values(y) if unlabeled is None else y, raw, unlabeled).codes)
+    encoded = labels.encode_partly(labels.values(y) if unlabeled is None else y, raw, unlabeled)
+    if unlabeled is None:
+        labels.require_no_mark_in(encoded)
+    codes = np.asarray(encoded.codes)
     sources = None if groups is None else labels.group_codes(groups, raw)
     if not (tame := _wild_rows.are_tame(raw, "x")).all():
         raw, codes, sources = take_rows((raw, codes, sources), np.flatnonzero(tame))
@@ -239,8 +253,10 @@ def fit(
         for stage in bar("adapt", progress, [] if why_kept else stages, unit=" candidates"):
             stage()
         if rank is not None:
-            search.shorten(rank)
-    winner = search.contest.chosen()
+            search.shorten(rank, bool(len(spare)))
+        winner = search.contest.chosen()
+        threshold = None if winner == search.contest.baseline else search.threshold(winner)
     metric = search.contest.recipes[winner](candidates(rows, codes))
     z = np.asarray(metric(rows[sample]))
-    return search.contest.result(winner, metric, _choice.frame_of(raw.shape[1:], codes[sample], z.dtype), z, why_kept)
+    frame = _choice.frame_of(raw.shape[1:], codes[sample], z.dtype, frames.names_of(x))
+    return search.contest.result(winner, metric, frame, z, why_kept, threshold)

@@ -3,15 +3,27 @@
 import numpy as np
 from jax import Array
 
-from jaxml._inputs import arrays, judgements, labels, settings
+from jaxml._inputs import arrays, frames, judgements, labels, settings
 from jaxml._runtime.placement import whole
 from jaxml.adapt import _choice, _jobs, _wild_rows
 from jaxml.adapt._choice import AdaptedFit
-from jaxml.adapt._pair_search import PairSearch
+from jaxml.adapt._pair_search import PairSearch, SideNames
 from jaxml.typing import Judgements, Labels, Numbers, Rows
 
 # Short vectors have noisier cosines, and triplets bring hard negatives, so both take a softer softmax.
 _TEMPERATURE, _SOFTER = 0.05, 0.1
+
+
+def _by_name(named: dict[str, Rows], sides: str) -> tuple[dict[str, Rows], SideNames]:
+    """The sets with their frames' columns in one order where they can share one, and each side's names for them."""
+    (first, queries), *rest = named.items()
+    documents, names = frames.together(dict(rest))
+    if sides == "shared":
+        named, names = frames.together(named)
+        return named, (names, names)
+    if names is not None and set(names) == set(frames.names_of(queries) or ()):  # The documents may stay as they are.
+        queries = frames.matched(queries, names, first)
+    return {first: queries} | documents, (frames.names_of(queries), names)
 
 
 def _checked(named: dict[str, Rows], key: Array, sides: str, rank: int | None) -> list[np.ndarray]:
@@ -119,13 +131,14 @@ def fit_pairs(
     settings.require_eager("adapt", scores, groups)
     if scores is not None and relevant is not None:
         raise ValueError("Pass scores=, for listed pairs, or relevant=, for a corpus, but not both.")
-    first, second = _checked({"queries": queries, "documents": documents}, key, sides, rank)
+    named, names = _by_name({"queries": queries, "documents": documents}, sides)
+    first, second = _checked(named, key, sides, rank)
     if relevant is None:
         job, sources = _listed_pairs({"queries": first, "documents": second}, scores, groups)
     else:
         job, sources = _judged(first, second, relevant, groups)
     temperature = _TEMPERATURE if rank is None else _SOFTER
-    return PairSearch(job, settings.random_key(key), sides, rank, linear, temperature, progress).fit(sources)
+    return PairSearch(job, settings.random_key(key), sides, rank, linear, temperature, progress).fit(sources, names)
 
 
 def fit_triplets(
@@ -159,6 +172,6 @@ def fit_triplets(
         >>> found.after > found.before
         True
     """
-    named = {"anchor": anchor, "positive": positive, "negative": negative}
+    named, names = _by_name({"anchor": anchor, "positive": positive, "negative": negative}, sides)
     job, sources = _listed_pairs(dict(zip(named, _checked(named, key, sides, rank), strict=True)), None, groups)
-    return PairSearch(job, settings.random_key(key), sides, rank, linear, _SOFTER, progress).fit(sources)
+    return PairSearch(job, settings.random_key(key), sides, rank, linear, _SOFTER, progress).fit(sources, names)

@@ -30,8 +30,9 @@ Scorer = Callable[[Embed, Embed], np.ndarray]
 """From what embeds queries and what embeds documents, a score for each held-out case. Their mean is the job's score."""
 
 _DOCUMENTS_PER_BATCH, _PAIRS_PER_BATCH, _QUERIES_PER_BATCH = 1024, 2048, 256
-# Every candidate embeds the corpus, so a larger one is sampled.
-CORPUS_TO_SCORE = 2**15
+# A larger corpus is embedded and searched in parts of this size.
+_CORPUS_PART = 2**15
+_CUTOFF = 10
 _NEWTON_STEPS = 12
 
 
@@ -180,16 +181,30 @@ class Judgements(Job):
         logits = jnp.where(counted, dot(a / temperature, b.T), -1e9)
         return optax.softmax_cross_entropy(logits, targets).sum() / targets.sum()
 
+    def _leaders(self, z: AnyArray, embed: Embed, depth: int) -> np.ndarray:
+        """Documents among which are each query's `depth` nearest in the whole corpus."""
+        if len(rows := np.arange(len(self.documents))) <= _CORPUS_PART:
+            return rows
+        found, numbers = np.zeros((len(z), 0)), np.zeros((len(z), 0), int)
+        for part in np.array_split(rows, -(-len(rows) // _CORPUS_PART)):
+            far, index = evaluate.knn_search(embed(arrays.flat(self.documents[part])), z, min(depth, len(part)))
+            found, numbers = np.hstack([found, far]), np.hstack([numbers, part[np.asarray(index)]])
+            order = np.argsort(found, axis=1, kind="stable")[:, :depth]
+            found, numbers = (np.take_along_axis(each, order, axis=1) for each in (found, numbers))
+        return numbers.ravel()
+
     def scorer(self, held: np.ndarray, clusters: np.ndarray) -> tuple[Scorer, np.ndarray]:
         queries, first_pairs = np.unique(self.left[held], return_index=True)
-        documents = np.union1d(self._grades[queries].indices, sample_index(len(self.documents), CORPUS_TO_SCORE))
-        a, b = arrays.flat(self.queries[queries]), arrays.flat(self.documents[documents])
-        relevant, exclude = (table[queries][:, documents] for table in (self._grades, self._own_copies))
+        a, relevant, exclude = arrays.flat(self.queries[queries]), self._grades[queries], self._own_copies[queries]
+        depth = _CUTOFF + int(np.diff(exclude.indptr).max())
 
         def ndcg(first: Embed, second: Embed) -> np.ndarray:
+            # No other document can change a query's score in the whole corpus.
+            pool = np.union1d(relevant.indices, self._leaders(z := first(a), second, depth))
             scores = evaluate.ranking_scores(
-                first(a), second(b), relevant=relevant, exclude=exclude, by_query=True, progress=False
-            )
+                z, second(arrays.flat(self.documents[pool])), _CUTOFF, relevant=relevant[:, pool],
+                exclude=exclude[:, pool], by_query=True, progress=False,
+            )  # fmt: skip
             assert scores.by_query is not None
             return scores.by_query.ndcg_at_k
 

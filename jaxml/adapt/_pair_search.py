@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxml import evaluate
 from jaxml._inputs import arrays, settings
+from jaxml._inputs.frames import Names
 from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.progress import bar, silenced, warn
@@ -17,11 +18,13 @@ from jaxml._selection.contest import Scores
 from jaxml._selection.folds import FOLDS, LEAST_CLASSES, pair_folds, pair_members
 from jaxml.adapt import _choice, _linear_maps
 from jaxml.adapt._choice import INPUT, LEAST_GAIN, PCA, AdaptedFit, Choice
-from jaxml.adapt._jobs import CORPUS_TO_SCORE, Job, Judgements, Matches, Scored
+from jaxml.adapt._jobs import Job, Matches, Scored
 from jaxml.adapt._linear_maps import WHITENINGS, contrastive_name, whitening_name
 from jaxml.adapt._pair_maps import Maps, PairMaps, Start
 
 Recipe = Callable[[PairMaps], Maps]
+SideNames = tuple[Names | None, Names | None]
+"""The names of the queries' columns, and of the documents'."""
 
 _HELD = 2048
 # A first fold settles the contest if it has this many clusters, and shows a sure gain of this size.
@@ -215,19 +218,14 @@ class PairSearch:
         same = job.values[np.concatenate(parts)] > 0.5
         return evaluate.calibrate_threshold(distances=np.concatenate(found), same=same, strategy="f_beta")
 
-    def _warn_of_limits(self, winner: str) -> None:
-        if isinstance(self.job, Judgements) and len(self.job.documents) > CORPUS_TO_SCORE:
-            warn(
-                f"The held-out queries searched their relevant documents and a sample of {CORPUS_TO_SCORE} of the "
-                f"{len(self.job.documents)}, so before and after are higher than nDCG@10 on the whole corpus."
-            )
+    def _warn_of_hubs(self, winner: str) -> None:
         if winner.endswith(_HUBS) and self._rows_recur:
             warn(
                 "The correction for hubs won because records recur from pair to pair. Its gain and its threshold hold "
                 'only for records that are among these. If future pairs bring new ones, pass sides="shared".'
             )
 
-    def fit(self, groups: np.ndarray | None) -> AdaptedFit:
+    def fit(self, groups: np.ndarray | None, names: SideNames) -> AdaptedFit:
         job, why_not = self.job, self._split(groups)
         held = 0 if why_not else (len(self._folds) + 1) * (len(WHITENINGS) + 2) * (1 if self.sides == "shared" else 3)
         width = max(job.queries[0].size, job.documents[0].size)
@@ -239,14 +237,16 @@ class PairSearch:
                 self._on(np.arange(len(job.left)), 2 if isinstance(job, Matches) and self.sides != "both" else 1)
             )
             threshold = self._best_f1(job, winner, maps) if isinstance(job, Scored) else self._midway(winner, maps)
-        self._warn_of_limits(winner)
+        self._warn_of_hubs(winner)
         sample = sample_index(len(job.left), _THRESHOLD_PAIRS)
         z = np.concatenate([np.asarray(metric(rows)) for metric, rows in zip(maps, job.rows(sample), strict=True)])
-        frame = _choice.frame_of(job.queries.shape[1:], np.tile(np.arange(len(sample)), 2), z.dtype)
+        one_map = maps.documents is maps.queries and (None in names or names[0] == names[1])
+        names = (names[0] or names[1],) * 2 if one_map else names
+        frame = _choice.frame_of(job.queries.shape[1:], np.tile(np.arange(len(sample)), 2), z.dtype, names[0])
         fit = self._contest.result(winner, maps.queries, frame, z, why_not, threshold)
-        if maps.documents is maps.queries:
+        if one_map:
             return fit
         documents: Metric = dataclasses.replace(
-            maps.documents, threshold=fit.metric.threshold, input_shape=job.documents.shape[1:]
+            maps.documents, threshold=fit.metric.threshold, input_shape=job.documents.shape[1:], _columns=names[1]
         )
         return dataclasses.replace(fit, metric=dataclasses.replace(fit.metric, _documents=documents))

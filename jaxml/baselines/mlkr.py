@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxml import learn
 from jaxml._inputs import arrays, settings
-from jaxml._model.metric import Metric, rows_for
+from jaxml._model.metric import Metric
 from jaxml._runtime.driver import seeing
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.tracing import as_jax, to_host
@@ -88,8 +88,8 @@ def fit(
     References:
         Weinberger and Tesauro, Metric Learning for Kernel Regression, AISTATS 2007.
     """
-    x, targets = rows_for(features, x), arrays.columns(y, "y")
-    arrays.same_length(x, "x", targets, "y")
+    targets = arrays.columns(y, "y")
+    arrays.same_length(range(arrays.length(x)), "x", targets, "y")
     if (offset := arrays.large_offset(targets)) is not None:  # Shifting the targets only reduces rounding error.
         targets = np.asarray(targets) - offset
     unit, weight = arrays.unit_of(targets, _SAFE_EXPONENT), settings.optional_weight(lam, "lam")

@@ -224,5 +224,7 @@ def fit_local(
             composition.x, key=key, rank=rank, anchors=_LOCATION_ANCHORS, standardize=False, sample_weight=weights
         )
     features = to_device(chain(examples.front, examples.scaler, inner.metric.features))
-    location = dataclasses.replace(inner.metric, features=features, input_shape=examples.raw.shape[1:])
+    location = dataclasses.replace(
+        inner.metric, features=features, input_shape=examples.raw.shape[1:], _columns=examples.names
+    )
     return composition.local(location, np.asarray(inner.metric(composition.x)), callback)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._inputs import arrays
+from jaxml._inputs import arrays, frames
 from jaxml._inputs.settings import nan_unless
 from jaxml._model.batch_check import warn_if_queries_matter
 from jaxml._model.local_metric import LocalMetric
-from jaxml._model.metric import Metric
+from jaxml._model.metric import Metric, column_names
 from jaxml._runtime.functions import Function
 from jaxml._runtime.placement import place, whole
 from jaxml._runtime.progress import warn
@@ -96,13 +96,24 @@ def _intact(named: dict[str, AnyArray]) -> list[AnyArray]:
     return sets
 
 
+def _by_name(named: dict[str, Rows], metric: object) -> dict[str, Rows]:
+    """A gallery and any queries, with the columns of frames in the order of the `metric`, or else of the gallery."""
+    sides = (metric.documents, metric) if isinstance(metric, Metric) else ()
+    if not any(map(column_names, sides)):
+        return frames.together(named)[0]
+    return {
+        name: frames.matched(z, column_names(side), name) for (name, z), side in zip(named.items(), sides, strict=False)
+    }
+
+
 def embeddings(
     named: dict[str, Rows], dissimilarity: Dissimilarity | None = None, sharded_ok: bool = False
 ) -> Embeddings:
     """Float matrices of one type and width. For the user's own `dissimilarity`, the rows keep their shape and scale."""
+    owner, method = getattr(dissimilarity, "__self__", None), getattr(dissimilarity, "__func__", None)
+    named = _by_name(named, owner.projection if isinstance(owner, LocalMetric) else owner)
     if dissimilarity is None:
         return _euclidean(named, sharded_ok)
-    owner, method = getattr(dissimilarity, "__self__", None), getattr(dissimilarity, "__func__", None)
     if method is Metric.pairwise and isinstance(owner, Metric) and owner._documents is None:
         # The metric removes any offset before rounding.
         return _euclidean({name: owner._embed(arrays.rows(z, name), name) for name, z in named.items()})

@@ -206,7 +206,8 @@ def knn_predict(
         given = codes.astype(jnp.asarray(y_train).dtype)
         if within is None:
             return given
-        return jnp.where(within[:, 0], given.astype(labels.holding(given.dtype, unknown)), jnp.asarray(unknown))
+        dtype = labels.holding(given.dtype, unknown)
+        return jnp.where(within[:, 0], given.astype(dtype), np.asarray(unknown).astype(dtype))
     if within is not None:
         codes, classes = (
             namespace(codes, within).where(within[:, 0], codes, len(classes)),
@@ -250,10 +251,11 @@ def knn_accuracy(
     arrays.same_length(index, "z_test", test, "y_test")
     right = to_host(_vote(train, index)) == test
     scored = _mask(train_mask if test_mask is None and z_test is None else test_mask, "test_mask", test, "y_test")
+    valid = z.valid & labels.are_classes(train, test)
     if scored is None:
-        return mean(right, z.valid)
+        return mean(right, valid)
     any_scored = settings.require(scored.any(), "test_mask leaves no row to score.")
-    return mean((right & scored).sum() / scored.sum(), z.valid & any_scored)
+    return mean((right & scored).sum() / scored.sum(), valid & any_scored)
 
 
 @compiled(("trials",))

@@ -75,7 +75,8 @@ def _flag_words(y: Labels, name: str) -> tuple[AnyArray, Flag]:
 def _codes(y_gallery: Labels, y_query: Labels) -> tuple[AnyArray, AnyArray, Flag]:
     """The labels of the gallery and the queries in a form that `_match` compares, and whether they are valid."""
     if not labels.are_flags(y_gallery):
-        return *labels.encode_together(y_gallery, "y_gallery", y_query, "y_query"), True
+        codes, wanted = labels.encode_together(y_gallery, "y_gallery", y_query, "y_query")
+        return codes, wanted, labels.are_classes(codes, wanted)
     (codes, valid), (wanted, valid_too) = _flag_words(y_gallery, "y_gallery"), _flag_words(y_query, "y_query")
     arrays.same_width(
         arrays.numbers(y_query, "y_query"), "y_query", arrays.numbers(y_gallery, "y_gallery"), "y_gallery"

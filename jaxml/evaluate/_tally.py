@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._neighbors.search import accurate_squares
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, safe_sqrt, typical_row
@@ -14,6 +13,7 @@ from jaxml._runtime.padding import pad_rows, size_for
 from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host, under_transform, varying_like
 from jaxml._runtime.types import AnyArray
+from jaxml._squares import accurate_squares
 
 # Up to this many rows, every distinct distance is its own level.
 _EXACT_ROWS = 2048

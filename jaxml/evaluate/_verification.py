@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._inputs.settings import nan_unless
-from jaxml._neighbors.search import accurate_squares
 from jaxml._pairs.sets import AllPairs, all_pairs
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
@@ -24,6 +23,7 @@ from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import broadcasting, namespace, surely, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._squares import accurate_squares
 from jaxml.evaluate import _tally
 from jaxml.evaluate._embeddings import all_finite, embeddings, mean, unsharded
 from jaxml.typing import Labels, Numbers, Rows

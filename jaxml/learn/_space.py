@@ -36,8 +36,8 @@ def space(
         kernel: Pass None for a linear space, a function from `jaxml.kernels` or your own, or "precomputed".
         anchors: None uses the exact kernel. A count, "auto" or an array of raw rows gives a low-rank approximation.
         key: A random key is needed to draw anchors.
-        standardize: True applies (x - mean) / 3σ. "auto" does the same, unless the kernel normalises its input or
-            is user-defined.
+        standardize: True applies (x - mean) / 3σ to each column. With "auto", columns that are in one unit, such as
+            pixels or words, share one σ, and nothing is scaled for a kernel that normalises its input or is your own.
         features: This feature extractor, such as an encoder or another `Metric`, is applied first, in batches.
         sample_weight: Each row has one weight. Only the ratios between weights matter.
         unlabeled: Rows with this value in `y`, such as -1, have no label and are left out. NaN stands for any

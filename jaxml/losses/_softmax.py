@@ -8,9 +8,10 @@ from jaxtyping import Bool, Float
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels, settings
-from jaxml._runtime.numerics import as_float, dot, nonzero
+from jaxml._runtime.numerics import as_float, constant, dot, nonzero
 from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
+from jaxml._squares import accurate_squares
 from jaxml.losses._batch import Memory, codes_together, comparisons, cosines, embeddings, log_sum_exp, mean, tamed
 from jaxml.typing import Label, Labels
 
@@ -134,7 +135,10 @@ def prototype_loss(
     mates = (codes[:, None] == codes) & (True if given is None else given[:, None] == given)
     first = ~jnp.tril(mates, -1).any(axis=1) & (True if given is None else given)
     means = dot(mates.astype(support.dtype), support) / mates.sum(axis=1)[:, None]
-    logits = -distances.squared_euclidean(queries, means) / settings.positive(temperature, "temperature")
+    # A product loses the digits of near prototypes to any that lie far away. Its derivative hardly does, and is cheap.
+    rough = distances.squared_euclidean(means, queries).T
+    squares = accurate_squares(*constant((means, queries)), first[:, None]).T + (rough - constant(rough))
+    logits = -squares / settings.positive(temperature, "temperature")
     logits, own = labels.nan_unless_classes(logits, jnp.append(codes, wanted)), first & (wanted[:, None] == codes)
     counted = True if asked is None else asked
     return mean(log_sum_exp(logits, first) - logits.sum(axis=1, where=own), own.any(axis=1) & counted)

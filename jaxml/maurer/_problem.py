@@ -6,8 +6,8 @@ from typing import Unpack
 import numpy as np
 from jax import Array
 
-from jaxml._inputs import arrays, labels, settings
-from jaxml._model.metric import rows_for
+from jaxml._inputs import arrays, frames, labels, settings
+from jaxml._model.metric import column_names, rows_for
 from jaxml._model.result import Fit
 from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs
 from jaxml._runtime.placement import take_rows, whole
@@ -43,10 +43,11 @@ class MaurerFit(Fit):
 
 def from_labels(
     x: Rows, y: Labels, sample_weight: Numbers | None = None, unlabeled: Label | None = None,
-    num_classes: int | None = None, key: Array | None = None, **options: Unpack[SpaceOptions],
+    num_classes: int | None = None, key: Array | None = None, names: frames.Names | None = None,
+    **options: Unpack[SpaceOptions],
 ) -> tuple[Examples, LabelledPairs]:  # fmt: skip
     examples = _examples.check(
-        x, y, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, key=key, **options
+        x, y, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, key=key, names=names, **options
     )
     codes, weights = to_host(whole((examples.codes, examples.weights)))
     assert codes is not None
@@ -60,9 +61,10 @@ def from_pairs(
     same: Labels,
     sample_weight: Numbers | None = None,
     key: Array | None = None,
+    names: frames.Names | None = None,
     **options: Unpack[SpaceOptions],
 ) -> tuple[Examples, ListedPairs]:
-    found = tuples.check({"xa": xa, "xb": xb}, same, sample_weight, key=key, **options)
+    found = tuples.check({"xa": xa, "xb": xb}, same, sample_weight, key=key, names=names, **options)
     assert found.same is not None
     return found.examples, ListedPairs(found.members[0], found.members[1], found.same, found.weights)
 
@@ -79,6 +81,16 @@ def labelled_rows(
         return rows, labels.values(y), None
     kept = np.flatnonzero(weights)
     return take_rows(rows, kept), labels.values(y)[kept], np.asarray(weights)[kept]
+
+
+def with_names(
+    data: tuple[Rows | Labels, ...], names: frames.Names | None
+) -> tuple[tuple[Rows | Labels, ...], frames.Names | None]:
+    """`(x, y)` or `(xa, xb, same)`, with its frames' columns in the order of `names`, which by default are its own."""
+    sides = dict(zip(("x",) if len(data) == 2 else ("xa", "xb"), data[:-1], strict=False))
+    if names is None:
+        sides, names = frames.together(sides)
+    return (*(frames.matched(x, names, name) for name, x in sides.items()), *data[len(sides) :]), names
 
 
 def check_batch(
@@ -115,7 +127,7 @@ def revisit(
     if not isinstance(fit, MaurerFit):
         raise TypeError(f"fit must be a result of maurer, got {type(fit).__name__}.")
     settings.require_eager("A bound or certificate", fit, data, sample_weight)
-    return check_batch(data, sample_weight, unlabeled)
+    return check_batch(with_names(data, column_names(fit.metric))[0], sample_weight, unlabeled)
 
 
 def count(pairs: Pairs) -> Scalar:

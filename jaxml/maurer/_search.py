@@ -8,10 +8,10 @@ from jax import Array
 
 from jaxml import kernels as built_in
 from jaxml import learn, losses, regularizers
-from jaxml._inputs import arrays, labels, settings, sparse
+from jaxml._inputs import arrays, frames, labels, settings, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
-from jaxml._model.metric import Metric
+from jaxml._model.metric import Metric, column_names
 from jaxml._pairs.sets import ListedPairs, Pairs
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import bar, silenced, warn
@@ -77,6 +77,8 @@ class _Data(NamedTuple):
     same: np.ndarray | None
     weights: np.ndarray | None
     groups: np.ndarray | None
+    names: frames.Names | None = None
+    """The names of the columns."""
 
     @staticmethod
     def of(
@@ -104,12 +106,12 @@ class _Data(NamedTuple):
         return data if data.weights is None else data.at(np.flatnonzero(data.weights))
 
     def at(self, index: np.ndarray) -> "_Data":
-        return take_rows(self, index)
+        return take_rows(self._replace(names=None), index)._replace(names=self.names)
 
     def checked(self, key: Array, **options: Unpack[SpaceOptions]) -> tuple[Examples, Pairs]:
         if self.same is None:
-            return _problem.from_labels(self.x, self.y, self.weights, key=key, **options)
-        return _problem.from_pairs(self.x, self.y, self.same, self.weights, key, **options)
+            return _problem.from_labels(self.x, self.y, self.weights, key=key, names=self.names, **options)
+        return _problem.from_pairs(self.x, self.y, self.same, self.weights, key, self.names, **options)
 
     def weighed(self, values: np.ndarray) -> np.ndarray:
         """Scores whose plain mean is their weighted mean."""
@@ -125,7 +127,7 @@ def _hold_out_classes(data: _Data, max_rows: int, key: Array) -> tuple[_Data, _S
     kind = "new" if np.sum(np.bincount(codes) > 1) >= LEAST_CLASSES else "known"
     originals = None
     if data.groups is None:
-        originals = np.asarray(copies.originals(sparse.signatures(data.x), codes, only_if_prevalent=True))
+        originals = np.asarray(copies.to_hold_out(sparse.signatures(data.x), codes))
     trained, folds = next(class_folds(codes, {kind}, max_rows, settings.host_generator(key), originals, data.groups))
     if kind not in folds:
         raise ValueError(
@@ -253,7 +255,7 @@ def search(
         lams: These values of λ are tried with each margin.
         max_rows: Each candidate is trained on at most this many rows or pairs, for at most 500 steps.
         groups: This names the source of each row or pair, and those from one source are held out together. Without it,
-            duplicates and near duplicates are held out together if they are common. Pairs that share a row are kept on
+            duplicates and near duplicates are held out together. Pairs that share a row are kept on
             one side of the split, and a warning says if that is impossible.
         sample_weight: Each row or pair has this weight, both in training and in the held-out score.
         anchors: Only the final fit uses anchors. Without them it uses the exact kernel.
@@ -275,9 +277,13 @@ def search(
         [float(settings.number(v, name)[0]) for v in arrays.numbers(values, name)]
         for name, values in (("margins", margins), ("lams", lams))
     )
-    data = _Data.of(x, y, same, sample_weight, unlabeled, groups, features)
+    (x, y, *_), names = _problem.with_names((x, y) if same is None else (x, y, same), column_names(features))
+    data = _Data.of(x, y, same, sample_weight, unlabeled, groups, features)._replace(names=names)
     if same is None:
-        labels.encode(data.y, data.x, num_classes=num_classes)
+        encoded = labels.encode(data.y, data.x, num_classes=num_classes)
+        if unlabeled is None:
+            labels.require_no_mark_in(encoded)
+        data = data._replace(y=np.asarray(encoded.codes))
     shared = SpaceOptions(standardize=standardize, features=features)
     if any(kernel is not None for kernel in kernels):  # Bad data, or a final fit that is too large, should not wait.
         data.checked(key, **shared | {"kernel": next(filter(None, kernels)), "anchors": anchors})

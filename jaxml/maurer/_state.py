@@ -3,10 +3,10 @@
 import numpy as np
 
 from jaxml._descent.optimizers import State
-from jaxml._inputs import arrays
+from jaxml._inputs import arrays, frames
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, KernelColumns, Standardize, as_feature_map
-from jaxml._model.metric import Metric, embed
+from jaxml._model.metric import Metric, column_names, embed
 from jaxml._runtime.functions import Function
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device, to_host
@@ -33,6 +33,8 @@ class StreamState:
     """Whether `terms.num_examples` is the count of rows seen so far."""
     default_optimizer: bool = static()
     """Whether the stream uses the default optimiser. It is ignored until `training` has an optimiser state."""
+    names: frames.Names | None = static(default=None)
+    """The names of the raw columns."""
 
     def __repr__(self) -> str:
         return describe("StreamState", weights=self.training.weights, steps=self.training.steps)
@@ -44,7 +46,8 @@ def in_space(
     """A state with no optimiser yet. `rate` is relative to the operator's typical entry."""
     assert metric.input_shape is not None
     size, training = rate * (to_host(operator) ** 2).mean() ** 0.5, State(operator, None, steps)
-    return to_device(StreamState(training, *for_new_rows(space, metric), terms, size, metric.input_shape, True, True))
+    shape, names = metric.input_shape, column_names(metric)
+    return to_device(StreamState(training, *for_new_rows(space, metric), terms, size, shape, True, True, names))
 
 
 def _differ(a: AnyArray, b: AnyArray) -> bool:
@@ -71,7 +74,8 @@ def _is_other_kernel(columns: KernelColumns, kernel: _kernel.Kernel) -> bool:
 def _are_other_anchors(state: StreamState, columns: KernelColumns, anchors: Anchors) -> bool:
     if not arrays.shape(anchors):
         return anchors not in ("auto", len(columns.anchors))
-    rows = admit(state.front, arrays.rows(anchors, "anchors"), "anchors", state.input_shape, columns.anchors.dtype)
+    given = arrays.rows(frames.matched(anchors, state.names, "anchors"), "anchors")
+    rows = admit(state.front, given, "anchors", state.input_shape, columns.anchors.dtype)
     return _differ(embed(state.coordinates.basis.scaler, rows), columns.anchors)
 
 

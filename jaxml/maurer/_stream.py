@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from jaxml import losses, regularizers
 from jaxml._descent import optimizers, stopping
-from jaxml._inputs import arrays, settings, streams
+from jaxml._inputs import arrays, frames, settings, streams
 from jaxml._model.features import chain
-from jaxml._model.metric import Metric
+from jaxml._model.metric import Metric, column_names
 from jaxml._pairs.sets import AllPairs, ListedPairs, Pairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.compilation import Traces, compiled, reusing_traces
@@ -68,12 +68,14 @@ def _begin(
     rescale: bool,
     init: Metric | None,
     key: Array | None,
+    names: frames.Names | None,
     **shared: Unpack[SpaceOptions],
 ) -> StreamState:
     key = settings.random_key(key, "A new stream")
     streams.require_anchors(shared["kernel"], shared["anchors"])
     streams.require_enough_rows(shared["anchors"], len(x))
-    space = _descent.space_for(_examples.check(x, labelled=False, exact_ok=False, key=key, **shared), terms, rescale)
+    examples = _examples.check(x, labelled=False, exact_ok=False, key=key, names=names, **shared)
+    space = _descent.space_for(examples, terms, rescale)
     if init is None:
         learned, columns = starts.check_rank(rank, RANK, space)
         operator, rate = starts.widened(starts.mixtures(space, key, learned), columns), RATE
@@ -123,19 +125,22 @@ def _step(
 
 
 def _steps(
-    batches: Iterable[Batch], unlabeled: Label | None, resumed: StreamState | None,
-    ready: Callable[[AnyArray, int], tuple[StreamState, optimizers.Optimizer]],
+    batches: Iterable[Batch], unlabeled: Label | None, resumed: StreamState | None, names: frames.Names | None,
+    ready: Callable[[AnyArray, int, frames.Names | None], tuple[StreamState, optimizers.Optimizer]],
 ) -> Solver[StreamState]:  # fmt: skip
-    """One step a batch. From the first batch's rows and count, `ready` gives the state and the optimiser."""
+    """One step a batch. From the first batch's rows, count and names, `ready` gives the state and the optimiser."""
     seen, contrasted = (0.0, False) if resumed is None else (float(resumed.terms.num_examples), True)
     recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)
-    traces, earlier, latest = Traces(), np.inf, np.inf
+    traces, seen_labels, earlier, latest = Traces(), streams.SeenLabels(), np.inf, np.inf
     for number, batch in streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", False):
         with streams.in_batch(number), reusing_traces(traces):
             settings.require_eager("A stream", batch)
-            x, pairs = _problem.check_batch(tuple(batch), unlabeled=unlabeled)
+            in_order, found = _problem.with_names(tuple(batch), names)
+            x, pairs = _problem.check_batch(in_order, unlabeled=unlabeled)
+            if len(batch) == 2 and unlabeled is None:
+                seen_labels.add(batch[1])
             if number == 0:
-                state, optimizer = ready(x, len(pairs))
+                (state, optimizer), names = ready(x, len(pairs), found), found
             dtype = state.training.weights.dtype
             seen, contrasted = seen + len(pairs), contrasted or pairs.has_different
             if state.counts_rows:
@@ -168,7 +173,9 @@ def _result(last: Iterate[StreamState]) -> MaurerFit:
     state = last.state
     feature_map, weights = to_host(state.coordinates).model(to_host(state.training.weights))
     dtype, status = weights.dtype, np.asarray(last.status, np.int32)
-    metric = Metric(chain(state.front, feature_map), weights, np.ones((), dtype), state.input_shape)
+    metric = Metric(
+        chain(state.front, feature_map), weights, np.ones((), dtype), state.input_shape, _columns=state.names
+    )
     values = (
         np.asarray(last.objective, dtype),
         status == Status.CONVERGED,
@@ -236,10 +243,11 @@ def fit_stream(
             state, kernel, anchors, features, rank, standardize=standardize, rescale=rescale, init=init
         )
 
-    def ready(x: AnyArray, count: int) -> tuple[StreamState, optimizers.Optimizer]:
+    def ready(x: AnyArray, count: int, names: frames.Names | None) -> tuple[StreamState, optimizers.Optimizer]:
         if state is not None:
             return _ready(state, optimizer, given)
         terms = given._replace(num_examples=num_examples or count).terms(None, arrays.float_type(x))
-        return _ready(_begin(x, terms, rank, rescale, init, key, **shared), optimizer, given)
+        return _ready(_begin(x, terms, rank, rescale, init, key, names, **shared), optimizer, given)
 
-    return _result(drive(_steps(batches, unlabeled, state, ready), "Maurer", progress, seeing(callback, _result)))
+    steps = _steps(batches, unlabeled, state, column_names(features) if state is None else state.names, ready)
+    return _result(drive(steps, "Maurer", progress, seeing(callback, _result)))

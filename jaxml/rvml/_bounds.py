@@ -5,8 +5,9 @@ import numpy as np
 from jax import Array
 
 from jaxml import distances, virtual_points
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model.bounds import Bound
+from jaxml._model.metric import column_names
 from jaxml._model.training_rows import squared_feature_norms
 from jaxml._papers import rvml as paper
 from jaxml._runtime.blocks import map_rows, sum_rows
@@ -27,11 +28,15 @@ def _class_points(fit: RVMLFit, y: np.ndarray) -> AnyArray:
     return np.array([columns[label] for label in y.tolist()])[:, None] == np.arange(width)
 
 
-def _points(fit: RVMLFit, x: AnyArray, y: Labels | None, targets: Rows | None) -> np.ndarray:
+def _training_rows(fit: RVMLFit, x: Rows) -> AnyArray:
     if not isinstance(fit, RVMLFit):
         raise TypeError(f"fit must be a result of rvml, got {type(fit).__name__}.")
+    return arrays.rows(frames.matched(x, column_names(fit.metric), "x"))
+
+
+def _points(fit: RVMLFit, x: AnyArray, y: Labels | None, targets: Rows | None) -> np.ndarray:
     if not fit._plain:
-        raise ValueError("The paper's bounds do not cover a fit with intercept= or rank=.")
+        raise ValueError("The paper's bounds do not cover a fit with rank=, or a kernel's without intercept=False.")
     if targets is None:
         targets = fit.virtual_points
     if targets is None:
@@ -83,7 +88,7 @@ def consistency_bound(
     With R the training error and B = (1 + Cₓ/√λ)², it is R + 8 Cᵥ² Cₓ² B / (λn) + (16 Cₓ²/λ + 1) Cᵥ² B √(ln(1/δ) / 2n).
 
     Args:
-        fit: The `RVMLFit` to bound must have been made without `intercept` or `rank`.
+        fit: The `RVMLFit` to bound must have no `rank` and, if it has a kernel, no intercept.
         x: Pass the rows that it was trained on.
         y: Pass their labels if the fit used class points.
         targets: Pass their virtual points if the fit did not keep them.
@@ -105,7 +110,7 @@ def consistency_bound(
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
     settings.require_eager("consistency_bound", fit, x, y, targets, delta, x_norm, v_norm)
-    x = arrays.rows(x)
+    x = _training_rows(fit, x)
     return _consistency(fit, x, _points(fit, x, y, targets), delta, x_norm, v_norm)
 
 
@@ -136,7 +141,7 @@ def pair_bound(
     The arguments not listed here are those of `consistency_bound`.
 
     Args:
-        fit: The `RVMLFit` to bound must have been made without `intercept` or `rank`.
+        fit: The `RVMLFit` to bound must have no `rank` and, if it has a kernel, no intercept.
         y: The labels of the training rows say which pairs are same (r = +1) and which are different (r = -1).
 
     Returns:
@@ -153,7 +158,7 @@ def pair_bound(
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
     settings.require_eager("pair_bound", fit, x, y, targets, delta, x_norm, v_norm)
-    x = arrays.rows(x)
+    x = _training_rows(fit, x)
     v, codes = _points(fit, x, y, targets), labels.encode(y, x).codes
     labels.require_two_classes(codes)
     base, z = _consistency(fit, x, v, delta, x_norm, v_norm), np.asarray(fit.metric(x))

@@ -51,14 +51,15 @@ def check(
     y: Labels | None,
     targets: TargetRule,
     solver: str,
-    intercept: bool = False,
+    intercept: bool | None = None,
     rank: int | None = None,
     holds_rows_out: bool = True,
     **shared: Any,
 ) -> tuple[Examples, TargetRule, Form]:
     """The examples, the checked `targets` and the form, with any refusal for size made before the work starts."""
     settings.choice(solver, "solver", SOLVERS)
-    settings.choice(intercept, "intercept", (False, True))
+    settings.choice(intercept, "intercept", (None, False, True))
+    has_labels = y is not None
     if isinstance(targets, str) and labels.are_flags(y):
         y, targets = None, _targets.of_flags(y, x, targets)
     if (propagates := _targets.are_propagated(targets)) and holds_rows_out:
@@ -71,10 +72,11 @@ def check(
             _require_room_for(examples, None, examples.x.shape[1])
     if solver == "cg" and examples.anchors is None:
         raise ValueError('solver="cg" is for a kernel with anchors=, or for a linear fit on sparse rows.')
-    form = Form.of(examples.standardize, solver, intercept, rank)
     if propagates:
-        return examples, _targets.propagated(targets, examples, y, shared["unlabeled"], shared["num_classes"]), form
-    return examples, _targets.check_given(targets, examples, form.intercept), form
+        targets = _targets.propagated(targets, examples, y, shared["unlabeled"], shared["num_classes"])
+    else:
+        targets, intercept = _targets.check_given(targets, examples, rank is not None or intercept, has_labels)
+    return examples, targets, Form.of(examples.standardize, solver, bool(intercept), rank)
 
 
 def for_kernel(form: Form, kernel: _kernel.Kernel | None, size: int) -> Form:
@@ -132,7 +134,9 @@ def _in_the_primal(
     examples: Examples, basis: Basis, targets: Targets, lam: Scalar, form: Form
 ) -> tuple[Features, systems.Solution]:
     centred = basis.columns is None and examples.weights is None
-    statistics = _statistics.accumulate(basis, examples.x, targets, examples.weights, examples.progress, centred)
+    statistics = _statistics.accumulate(
+        basis, examples.x, targets, examples.weights, form.standardize, examples.progress, centred
+    )
     if basis.columns is None:
         examples.scaling.review(_statistics.deviations(basis, statistics))
     return _statistics.solve_in(basis, dataclasses.replace(statistics, _noise=examples.scaling.noise), lam, form)[:2]
@@ -184,5 +188,5 @@ def finished(fit: Fit, examples: Examples, targets: Targets, form: Form) -> RVML
         **shared_fields(fit),
         virtual_points=None if targets.points is None else to_device(targets.points),
         _labels=known,
-        _plain=not form.intercept,
+        _plain=form.is_plain(examples.given_kernel is None),
     )

@@ -27,6 +27,7 @@ from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.examples import Examples
 from jaxml.rvml import _closed_form, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import TargetRule, Targets
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -81,14 +82,14 @@ def _accuracy(z: AnyArray, regular: Array, codes: Array, train: _Rows, held: _Ro
     return jnp.where(regular, right / held.weights.sum(), jnp.nan)
 
 
-@compiled(("rank",))
+@compiled(("form",))
 def _dual_scores(
-    gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows, rank: int | None
+    gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows, form: Form
 ) -> Array:
     columns, v = gram[:, train.numbers], targets.dense(gram.dtype)
 
     def score(lam: Array) -> Array:
-        found = systems.solve_dual(columns[train.numbers], v, train.weights, lam, "cholesky", rank is not None, rank)
+        found = systems.solve_dual(columns[train.numbers], v, train.weights, lam, "cholesky", form.intercept, form.rank)
         return _accuracy(dot(columns, found.weights), found.regular, codes, train, held)
 
     return lax.map(score, lams)
@@ -101,7 +102,7 @@ def _sums(
     return targets.sums(rows), rows.sum(axis=0)
 
 
-@compiled(("rank",))
+@compiled(("form",))
 def _primal_scores(
     space: tuple[Coordinates, Array],
     targets: Targets,
@@ -109,19 +110,19 @@ def _primal_scores(
     codes: Array,
     train: _Rows,
     held: _Rows,
-    rank: int | None,
+    form: Form,
 ) -> Array:
     (coordinates, gram), n = space, train.weights.sum()
     sums, totals = sum_rows(_sums, coordinates, *train, targets, width=len(gram), least=max(1024, targets.width // 4))
     gram, cross = gram / n, sums[:-1] / n
-    if rank is not None:
+    if form.intercept:
         mean = totals[:-1] / n
         gram, cross = gram - mean[:, None] * mean, cross - mean[:, None] * sums[-1] / n
     # Distances need no more dimensions than the features have, however many classes there are.
     cross = systems.narrowed(cross)
 
     def score(lam: Array) -> Array:
-        found = systems.solve_primal(gram, cross, 0.0, lam, "cholesky", rank)
+        found = systems.solve_primal(gram, cross, 0.0, lam, "cholesky", form.rank)
         return _accuracy(coordinates.embed(found.weights), found.regular, codes, train, held)
 
     return lax.map(score, lams)
@@ -183,7 +184,7 @@ def cross_validate(
         lams: These values of λ are tried.
         folds: Pass the number of folds, or an array that gives each row's fold.
         groups: This names each row's source, and rows from one source share a fold. Without it, duplicates and near
-            duplicates share a fold if they are common.
+            duplicates share a fold.
 
     Returns:
         A `CrossValidatedFit`, which adds `lams` and `scores`.
@@ -203,7 +204,7 @@ def cross_validate(
     examples, targets, solve = _closed_form.check(
         x, labels.values(y), targets, solver, rank=rank, kernel=kernel, anchors=anchors, key=key,
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
-        progress=progress,
+        unlabeled=unlabeled, progress=progress,
     )  # fmt: skip
     settings.require_eager("cross_validate", examples.x, examples.given_kernel)
     dtype = examples.x.dtype
@@ -220,7 +221,7 @@ def cross_validate(
     scores, valid = [], True
     for fold in bar("folds", progress, range(len(masks))):
         points, made = _targets.make(targets, examples, np.flatnonzero(~masks[fold]))
-        arguments = (pad_rows(points, len(train[fold].numbers)), lams, codes, train[fold], held[fold], rank)
+        arguments = (pad_rows(points, len(train[fold].numbers)), lams, codes, train[fold], held[fold], solve)
         if isinstance(form, Coordinates):
             scores.append(_primal_scores((form, sum(grams[:fold] + grams[fold + 1 :])), *arguments))
         else:

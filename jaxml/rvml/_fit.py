@@ -25,7 +25,7 @@ def fit(
     lam: ArrayLike | None = None,
     anchors: Anchors | None = None,
     solver: str = "auto",
-    intercept: bool = False,
+    intercept: bool | None = None,
     rank: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
@@ -54,12 +54,13 @@ def fit(
             such as a partial of `virtual_points.transport`. With "propagate", or a partial of
             `virtual_points.propagate`, the rows marked `unlabeled` get points too, and are not dropped.
         lam: The ridge penalty has this weight. The default is the power of ten with the best leave-one-out 1-NN
-            accuracy or, with no `y` or with propagated points, the least squared error. If duplicate rows are common,
-            they are left out together.
+            accuracy or, with no `y` or with propagated points, the least squared error. Copies of a row are left
+            out together.
         solver: "lu" uses `jnp.linalg.solve`, "cholesky" uses a Cholesky factorisation, and "cg" uses conjugate
             gradients, which suit many anchors and keep sparse rows sparse. "auto" picks "cg" for large sparse rows,
             "lu" for other linear fits and small ones, and otherwise the cheapest.
         intercept: If true, an unpenalised constant is fitted too, so that shifting the targets changes no distance.
+            By default there is one if `targets` is an array that comes with no `y`, or that lies far from 0.
         rank: Only the best `rank` dimensions are kept, instead of one for each class. This implies `intercept`.
         optimizer: An optax optimiser replaces the closed form with gradient descent. Each step uses all the rows, or
             `batch_size` of them.

@@ -135,10 +135,10 @@ def _path(
 
 
 def originals(examples: Examples, index: AnyArray) -> AnyArray:
-    """For each of the rows `index`, the place among them of its first copy, if copies are common."""
+    """For each of the rows `index`, the place among them of its first copy."""
     x, codes, weights = examples.take(index)
     rows = x[:, :-1] if _kernel.is_named(examples.given_kernel, _kernel.PRECOMPUTED) else embed(examples.scaler, x)
-    return copies.originals(*to_host((rows, codes, weights > 0)), only_if_prevalent=True)
+    return copies.to_hold_out(*to_host((rows, codes, weights > 0)))
 
 
 def path(

@@ -18,4 +18,4 @@ class RVMLFit(Fit):
     _labels: tuple[Label | None, ...] | None = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
     """The label of each column of class points, where they are known."""
     _plain: bool = dataclasses.field(default=True, kw_only=True, metadata={"static": True})
-    """False with an intercept or a limited rank, which the paper's bounds do not cover."""
+    """False with a limited rank or a kernel's intercept, which the paper's bounds do not cover."""

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxml import kernels as built_in
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import chain
 from jaxml._runtime.limits import require_memory
@@ -97,7 +97,7 @@ def search(
             transport points depends on the kernel's standardisation.
         max_rows: Candidates are scored on a random sample of at most this many rows.
         groups: Each row has a group label, and rows of one group are held out together. Without it, duplicates
-            and near duplicates are left out together if they are common.
+            and near duplicates are left out together.
         anchors: Only the final fit uses anchors. Without them, it uses the exact kernel.
         solver: The final fit uses this solver, as in `fit`.
         rank: The final fit keeps this many dimensions.
@@ -122,12 +122,13 @@ def search(
         "key": key,
         "standardize": standardize,
         "sample_weight": sample_weight,
+        "unlabeled": unlabeled,
         "num_classes": num_classes,
         "progress": progress,
     }
     # Run the encoder once here, so that it does not run again for each kernel.
-    outer = None if features is None else _examples.check(x, y, features=features, standardize=standardize)
-    x = arrays.rows(x) if outer is None else outer.x
+    outer = None if features is None else _examples.check(x, labelled=False, features=features, standardize=standardize)
+    x, shared["names"] = (arrays.rows(x), frames.names_of(x)) if outer is None else (outer.x, None)
     if outer is not None and arrays.shape(anchors):
         anchors = outer.admit(anchors, "anchors")
     if kernels is None:
@@ -170,9 +171,8 @@ def search(
         result = _closed_form.closed_form(examples, points, lam, form, made)
     if outer is not None:
         features, shape = to_device(chain(outer.front, result.metric.features)), outer.raw.shape[1:]
-        result = dataclasses.replace(
-            result, metric=dataclasses.replace(result.metric, features=features, input_shape=shape)
-        )
+        metric = dataclasses.replace(result.metric, features=features, input_shape=shape, _columns=outer.names)
+        result = dataclasses.replace(result, metric=metric)
     others = (tried[place][0] for place in np.lexsort((merits[:, 1], -merits[:, 0].round(6))))
     trials = winner, *(trial for trial in others if trial is not winner)
     return SearchedFit(**vars(result), kernel=to_device(kernel), trials=trials, rows_searched=len(index))

@@ -22,7 +22,7 @@ SOLVERS = ("auto", "lu", "cholesky")
 class Form(NamedTuple):
     """The choices that shape a solve."""
 
-    standardize: bool
+    standardize: bool | str
     solver: str
     intercept: bool = False
     rank: int | None = None
@@ -30,10 +30,16 @@ class Form(NamedTuple):
     """Whether a derivative may be taken in the sample weights."""
 
     @staticmethod
-    def of(standardize: bool, solver: str, intercept: bool, rank: int | None) -> "Form":
+    def of(standardize: bool | str, solver: str, intercept: bool, rank: int | None) -> "Form":
         """A rank implies an intercept."""
         rank = None if rank is None else settings.count(rank, "rank")
-        return Form(bool(standardize), solver, bool(intercept) or rank is not None, rank)
+        return Form(
+            "auto" if standardize == "auto" else bool(standardize), solver, bool(intercept) or rank is not None, rank
+        )
+
+    def is_plain(self, linear: bool) -> bool:
+        """Whether the metric is the paper's. A linear fit centres its rows, so there an intercept changes nothing."""
+        return self.rank is None and (linear or not self.intercept)
 
 
 def require_linear_room(n: int, d: int, dtype: DTypeLike) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,6 +17,7 @@ from jaxml._inputs.sparse import SparseRows
 from jaxml._model.features import Shift, Standardize, chain
 from jaxml._papers import rvml as paper
 from jaxml._ridge import systems
+from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
@@ -25,7 +27,7 @@ from jaxml._runtime.status import Status, short_of, unless
 from jaxml._runtime.tracing import is_traced, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space.examples import Examples
-from jaxml._space.scaling import warn_of_empty_columns
+from jaxml._space.scaling import needs_spans, shared_deviation
 from jaxml.rvml import _closed_form, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -50,14 +52,16 @@ def _without_offsets(rows: SparseRows) -> tuple[SparseRows, Shift | None]:
     matrix = rows.matrix
     if is_traced(rows) or not (full := np.bincount(matrix.indices, minlength=rows.shape[1]) == len(rows)).any():
         return rows, None
-    shift = Shift.by(np.where(full, matrix[[0]].toarray()[0].astype(float), 0))
+    sample, offset = matrix[sample_index(len(rows), 16)][:, full].toarray().astype(float), np.zeros(rows.shape[1])
+    offset[full] = arrays.coarse(np.median(sample, axis=0), np.ptp(sample, axis=0))
+    shift = Shift.by(offset)
     moved = type(matrix)((matrix.data - shift.offset[matrix.indices], matrix.indices, matrix.indptr), rows.shape)
     return SparseRows(moved), shift
 
 
 @compiled(("standardize",))
-def _scaler(columns: Any, shares: Array, standardize: bool) -> tuple[Standardize, Array]:
-    """(x - mean) / 3σ or x - mean, and the columns' variances after it."""
+def _scaler(columns: Any, shares: Array, standardize: bool | str) -> tuple[Standardize, Array]:
+    """The scaler that dense rows would get, and the columns' variances after it."""
 
     def total(values: Array) -> Array:
         return type(columns)((values, columns.indices, columns.indptr), shape=columns.shape) @ shares
@@ -67,8 +71,24 @@ def _scaler(columns: Any, shares: Array, standardize: bool) -> tuple[Standardize
     absent = jnp.maximum(1 - total(jnp.ones_like(columns.data)), 0) * (jnp.diff(columns.indptr) < len(shares))
     variance = total((columns.data - mean[column_of]) ** 2) + absent * mean**2
     varies = safe_sqrt(variance) > 16 * jnp.finfo(mean.dtype).eps * abs(mean)
-    scale = varies / (3 * nonzero(safe_sqrt(variance)) if standardize else 1)
+    unit = safe_sqrt(variance) * varies
+    if needs_spans(standardize, len(mean)):
+        sharing, shared = shared_deviation(unit, _spans(columns, column_of, shares > 0))
+        unit = jnp.where(sharing, shared, unit)
+    scale = varies / (3 * nonzero(unit) if standardize else 1)
     return Standardize(mean, scale.astype(mean.dtype)), variance * scale**2
+
+
+def _spans(columns: Any, column_of: Array, counted: Array) -> Array:
+    """Each column's largest value less its least, over the `counted` rows. An entry that is not stored is 0."""
+    stored = counted[columns.indices] & (jnp.arange(columns.nse) < columns.indptr[-1])
+    by_column = {"segment_ids": column_of, "num_segments": columns.shape[0], "indices_are_sorted": True}
+    floor = jnp.where(jax.ops.segment_sum(stored.astype(jnp.int32), **by_column) < counted.sum(), 0, -jnp.inf)
+    above, below = (
+        jnp.maximum(jax.ops.segment_max(jnp.where(stored, values, -jnp.inf), **by_column), floor)
+        for values in constant((columns.data, -columns.data))
+    )
+    return above + below
 
 
 @compiled(("form",), effort="normal")
@@ -142,7 +162,7 @@ def fit(
     y: Labels | None,
     rule: TargetRule,
     lam: ArrayLike | None,
-    intercept: bool,
+    intercept: bool | None,
     rank: int | None,
     standardize: bool | str,
     **shared: Any,
@@ -158,11 +178,10 @@ def fit(
     rows, shift = _without_offsets(raw if examples.kept is None else raw[examples.kept])
     (n, d), job = rows.shape, f"A fit of {rows.shape[1]} sparse columns to {targets.width} classes or targets"
     require_memory(6 * (n + d) * targets.width * dtype.itemsize, job, "Use fewer columns.")
-    if standardize == "auto" and not is_traced(rows):
-        warn_of_empty_columns(d, rows.matrix.nnz / (n * d))
-
     both_ways, weights = rows.both_ways(dtype), pad_weights(examples.weights, n, n, dtype)
-    scaler, variance = _scaler(both_ways[1], shares := weights / weights.sum(), bool(standardize))
+    scaler, variance = _scaler(
+        both_ways[1], shares := weights / weights.sum(), "auto" if standardize == "auto" else bool(standardize)
+    )
     valid = settings.require(arrays.all_finite(variance), "x is so large that its squares overflow: rescale it.")
     lam = _default_lam(examples, rows, scaler, targets, form) if lam is None else lam
     lam, valid_lam = settings.number(lam, "lam", dtype, zero_ok=True)

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model import saving
 from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._model.metric import Metric
 from jaxml._ridge import systems
 from jaxml._ridge.weighting import weighted_gram
-from jaxml._runtime.blocks import counted_weights, sum_rows
+from jaxml._runtime.blocks import Largest, counted_weights, sample_index, sum_rows, with_settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, dot, nonzero, outer_gram, safe_sqrt, segment_sum
 from jaxml._runtime.padding import pad_rows
@@ -25,7 +25,7 @@ from jaxml._runtime.tracing import accelerator_path, as_jax, is_traced, namespac
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import samples
 from jaxml._space.coordinates import Basis
-from jaxml._space.scaling import refine
+from jaxml._space.scaling import needs_spans, reaches, refine
 from jaxml.rvml import _solve
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -66,6 +66,12 @@ class Statistics(saving.Saveable):
     """The labels seen so far, sorted, if the points are class points from `y=`."""
     _mean_weight: Scalar = 1.0
     """The sum of squared weights over the sum of weights. Total weight divided by this is the effective row count."""
+    _extremes: AnyArray | None = None
+    """Each column's least and largest value about the origin, if `standardize="auto"` may need them."""
+    _v_origin: Shift | None = None
+    """What the mean point `_v` is relative to, if not to 0."""
+    _names: frames.Names | None = static(default=None)
+    """The names of the columns, if the rows came in a frame."""
 
     @staticmethod
     def of(
@@ -74,37 +80,48 @@ class Statistics(saving.Saveable):
         """Compute the statistics of one batch, from either virtual points `v` or labels `y`."""
         if (v is None) == (y is None):
             raise ValueError("Pass either v, the virtual points, or y=, the labels.")
-        x = arrays.flat(arrays.rows(x))
+        names, x = frames.names_of(x), arrays.flat(arrays.rows(x))
         dtype, shift, classes, weights = arrays.float_type(x), None, None, arrays.frequencies(sample_weight, x)
         if y is None:
-            targets = Targets(arrays.cast_targets(arrays.columns(v, "v"), dtype, "v"))
+            targets = Targets(arrays.columns(v, "v"))
             arrays.same_length(x, "x", targets.values, "v")
         else:
             if is_traced(y):
                 raise ValueError("y is traced, so its classes cannot be listed. Pass one-hot rows as v instead.")
             encoded = labels.encode(labels.values(y), x)
             assert encoded.classes is not None
+            labels.require_no_mark_in(encoded, weights)
             targets, classes = Targets(encoded.codes, encoded.num_classes), tuple(encoded.classes.tolist())
         _solve.require_linear_room(x.shape[1], x.shape[1], dtype)
         if isinstance(x, np.ndarray) and isinstance(weights, np.ndarray) and weights.any() and not weights.all():
             x, targets, weights = take_rows((x, targets, weights), np.flatnonzero(weights))  # They may hold anything.
-        noise = arrays.rounding_noise(x)
+        v_origin = None
+        if y is None:
+            v_origin = Shift.by(offset := arrays.target_offset(targets.values))
+            targets = Targets(arrays.less_offset(targets.values, offset, dtype))
+        # The noise is stored, and would give away the values of a row that is left out.
+        hidden = is_traced(weights) and x.dtype.kind == "f"
+        noise = arrays.rounding_noise(
+            take_rows(x, samples.counted_only(sample_index(len(x), 9), whole(weights))) if hidden else x
+        )
         if (offset := arrays.large_offset(x)) is not None:
             shift = Shift.by(offset)
             x = arrays.subtract_on_host(x, shift.offset, dtype)
-        own = to_host(accumulate(Basis(Chain(())), arrays.cast(x, dtype), targets, weights))
-        own = own if shift is None else dataclasses.replace(own, _origin=shift, _x=own._x + own._origin.high)
-        return to_device(dataclasses.replace(own, _noise=noise, classes=classes))
+        own = to_host(accumulate(Basis(Chain(())), arrays.cast(x, dtype), targets, weights, "auto"))
+        if shift is not None:
+            mean, extremes = jax.tree.map(lambda each: each + own._origin.high, (own._x, own._extremes))
+            own = dataclasses.replace(own, _origin=shift, _x=mean, _extremes=extremes)
+        return to_device(dataclasses.replace(own, _noise=noise, classes=classes, _v_origin=v_origin, _names=names))
 
     def update(
         self, x: Rows, v: Rows | None = None, sample_weight: Numbers | None = None, *, y: Labels | None = None
     ) -> "Statistics":
         """Return new statistics that include one more batch. The arguments are those of `of`."""
-        return self.merge(Statistics.of(x, v, sample_weight, y=y))
+        return self.merge(Statistics.of(frames.matched(x, self._names, "x"), v, sample_weight, y=y))
 
     def merge(self, other: "Statistics") -> "Statistics":
         """Combine the statistics of two sets of rows. Labels are matched, and one-hot points are widened if needed."""
-        a, b = self, other
+        a, b = self, other._in_order(self._names)
         if (a.classes is None) != (b.classes is None):
             raise ValueError("Cannot merge statistics of labels, y=, with statistics of virtual points, v.")
         if a.classes != b.classes:
@@ -113,11 +130,26 @@ class Statistics(saving.Saveable):
                 raise ValueError("The labels must all be text or all be numbers.")
             classes = tuple(sorted({*a.classes, *b.classes}))
             a, b = (_spread(each, np.searchsorted(classes, each.classes), len(classes), classes) for each in (a, b))  # type: ignore[arg-type]
-        elif a._v.shape != b._v.shape and a._are_one_hot() and b._are_one_hot():
-            a, b = (_spread(each, np.arange(len(each._v)), max(len(a._v), len(b._v)), None) for each in (a, b))
+        elif a._v.shape != b._v.shape and a._about_0()._are_one_hot() and b._about_0()._are_one_hot():
+            width = max(len(a._v), len(b._v))
+            a, b = (_spread(each._about_0(), np.arange(len(each._v)), width, None) for each in (a, b))
         if a._xv.shape != b._xv.shape:
             raise ValueError(f"Cannot merge statistics of (features, targets) {a._xv.shape} and {b._xv.shape}.")
         return to_device(merged(a, b))
+
+    def _in_order(self, names: frames.Names | None) -> "Statistics":
+        if (places := frames.places(self._names, names, "other", "these statistics")) is None:
+            return self
+        own, order = to_host(self), np.array(places)
+        by_column = {name: getattr(own, name) for name in ("_origin", "_x", "_noise", "_extremes")}
+        moved = jax.tree.map(lambda each: each[..., order], by_column)
+        return dataclasses.replace(own, **moved, _xx=own._xx[order][:, order], _xv=own._xv[order], _names=names)
+
+    def _about_0(self) -> "Statistics":
+        """With the mean point no longer relative to an origin."""
+        if (origin := to_host(self._v_origin)) is None:
+            return self
+        return dataclasses.replace(self, _v=origin.high + (origin.low + to_host(self._v)), _v_origin=None)
 
     def _are_one_hot(self) -> bool:
         v, vv = to_host((self._v, self._vv))
@@ -127,24 +159,25 @@ class Statistics(saving.Saveable):
         self,
         lam: ArrayLike,
         *,
-        standardize: bool = True,
+        standardize: bool | str = "auto",
         solver: str = "lu",
-        intercept: bool = False,
+        intercept: bool | None = None,
         rank: int | None = None,
     ) -> RVMLFit:
         """Solve for the metric that `rvml.fit` would give on all the rows seen, with the same arguments."""
         settings.choice(solver, "solver", _solve.SOLVERS)
+        settings.choice(standardize, "standardize", ("auto", True, False))
         if self.classes is not None and len(self.classes) < 2:
             raise ValueError("The statistics hold 1 class so far, and at least 2 classes are needed.")
         lam, valid = settings.number(lam, "lam", self._x.dtype, zero_ok=True)
         zeros, ones = np.zeros(self._x.shape, self._x.dtype), np.ones(self._x.shape, self._x.dtype)
-        about_origin = dataclasses.replace(self, _origin=Shift(zeros, zeros), classes=None)
-        form = Form.of(standardize, solver, intercept, rank)
+        about_origin = dataclasses.replace(self._about_0(), _origin=Shift(zeros, zeros), classes=None, _names=None)
+        form = Form.of(standardize, solver, self.classes is None if intercept is None else intercept, rank)
         scaler, solution, operator = solve_in(Basis(Standardize(zeros, ones)), about_origin, lam, form)
         status = unless(valid, Status.BAD_INPUT, _solve.status_of(solution))
         threshold = 1.0 if self.classes is None else class_threshold(about_origin, operator)
-        metric = Metric(chain(self._origin, scaler), solution.weights, threshold, self._x.shape)
-        details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": not form.intercept}
+        metric = Metric(chain(self._origin, scaler), solution.weights, threshold, self._x.shape, _columns=self._names)
+        details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": form.is_plain(True)}
         return to_device(
             RVMLFit(metric, to_device(solution.objective), as_jax(status == 0), to_device(lam), None, None, **details)
         )
@@ -153,9 +186,22 @@ class Statistics(saving.Saveable):
         return describe("Statistics", rows=self._count, features=self._xv.shape[-2], targets=self._xv.shape[-1])
 
 
-saving.register(
-    "statistics", Statistics, ("count", "origin", "x", "v", "xx", "xv", "vv", "noise", "classes", "mean_weight")
+_FIELDS = (
+    "count",
+    "origin",
+    "x",
+    "v",
+    "xx",
+    "xv",
+    "vv",
+    "noise",
+    "classes",
+    "mean_weight",
+    "extremes",
+    "v_origin",
+    "names",
 )
+saving.register("statistics", Statistics, _FIELDS)
 
 
 def _spread(statistics: Statistics, places: np.ndarray, width: int, classes: tuple[Label, ...] | None) -> Statistics:
@@ -171,11 +217,22 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
     share = b._count / nonzero(count)
     # Statistics of no weight say nothing, not even where the origin is.
     xp = namespace(count, a._x, b._x)
-    origin, x = jax.tree.map(
-        lambda own, other: xp.where(a._count > 0, own, other), (a._origin, a._x), (b._origin, b._x)
+    a, b = (dataclasses.replace(each, _v_origin=each._v_origin or Shift(0 * each._v, 0 * each._v)) for each in (a, b))
+    origin, x, v_origin, v = jax.tree.map(
+        lambda own, other: xp.where(a._count > 0, own, other),
+        *((each._origin, each._x, each._v_origin, each._v) for each in (a, b)),
     )
-    dx = xp.where(b._count > 0, (b._origin.high - origin.high) + (b._origin.low - origin.low) + (b._x - x), 0)
-    dv = b._v - a._v
+
+    def apart(own: Shift, other: Shift) -> AnyArray:
+        return (other.high - own.high) + (other.low - own.low)
+
+    dx = xp.where(b._count > 0, apart(origin, b._origin) + (b._x - x), 0)
+    dv = xp.where(b._count > 0, apart(v_origin, b._v_origin) + (b._v - v), 0)
+    extremes = None
+    if a._extremes is not None and b._extremes is not None:
+        theirs = xp.where(b._count > 0, b._extremes + apart(origin, b._origin)[None], a._extremes)
+        ours = xp.where(a._count > 0, a._extremes, theirs)
+        extremes = xp.stack([xp.minimum(ours[0], theirs[0]), xp.maximum(ours[1], theirs[1])])
 
     def blend(first: Array, second: Array, between: Array) -> Array:
         return first + share * (second - first) + share * (1 - share) * between
@@ -189,7 +246,8 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
         b._noise if a._noise is None else a._noise if b._noise is None else xp.where(a._count > 0, a._noise, b._noise)
     )
     mean_weight = a._mean_weight + share * (b._mean_weight - a._mean_weight)
-    return Statistics(count, origin, x + share * dx, a._v + share * dv, *second, noise, a.classes, mean_weight)
+    rest = noise, a.classes, mean_weight, extremes, v_origin, a._names or b._names
+    return Statistics(count, origin, x + share * dx, v + share * dv, *second, *rest)
 
 
 def _origin(basis: Basis, sample: Array) -> Array:
@@ -198,8 +256,13 @@ def _origin(basis: Basis, sample: Array) -> Array:
 
 
 def _block_sums(
-    shared: tuple[Basis, Array | None], counted: Array, x: Array, targets: Targets, weights: Array | None
-) -> tuple[Array, ...]:
+    with_spans: bool,
+    shared: tuple[Basis, Array | None],
+    counted: Array,
+    x: Array,
+    targets: Targets,
+    weights: Array | None,
+) -> tuple[tuple[Array, ...], Largest | None]:
     basis, origin = shared
     shares, rows = counted_weights(counted, weights, x.dtype), basis(x)
     xp, rows = namespace(rows, shares), rows if origin is None else rows - origin
@@ -211,15 +274,17 @@ def _block_sums(
     else:
         points = xp.vstack([targets.as_rows() * shares, shares])  # A CPU multiplies long rows faster.
         v, cross = dot(points, counted.astype(x.dtype))[:-1], dot(points, u.T)
-    return shares.sum(), v, dot(shares, targets.squared_norms(x.dtype)), xx, cross, dot(shares, shares)
+    sums = shares.sum(), v, dot(shares, targets.squared_norms(x.dtype)), xx, cross, dot(shares, shares)
+    return sums, reaches(rows, weights) if with_spans else None
 
 
 @compiled(portable=True)
-def _from_sums(origin: Array, sums: tuple[Array, ...]) -> Statistics:
+def _from_sums(origin: Array, sums: tuple[Array, ...], reach: Largest | None) -> Statistics:
     v, vv, xx, cross, mean_weight = (total / nonzero(sums[0]) for total in sums[1:])
     x, xv = cross[-1], cross[:-1].T
     second = xx - x[:, None] * x, xv - x[:, None] * v, vv - dot(v, v)
-    return Statistics(sums[0], Shift(origin, 0 * origin), x, v, *second, _mean_weight=mean_weight)
+    extremes = None if reach is None else reach.values * np.array([[-1], [1]], x.dtype)
+    return Statistics(sums[0], Shift(origin, 0 * origin), x, v, *second, _mean_weight=mean_weight, _extremes=extremes)
 
 
 def accumulate(
@@ -227,6 +292,7 @@ def accumulate(
     x: AnyArray,
     targets: Targets,
     weights: AnyArray | None,
+    standardize: bool | str,
     progress: bool | None = False,
     centred: bool = False,
 ) -> Statistics:
@@ -240,11 +306,11 @@ def accumulate(
         origin = compiled(portable=linear)(_origin)(basis, take_rows(x, samples.counted_only(index, counted)))
     width = max(basis.width(x), 0 if targets.are_many_classes and not accelerator_path() else targets.width)
     least = 1024 if accelerator_path() else max(1024, targets.width // 4)
-    sums = sum_rows(
-        _block_sums, (basis, origin), x, targets, weights,
+    sums, reach = sum_rows(
+        with_settings(_block_sums, (linear and needs_spans(standardize, x.shape[1]),)), (basis, origin), x, targets, weights,
         width=width, least=least, progress=progress, portable=linear,
     )  # fmt: skip
-    return _from_sums(np.zeros(len(sums[3]), x.dtype) if origin is None else origin, sums)
+    return _from_sums(np.zeros(len(sums[3]), x.dtype) if origin is None else origin, sums, reach)
 
 
 def deviations(basis: Basis, statistics: Statistics) -> Array:
@@ -265,7 +331,8 @@ def solve_in(
         # The rows were only roughly scaled, which spared a pass for their mean and deviation.
         assert isinstance(basis.scaler, Standardize)
         noise = 0 if statistics._noise is None else statistics._noise
-        scaler, factor = refine(basis.scaler, mean, gram.diagonal(), noise, form.standardize)
+        spans = None if statistics._extremes is None else statistics._extremes[1] - statistics._extremes[0]
+        scaler, factor = refine(basis.scaler, mean, gram.diagonal(), spans, noise, form.standardize)
         gram, cross = factor[:, None] * gram * factor, factor[:, None] * cross
         solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
         return scaler, solution, factor[:, None] * solution.weights

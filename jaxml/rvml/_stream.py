@@ -4,20 +4,21 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxml._inputs import arrays, labels, settings, streams
+from jaxml._inputs import arrays, frames, labels, settings, streams
+from jaxml._model.metric import column_names
 from jaxml._model.result import shared_fields
 from jaxml._runtime.placement import row_sharding, take_rows
-from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, to_host
+from jaxml._runtime.tracing import is_readable, is_traced, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
-from jaxml.rvml import _closed_form, _solve, _statistics, _targets
+from jaxml.rvml import _closed_form, _solve, _statistics
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import Targets
@@ -48,12 +49,26 @@ class _Columns:
         return self.of_label[label]
 
 
-def _targets_of(y: Rows, x: AnyArray, columns: _Columns | None) -> Targets:
-    """The virtual points of a batch: those of its classes or, if `columns` is None, `y` itself."""
-    if columns is None:
+class _Points:
+    """Reads a stream's own virtual points. With an intercept, they all lose the first batch's offset."""
+
+    def __init__(self, intercept: bool) -> None:
+        self._intercept = intercept
+        self._offset: AnyArray | None = None
+
+    def of(self, y: Rows, x: AnyArray) -> Targets:
         points = arrays.columns(y, "y")
         arrays.same_length(x, "x", points, "y")
+        if self._offset is None:
+            self._offset = arrays.target_offset(points)
+        if points.shape[1] != len(self._offset):
+            raise ValueError(f"y has {points.shape[1]} columns, but had {len(self._offset)} in the first batch.")
+        if self._intercept:
+            return Targets(arrays.less_offset(points, self._offset, x.dtype))
         return Targets(arrays.cast_targets(points, x.dtype, "y"))
+
+
+def _class_points(y: Rows, x: AnyArray, columns: _Columns) -> Targets:
     encoded, count = labels.encode(y, x), len(columns.labels)
     if encoded.classes is None:
         return Targets(labels.encode(y, x, num_classes=count).codes, count)
@@ -86,7 +101,7 @@ def _select_rows(index: np.ndarray, x: Rows, y: Rows, weights: list[Numbers]) ->
 
 
 def _refuse_pairs(x: Rows, y: Rows, third: Numbers, labelled: bool) -> None:
-    """Raise or warn if a batch looks like Maurer's pairs (xa, xb, same), since RVML reads it as (x, y, weights)."""
+    """Raise if a batch looks like Maurer's pairs (xa, xb, same), since RVML reads it as (x, y, weights)."""
     if arrays.shape(y) != arrays.shape(x) or not is_readable(third) or (labelled and arrays.shape(y)[1:] == (1,)):
         return
     flags = np.asarray(third)
@@ -94,7 +109,7 @@ def _refuse_pairs(x: Rows, y: Rows, third: Numbers, labelled: bool) -> None:
     if labelled or flags.min() == -1:
         raise ValueError(message)
     if flags.dtype.kind in "biu" and (flags.min(), flags.max()) == (0, 1):
-        warn(f"{message} If they are weights, pass them as floats.")
+        raise ValueError(f"{message} If they are weights, pass them as floats.")
 
 
 def _basis_from(first: Examples) -> Basis:
@@ -115,7 +130,7 @@ def fit_stream(
     anchors: Anchors | None = None,
     key: Array | None = None,
     solver: str = "auto",
-    intercept: bool = False,
+    intercept: bool | None = None,
     rank: int | None = None,
     standardize: bool | str = "auto",
     features: Features | None = None,
@@ -134,7 +149,8 @@ def fit_stream(
         lam: This is the weight of the ridge penalty. It is required, because one pass cannot choose it.
         num_classes: If it is given, `y` holds labels of any type. Otherwise `y` is a matrix of virtual points.
         solver: This chooses the linear solver, as in `fit`.
-        intercept: If True, an unpenalised intercept is fitted too, as in `fit`.
+        intercept: If True, an unpenalised intercept is fitted too, as in `fit`. That is the default without
+            `num_classes`.
         rank: The metric keeps this many dimensions, as in `fit`.
         unlabeled: Rows with this label are left out. It needs `num_classes`.
 
@@ -153,14 +169,19 @@ def fit_stream(
         raise ValueError("unlabeled= needs num_classes=: without it, y is virtual points and has no labels.")
     rank = None if rank is None else settings.count(rank, "rank")
     columns = None if num_classes is None else _Columns(settings.count(num_classes, "num_classes", 2))
+    settings.choice(intercept, "intercept", (None, False, True))
+    intercept = rank is not None or (columns is None if intercept is None else bool(intercept))
+    own_points = _Points(intercept)
     shared: dict[str, Any] = {
         "kernel": kernel,
         "anchors": anchors,
         "key": key,
         "standardize": standardize,
         "features": features,
+        "progress": progress,
     }
-    total, forms = None, {2: "(x, y)", 3: "(x, y, sample_weight)"}
+    total, names, seen_labels = None, None, streams.SeenLabels()
+    forms = {2: "(x, y)", 3: "(x, y, sample_weight)"}
     for number, (x, y, *weights) in streams.batches_of(batches, forms, "RVML", progress):
         with streams.in_batch(number):
             if columns is None and len(arrays.shape(y)) < 2:
@@ -168,25 +189,27 @@ def fit_stream(
             if weights and total is None:
                 _refuse_pairs(x, y, weights[0], columns is not None)
             weights = [each for each in weights if each is not None]
+            names = names if number else column_names(features) or frames.names_of(x)
+            x = frames.matched(x, names, "x")
             if (index := _counted_rows(x, y, weights, unlabeled)) is not None:
                 if not len(index):
                     continue
                 x, y, weights = _select_rows(index, x, y, weights)
+            if columns is not None and unlabeled is None:
+                seen_labels.add(y)
             if total is None:
-                first = _examples.check(x, labelled=False, exact_ok=False, progress=progress, **shared).regularized(
-                    strength
-                )
-                basis, frame, x = _basis_from(first), first.frame, first.x
-            else:
-                x = first.admit(x, "x")
+                # Rows whose weight is a traced 0 must not set the scaling, nor become anchors.
+                mask = jnp.asarray(weights[0]) > 0 if is_traced(weights) else None
+                first = _examples.check(x, labelled=False, exact_ok=False, sample_weight=mask, names=names, **shared)
+                first = first.regularized(strength)
+                basis, frame = _basis_from(first), first.frame
+            x = first.x if total is None and first.weights is None else first.admit(x, "x")
             frequencies = arrays.frequencies(weights[0], x) if weights else None
-            targets = _targets_of(y, x, columns)
-            if total is None and columns is None and kernel is not None and not (intercept or rank):
-                _targets.warn_if_shifted(targets.values)
-            own = _statistics.accumulate(basis, x, targets, frequencies)
+            targets = own_points.of(y, x) if columns is None else _class_points(y, x, columns)
+            own = _statistics.accumulate(basis, x, targets, frequencies, first.standardize)
             if total is None and kernel is None:
                 first.scaling.review(_statistics.deviations(basis, own))
-            total = own if total is None else _statistics.merged(total, _same_shape(own, total))
+            total = own if total is None else _statistics.merged(total, own)
     if total is None:
         raise ValueError(
             "sample_weight is zero in every row."
@@ -215,10 +238,4 @@ def fit_stream(
         cure="lower lam",
     )
     known = tuple(columns.labels) if columns is not None and columns.of_label else None
-    return RVMLFit(**shared_fields(fit), virtual_points=None, _labels=known, _plain=not form.intercept)
-
-
-def _same_shape(own: _statistics.Statistics, total: _statistics.Statistics) -> _statistics.Statistics:
-    if own._v.shape != total._v.shape:
-        raise ValueError(f"y has {len(own._v)} columns, but had {len(total._v)} in the first batch.")
-    return own
+    return RVMLFit(**shared_fields(fit), virtual_points=None, _labels=known, _plain=form.is_plain(kernel is None))

@@ -17,7 +17,6 @@ from jaxml._papers import rvml as paper
 from jaxml._runtime.numerics import dot, segment_sum
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows, whole
-from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, to_host
 from jaxml._runtime.types import AnyArray, Flag
@@ -125,23 +124,28 @@ def of_flags(y: Labels | None, x: Rows, rule: str) -> np.ndarray:
     return flags / np.sqrt(np.maximum(flags.sum(axis=1, keepdims=True), 1))
 
 
-def check_given(targets: TargetRule, examples: Examples, intercept: bool) -> TargetRule:
-    """Points for the rows that `examples` kept. A rule is returned as it is."""
+def check_given(
+    targets: TargetRule, examples: Examples, intercept: bool | None, labelled: bool
+) -> tuple[TargetRule, bool]:
+    """Points for the rows that `examples` kept, or a rule as it is, and whether the fit has an intercept.
+
+    By default a regression has one. Points that go with labels have none, as in the paper, unless they lie far from 0.
+    """
     if not are_given(targets):
-        return targets
+        return targets, bool(intercept)
     points = examples.aligned(arrays.columns(targets, "targets"), "targets")
-    if intercept and (offset := arrays.large_offset(points)) is not None:
-        return arrays.subtract_on_host(points, offset, examples.x.dtype)
-    if not intercept and examples.given_kernel is not None:
-        warn_if_shifted(take_rows(points, examples.sample()))
-    return arrays.cast_targets(points, examples.x.dtype, "targets", "pass intercept=True")
+    if intercept is None:
+        intercept = not labelled or _are_far_from_0(take_rows(points, examples.sample()))
+    if not intercept:
+        return arrays.cast_targets(points, examples.x.dtype, "targets"), False
+    return arrays.less_offset(points, arrays.target_offset(points), examples.x.dtype), True
 
 
-def warn_if_shifted(points: AnyArray) -> None:
-    if is_readable(points):
-        points = np.asarray(points, float)
-        if np.sum(points.mean(axis=0) ** 2) > _FAR**2 * points.var(axis=0).sum() > 0:
-            warn("The targets lie far from 0, which distorts a kernel fit's distances. Pass intercept=True.")
+def _are_far_from_0(points: AnyArray) -> bool:
+    if not is_readable(points):
+        return False
+    points = np.asarray(points, float)
+    return bool(np.sum(points.mean(axis=0) ** 2) > _FAR**2 * points.var(axis=0).sum() > 0)
 
 
 def make(targets: Any, examples: Examples, index: AnyArray | None = None) -> tuple[Targets, Flag]:

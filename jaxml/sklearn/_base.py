@@ -16,9 +16,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxml import evaluate, kernels
-from jaxml._inputs import arrays, settings
+from jaxml._inputs import arrays, frames, settings
 from jaxml._model.kernel import PRECOMPUTED
-from jaxml._model.metric import Metric, linear_part
+from jaxml._model.local_metric import LocalMetric
+from jaxml._model.metric import Metric, column_names, linear_part
 from jaxml._runtime.versions import float64_allowed
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -41,6 +42,14 @@ class _ByValue:
         return pickle.loads, (self._pickled,)
 
 
+def _named(metric: Metric | LocalMetric, names: frames.Names | None) -> Metric | LocalMetric:
+    """scikit-learn hands the learner an array, and keeps the names of its columns apart."""
+    if isinstance(metric, LocalMetric):
+        parts: dict[str, Any] = {part: _named(getattr(metric, part), names) for part in ("projection", "location")}
+        return dataclasses.replace(metric, **parts)
+    return dataclasses.replace(metric, _columns=names or metric._columns)
+
+
 @parameters
 class MetricEstimator(BaseEstimator):
     """After `fit`, `result_` is the function's result and `metric_` its metric."""
@@ -54,10 +63,18 @@ class MetricEstimator(BaseEstimator):
         state = super().__getstate__()
         return state if state.get("optimizer") is None else state | {"optimizer": _ByValue(state["optimizer"])}
 
+    @property
+    def _names(self) -> frames.Names | None:
+        return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
     def _options(self) -> dict[str, Any]:
         given = self.get_params(deep=False)
         options = {name: value for name, value in given.items() if value is not None or name == "kernel"}
         options.pop("preprocessor", None)
+        if frames.places(self._names, column_names(options.get("features")), "X", "features=") is not None:
+            raise ValueError("X must have the columns that features= was fitted on, in the same order.")
+        if "anchors" in options:
+            options["anchors"] = frames.matched(options["anchors"], self._names, "anchors")
         options["key"] = jax.random.key(check_random_state(options.pop("random_state", None)).randint(2**31 - 1))
         if isinstance(options.get("kernel"), str):
             settings.choice(options["kernel"], "kernel", [*kernels.__all__, PRECOMPUTED])
@@ -70,7 +87,7 @@ class MetricEstimator(BaseEstimator):
 
     def _keep(self, result: Any) -> Self:
         # NumPy arrays stay float64 outside the context, and through pickle.
-        self.result_ = jax.device_get(result)
+        self.result_ = jax.device_get(dataclasses.replace(result, metric=_named(result.metric, self._names)))
         self.metric_ = self.result_.metric
         return self
 

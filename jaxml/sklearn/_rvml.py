@@ -38,7 +38,7 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
     targets: TargetRule = "classes"
     lam: float | None = None
     solver: str = "auto"
-    intercept: bool = False
+    intercept: bool | None = None
     rank: int | None = None
 
     _function = staticmethod(rvml.fit)
@@ -86,7 +86,7 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
         if not hasattr(self, "statistics_") or len(self.statistics_.classes) < 2 or not self.statistics_._count:
             return self
         with float64_allowed():
-            options = {"standardize": bool(self.standardize), "solver": self.solver, "rank": self.rank}
+            options = {"standardize": self.standardize, "solver": self.solver, "rank": self.rank}
             return self._keep(self.statistics_.fit(self.lam, intercept=self.intercept, **options))
 
     def __sklearn_tags__(self) -> Any:

@@ -18,6 +18,7 @@ ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": 
 
 class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MetricEstimator):
     def _validated(self, X: Any, y: Any, reset: bool = True, multi_output: bool = False) -> tuple[Any, Any]:
+        y = arrays.to_numpy(y, "y") if arrays.has_nulls(y) else y
         if y is None or getattr(self, "unlabeled", None) is None:
             return validate_data(self, X, y, reset=reset, multi_output=multi_output, **ARRAY)
         X = validate_data(self, X, reset=reset, **ARRAY)  # scikit-learn would refuse a missing label.
