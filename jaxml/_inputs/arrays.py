@@ -339,9 +339,9 @@ def target_offset(points: AnyArray) -> AnyArray:
     """For each column, a typical value if it lies far from 0, or else 0. It is float64 if the host can read it."""
     sample = constant(placement.take_rows(points, sample_index(len(points), 256)))
     sample = np.asarray(sample, np.float64) if is_readable(sample) else floats(sample)
-    centre = typical_row(sample)
-    spread = abs(sample - centre[None]).mean(axis=0)
-    return coarse(centre, spread) * (abs(centre) > 16 * spread)
+    xp, centre = namespace(sample), typical_row(sample)
+    spread = xp.abs(sample - centre[None]).mean(axis=0)
+    return xp.where(xp.abs(centre) > 16 * spread, coarse(centre, spread), 0)
 
 
 def less_offset(points: AnyArray, offset: AnyArray, dtype: DTypeLike) -> AnyArray:

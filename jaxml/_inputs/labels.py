@@ -65,7 +65,7 @@ def _on_host(y: object, name: str) -> np.ndarray:
 
 def _are_exact(ids: A) -> A:
     """Whether floats are so small that no other whole number is rounded to them."""
-    return abs(ids) < 2 / float(jnp.finfo(ids.dtype).eps)
+    return namespace(ids).abs(ids) < 2 / float(jnp.finfo(ids.dtype).eps)
 
 
 def values(y: object, name: str = "y") -> np.ndarray:

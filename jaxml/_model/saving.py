@@ -83,7 +83,7 @@ def _without_unused_rows(metric: Metric) -> Metric:
     before, columns = around_kernel(metric.features)
     if columns is None or (used := np.asarray(metric.weights).any(axis=1)).all():
         return metric
-    index = np.where(used, np.arange(len(used)), used.argmax())
+    index = np.where(used, np.arange(used.size), used.argmax())
     anchors, after = jax.tree.map(
         lambda each: np.asarray(each)[index], (columns.anchors, stages(metric.features)[len(before.stages) + 1 :])
     )

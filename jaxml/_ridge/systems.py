@@ -38,6 +38,20 @@ class Solution(NamedTuple):
     """False if the system itself had overflowed."""
     resolved: Flag = True
     """False if the ridge had to be raised above rounding, and that changed the fit."""
+    residuals: AnyArray | None = None
+    """If probes were given, the virtual points less their fitted values."""
+    probed: AnyArray | None = None
+    """The same for the probes, which are further targets that reveal leverages."""
+
+
+class Probed(NamedTuple):
+    """Some rows of a primal system, centred as it is, with their virtual points and their probes' targets."""
+
+    rows: AnyArray
+    points: AnyArray
+    probes: AnyArray
+    shares: AnyArray
+    """Of the total weight."""
 
 
 def _rounding(diagonal: Array) -> Array:
@@ -93,19 +107,21 @@ def _is_finite(diagonal: Array, right: AnyArray) -> Array:
     return jnp.isfinite(diagonal.sum()) & jnp.isfinite(right).all()
 
 
-def narrowed(matrix: A) -> A:
-    """A matrix with the same `matrix @ matrix.T`, and no more columns than rows."""
-    if matrix.shape[1] <= len(matrix):
+def narrowed(matrix: A, like: A | None = None) -> A:
+    """A matrix with the same `matrix @ matrix.T`, and no more columns than rows. Or its columns turned as `like`'s."""
+    like = matrix if like is None else like
+    if like.shape[1] <= len(like):
         return matrix
     # Holding the basis fixed gives that product its true derivative, without the imprecise products in QR's own.
-    return dot(matrix, namespace(matrix).linalg.qr(constant(matrix).T)[0])
+    return dot(matrix, namespace(matrix).linalg.qr(constant(like).T)[0])
 
 
 def at_rank(solution: Solution, explained: AnyArray, rank: int) -> Solution:
     """Reduced-rank regression: keep the directions among the targets in which most is `explained`."""
     values, directions = eigh((explained + explained.T) / 2)
     weights, objective = dot(solution.weights, directions[:, :rank]), solution.objective + values[rank:].sum()
-    return solution._replace(weights=weights, objective=objective)
+    residuals = None if solution.residuals is None else dot(solution.residuals, directions[:, :rank])
+    return solution._replace(weights=weights, objective=objective, residuals=residuals)
 
 
 def _linear_dual(gram: Array, v: Array, weights: Array, ridge: Array, lam: Array) -> tuple[AnyArray, ...]:
@@ -130,6 +146,7 @@ def solve_dual(
     intercept: bool = False,
     rank: int | None = None,
     traced_weights: bool = False,
+    probes: Array | None = None,
 ) -> Solution:
     """The coefficients of the rows, from their Gram matrix. `weights` sum to the count of rows.
 
@@ -144,7 +161,7 @@ def solve_dual(
         gram, diagonal = gram - means - means[:, None] + shift, diagonal - 2 * means + shift
     diagonal, scaled = weights * diagonal, root * v
     ridge = _dual_ridge(diagonal, lam * n)
-    found, regular = solve_system(root * gram * root.T, scaled, ridge, solver, weights, diagonal)
+    found, regular = solve_system(system := root * gram * root.T, scaled, ridge, solver, weights, diagonal)
     found = found - root * dot(root.T, found) / n if intercept else found
     parts: tuple[AnyArray, ...] = (
         root * found,
@@ -159,24 +176,34 @@ def solve_dual(
     moved = jnp.minimum(abs((ridge - lam * n) * jnp.sum(found * (scaled - residual))), jnp.sum(residual**2))
     resolved = (ridge <= _RAISED * lam * n) | (moved <= _MOVED**2 * jnp.sum(scaled**2))
     solution = Solution(parts[0], parts[1], regular, _is_finite(diagonal, scaled), resolved)
+    if probes is not None:  # XLA shares the factorisation with this solve, and drops the solve if nothing uses it.
+        probed = ridge * solve_system(system, root * probes, ridge, solver, weights, diagonal)[0]
+        solution = solution._replace(residuals=residual / nonzero(root), probed=probed / nonzero(root))
     return solution if rank is None else at_rank(solution, parts[2], rank)
 
 
 def solve_primal(
-    gram: Array, cross: Array, target_square: Scalar, lam: Array, solver: str, rank: int | None = None
-) -> Solution:
+    gram: Array, cross: AnyArray, target_square: Scalar, lam: Array, solver: str, rank: int | None = None,
+    probed: Probed | None = None,
+) -> Solution:  # fmt: skip
     """From the means of xᵀx, xᵀv and ‖v‖²."""
-    cross = cross if rank is None else narrowed(cross)
+    given, cross = cross, cross if rank is None else narrowed(cross)
     weights, regular = solve_system(gram, cross, lam, solver)
     objective = paper.primal_minimum(weights, cross, target_square)
     solution = Solution(weights, objective, regular, _is_finite(jnp.diagonal(gram), cross))
+    if probed is not None:
+        rows, points, probes, shares = probed
+        points = points if rank is None else narrowed(points, given)
+        fitted = dot(rows, solve_system(gram, dot(rows.T, probes * shares[:, None]), lam, solver)[0])
+        solution = solution._replace(residuals=points - dot(rows, weights), probed=probes - fitted)
     return solution if rank is None else at_rank(solution, dot(cross.T, weights), rank)
 
 
 @compiled(("solver", "wide", "traced_weights"))
 def solve_rows(
-    x: Array, v: Array, weights: Array, lam: Array, solver: str, wide: bool | None = None, traced_weights: bool = False
-) -> Solution:
+    x: Array, v: Array, weights: Array, lam: Array, solver: str, wide: bool | None = None, traced_weights: bool = False,
+    probes: Array | None = None,
+) -> Solution:  # fmt: skip
     """By whichever of the two systems is smaller: the dual if the rows, less their padding, are `wide`."""
     root, n = safe_sqrt(weights)[:, None], weights.sum()
     given, x, v = (x, v), root * x, root * v
@@ -192,4 +219,8 @@ def solve_rows(
     parts: tuple[AnyArray, ...] = refined, paper.kernel_minimum(coefficients, v, lam)
     if traced_weights:
         parts = differentiated_as(_linear_wide, parts, *given, weights, ridge, lam)
-    return Solution(parts[0], parts[1], regular, _is_finite(jnp.diagonal(gram), v))
+    solution = Solution(parts[0], parts[1], regular, _is_finite(jnp.diagonal(gram), v))
+    if probes is None:
+        return solution
+    probed, unit = solve_system(gram, root * probes, ridge, solver, weights)[0], ridge / nonzero(root)
+    return solution._replace(residuals=unit * coefficients, probed=unit * probed)

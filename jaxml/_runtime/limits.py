@@ -1,6 +1,7 @@
 """Refusing work that cannot fit in memory, before anything is allocated."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def _container_limits() -> list[Path]:
     ]
 
 
+@functools.cache
+def _host_memory() -> int:
+    """Reading these files anew would take a sixth of a small fit's time."""
+    sizes = [psutil.virtual_memory().total]
+    for path in _container_limits():
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(path.read_text()))
+    return min(sizes)
+
+
 def memory_limit(on_host: bool = False) -> float:
     """Return the number of bytes that one job may use.
 
@@ -40,11 +51,7 @@ def memory_limit(on_host: bool = False) -> float:
             raise ValueError(f"JAXML_MEMORY_GB must be a number, got {setting!r}.") from None
     if not on_host and (on_device := (devices.device().memory_stats() or {}).get("bytes_limit")):
         return on_device
-    sizes = [psutil.virtual_memory().total]
-    for path in _container_limits():
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(path.read_text()))
-    return 0.8 * min(sizes)
+    return 0.8 * _host_memory()
 
 
 def require_memory(size: float, job: str, way_out: str, on_host: bool = False) -> None:

@@ -108,7 +108,7 @@ def already_named(groups: object) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if groups is None else silenced("Some rows")
 
 
-def _in_large_clusters(z: np.ndarray, codes: np.ndarray | None, distinct: np.ndarray, size: int) -> np.ndarray:
+def _in_large_clusters(z: np.ndarray, codes: AnyArray | None, distinct: np.ndarray, size: int) -> np.ndarray:
     """For each row, the first of its near copies if it has about `size` of them, too many for a search of neighbours.
 
     A sample thins such clusters until they can be found. A row then joins one that is far nearer than all else.
@@ -152,7 +152,9 @@ def originals(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | No
     if not is_traced(z, most) and (reach := min(int(most.max()), _MOST_COPIES)) > _NEIGHBOURS:
         counts = _first_near_copy(z, sample_index(len(x), _WIDE_PROBES), distinct, most, reach + 1)[1]
         if counts.max() >= _NEIGHBOURS:
-            near = np.minimum(near, _in_large_clusters(*to_host((z, codes, distinct)), int(counts.max())))
+            near = np.minimum(
+                near, _in_large_clusters(np.asarray(z), to_host(codes), np.asarray(distinct), int(counts.max()))
+            )
     first = xp.asarray(near)[equal]
     for _ in range(3):  # A copy of a copy goes with the original.
         first = first[first]

@@ -15,12 +15,11 @@ from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
 from jaxml._model.metric import Metric, column_names, embed, require_one_side, rows_for
-from jaxml._model.result import Fit
+from jaxml._pairs.classes import ClassIndex
 from jaxml._ridge.systems import narrowed
 from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import differentiable_on_mesh, place, row_sharding, take_rows, whole
-from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host, upper_bound
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import anchors as _anchors
@@ -124,8 +123,11 @@ class Examples:
     def sample(self, size: int = SAMPLE_ROWS, paired: bool = False) -> AnyArray:
         """The numbers of at most `size` rows. If `paired`, they hold same and different pairs."""
         index = samples.scattered(len(self.x), size, self.weights)
-        if not paired or self.labels is None or len(self.x) <= size or is_traced(self.weights, self.codes):
+        if not paired or self.labels is None or len(self.x) <= size:
             return index
+        if is_traced(self.weights, self.codes):
+            weights = pad_weights(self.weights, len(self.x), len(self.x), self.x.dtype)
+            return samples.with_traced_pairs(index, ClassIndex.of(whole(self.labels.codes)), weights > 0)
         return samples.with_pairs(np.asarray(index), np.asarray(whole(self.codes)), self.weights)
 
     def take(self, index: AnyArray) -> tuple[AnyArray, AnyArray | None, AnyArray]:
@@ -245,30 +247,13 @@ class Examples:
             rows, same, weights = self.compared
             return Frame(self.front, self.raw.shape[1:], self.valid, rows, None, weights, self.names, same)
         index = self.sample(_FRAME_ROWS, paired=True)
-        if len(self.x) <= _FRAME_ROWS or not is_traced(self.codes):
-            return Frame(self.front, self.raw.shape[1:], self.valid, index, *self.take(index)[1:], self.names)
-        # Traced labels cannot be used to pick a sample with same pairs, so all rows are kept as a fallback.
-        codes, weights = whole(self.codes), pad_weights(self.weights, len(self.x), len(self.x), self.x.dtype)
-        weights = arrays.normalized(samples.kept_if_paired(index, codes, weights))
-        return Frame(self.front, self.raw.shape[1:], self.valid, np.arange(len(self.x)), codes, weights, self.names)
+        return Frame(self.front, self.raw.shape[1:], self.valid, index, *self.take(index)[1:], self.names)
 
-    def fit(
-        self,
-        features: Features,
-        weights: AnyArray,
-        objective: Scalar,
-        status: Status | AnyArray = Status.CONVERGED,
-        *,
-        lam: Scalar | None = None,
-        valid: Flag = True,
-    ) -> Fit:
-        """The result whose metric is `features`, on these checked rows, then `weights`. See `Frame.fit`."""
+    def embedded(self, features: Features, weights: AnyArray, narrow: bool = True) -> AnyArray:
+        """The frame's rows, by the metric that is `features` on these checked rows, then `weights`."""
         # Distances need no more columns than there are features, however many classes there are.
-        narrow = narrowed(weights) if weights.shape[1] > _FRAME_ROWS else weights
-        z = embed(Metric(features, narrow), take_rows(self.x, self.frame.index))
-        return self.frame.fit(
-            features, weights, z, objective, status, lam=lam, valid=valid, cure="" if lam is None else "lower lam"
-        )
+        weights = narrowed(weights) if narrow and weights.shape[1] > _FRAME_ROWS else weights
+        return embed(Metric(features, weights), take_rows(self.x, self.frame.index))
 
 
 def admit(front: Chain, x: AnyArray, name: str, input_shape: tuple[int, ...], dtype: DTypeLike) -> AnyArray:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.tracing import is_traced
@@ -38,12 +39,16 @@ def counted_only(index: AnyArray, weights: AnyArray | None) -> AnyArray:
 
 
 @compiled()
-def kept_if_paired(index: Array, codes: Array, weights: Array) -> Array:
-    """`with_pairs` for traced labels: the weights of the rows `index` alone if they have enough pairs, else of all."""
-    counted = weights[index] > 0
-    classmates = ((codes[index][:, None] == codes[index]) & counted).sum(axis=1) * counted
-    enough = (2 * (classmates > 1).sum() >= counted.sum()) & (counted.sum() - classmates.max() >= _LEAST_OUTSIDERS)
-    return jnp.where(enough, jnp.zeros_like(weights).at[index].set(weights[index]), weights)
+def with_traced_pairs(index: Array, classes: ClassIndex, counted: Array) -> Array:
+    """`with_pairs` for traced labels or weights. The other rows are runs of classmates, from the smallest class on."""
+    codes, among, count = classes.first[index], counted[index], counted.sum()
+    classmates = ((codes[:, None] == codes) & among).sum(axis=1) * among
+    enough = (2 * (classmates > 1).sum() >= among.sum()) & (among.sum() - classmates.max() >= _LEAST_OUTSIDERS)
+    sizes, places = classes.totals(counted.astype("int32")), jnp.arange(len(index))
+    order, paired = jnp.lexsort((classes.first, sizes, sizes < 2, ~counted)), (counted & (sizes > 1)).sum()
+    stride = jnp.maximum(jnp.maximum(paired, len(index)) // -(-len(index) // _GROUP), _GROUP)
+    runs = order[places // _GROUP * stride + places % _GROUP]
+    return jnp.where(enough | (count <= len(index)), index, runs.astype(index.dtype))
 
 
 def with_pairs(index: np.ndarray, codes: np.ndarray, weights: AnyArray | None) -> np.ndarray:

@@ -30,7 +30,7 @@ def masked(values: AnyArray, weights: AnyArray) -> AnyArray:
 
 @jax.custom_jvp
 def is_differentiated(weights: Array) -> Array:
-    """1 while a derivative is taken in the weights, and otherwise 0. A trace cannot tell, since `grad` may come later."""
+    """1 while a derivative is taken in the weights, and otherwise 0. A trace cannot tell, as `grad` may follow."""
     return jnp.zeros(())
 
 

@@ -182,4 +182,4 @@ def fit(
     feature_map, weights, variances, rest = to_host(found)
     weights = widened(weights / nonzero(variances) ** 0.5 if whiten else weights, columns)
     finite = settings.require(namespace(rest).isfinite(rest), "kernel gives a Gram matrix that is not finite.")
-    return examples.fit(feature_map, weights, rest, valid=finite)
+    return examples.frame.fit(feature_map, weights, examples.embedded(feature_map, weights), rest, valid=finite)

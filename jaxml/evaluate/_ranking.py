@@ -191,7 +191,7 @@ def ranking_scores(
     def result(columns: list[Any], skipped: Any) -> _results.Ranking:
         parts = (columns[start : start + len(cuts)] for start in range(1, len(columns), len(cuts)))
         recall, ndcg, *others = (dict(zip(cuts, part, strict=True)) if several else part[0] for part in parts)
-        return _results.Ranking(columns[0], recall, ndcg, skipped, *others)
+        return _results.Ranking._make([columns[0], recall, ndcg, skipped, *others, None])
 
     sums, scored = table.sum(axis=0), table[:, -1] > 0
     means = [mean(total / sums[-1], valid) for total in sums[:-1]]

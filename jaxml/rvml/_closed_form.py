@@ -20,14 +20,15 @@ from jaxml._runtime.placement import whole
 from jaxml._runtime.progress import warn
 from jaxml._runtime.status import Status, short_of, unless
 from jaxml._runtime.tracing import is_traced, to_device, to_host
-from jaxml._runtime.types import Flag, Scalar
+from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
-from jaxml.rvml import _conjugate, _solve, _statistics, _targets
+from jaxml.rvml import _conjugate, _solve, _statistics, _targets, _threshold
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import TargetRule, Targets
+from jaxml.rvml._threshold import Probes
 from jaxml.typing import Features, Labels, Rows
 
 SOLVERS = (*_solve.SOLVERS, "cg")
@@ -87,11 +88,11 @@ def for_kernel(form: Form, kernel: _kernel.Kernel | None, size: int) -> Form:
 
 @compiled(("form",))
 def _solve_wide(
-    scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form
+    scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form, probes: Array | None
 ) -> systems.Solution:
     x, v = scaler(x), targets.dense(x.dtype)
     v = v - dot(weights, v) / weights.sum() if form.intercept else v
-    solution = systems.solve_rows(x, v, weights, lam, form.solver, wide=True, traced_weights=form.traced_weights)
+    solution = systems.solve_rows(x, v, weights, lam, form.solver, True, form.traced_weights, probes)
     if form.rank is None:
         return solution
     return systems.at_rank(solution, dot(v.T * weights, dot(x, solution.weights)) / weights.sum(), form.rank)
@@ -99,7 +100,14 @@ def _solve_wide(
 
 @compiled(("form",))
 def _solve_exact(
-    kernel: _kernel.Kernel, scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form
+    kernel: _kernel.Kernel,
+    scaler: Features,
+    x: Array,
+    targets: Targets,
+    weights: Array,
+    lam: Array,
+    form: Form,
+    probes: Array | None,
 ) -> tuple[_kernel.Kernel, Array, systems.Solution]:
     rows = scaler(x)
     if isinstance(kernel, _kernel.BuiltInKernel) and _kernel.lacks_width(kernel):
@@ -107,31 +115,33 @@ def _solve_exact(
         kernel = _kernel.at_width(kernel, gamma)
     else:
         gram = _kernel.gram(kernel, rows, rows)
-    v = targets.dense(x.dtype)
-    return (
-        kernel,
-        rows,
-        systems.solve_dual(gram, v, weights, lam, form.solver, form.intercept, form.rank, form.traced_weights),
-    )
+    options = form.solver, form.intercept, form.rank, form.traced_weights, probes
+    return kernel, rows, systems.solve_dual(gram, targets.dense(x.dtype), weights, lam, *options)
 
 
-def _in_the_dual(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, systems.Solution]:
+def _in_the_dual(
+    examples: Examples, targets: Targets, lam: Scalar, form: Form, probes: Probes | None
+) -> tuple[Features, systems.Solution]:
     (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
     targets, form = pad_rows(whole(targets), len(x)), form._replace(traced_weights=examples.traced_weights)
+    centred = form.intercept or examples.given_kernel is None
+    probing = None if probes is None else probes.in_the_dual(weights, centred)
     if examples.given_kernel is None:
-        return examples.scaler, _solve_wide(examples.scaler, x, targets, weights, lam, form)
+        solution = _solve_wide(examples.scaler, x, targets, weights, lam, form, probing)
+        return examples.scaler, _threshold.at_the_frame(solution, probes, weights, centred)
     # The RBF's width comes from the distances that its Gram matrix needs anyway.
     deferred = _kernel.is_named(examples.given_kernel, "rbf") and examples.anchors is None
     kernel = examples.given_kernel if deferred else examples.kernel
     kernel, rows, solution = _solve_exact(
-        kernel, examples.scaler, x, targets, weights, lam, for_kernel(form, kernel, n)
+        kernel, examples.scaler, x, targets, weights, lam, for_kernel(form, kernel, n), probing
     )
     columns = KernelColumns(kernel, trim(rows, n), np.ones((), x.dtype))
+    solution = _threshold.at_the_frame(solution, probes, weights, centred)
     return chain(examples.scaler, columns), solution._replace(weights=trim(solution.weights, n))
 
 
 def _in_the_primal(
-    examples: Examples, basis: Basis, targets: Targets, lam: Scalar, form: Form
+    examples: Examples, basis: Basis, targets: Targets, lam: Scalar, form: Form, probes: Probes | None
 ) -> tuple[Features, systems.Solution]:
     centred = basis.columns is None and examples.weights is None
     statistics = _statistics.accumulate(
@@ -139,16 +149,20 @@ def _in_the_primal(
     )
     if basis.columns is None:
         examples.scaling.review(_statistics.deviations(basis, statistics))
-    return _statistics.solve_in(basis, dataclasses.replace(statistics, _noise=examples.scaling.noise), lam, form)[:2]
+    statistics = dataclasses.replace(statistics, _noise=examples.scaling.noise)
+    probed = None if probes is None else probes.in_the_primal(examples, targets)
+    return _statistics.solve_in(basis, statistics, lam, form, probed)[:2]
 
 
-def _solved(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tuple[Features, systems.Solution, Flag]:
+def _solved(
+    examples: Examples, targets: Targets, lam: Scalar, form: Form, probes: Probes | None
+) -> tuple[Features, systems.Solution, Flag]:
     """The feature map, the solution, and whether an iterative solver reached its tolerance."""
     n, d = examples.x.shape
     basis = examples.basis if examples.given_kernel is not None else Basis(examples.scaling.rough) if d <= n else None
     _require_room_for(examples, basis, targets.width)
     if basis is None:
-        return *_in_the_dual(examples, targets, lam, form), True
+        return *_in_the_dual(examples, targets, lam, form, probes), True
     if basis.columns is not None:
         # A trace could not fall back on the direct solve, so there "auto" never takes conjugate gradients.
         free = form.solver == "auto" and not is_traced(examples.x, basis, targets, lam)
@@ -157,7 +171,7 @@ def _solved(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> tu
             if form.solver == "cg" or is_traced(reached) or reached:
                 return chain(basis.scaler, basis.columns), solution, reached
         form = for_kernel(form, examples.kernel, len(basis.columns.anchors))
-    features, solution = _in_the_primal(examples, basis, targets, lam, form)
+    features, solution = _in_the_primal(examples, basis, targets, lam, form, probes)
     return features, solution, True
 
 
@@ -165,15 +179,28 @@ def closed_form(
     examples: Examples, targets: Targets, lam: Scalar, form: Form, made: Flag = True, valid: Flag = True
 ) -> RVMLFit:
     """Solve the ridge regression and build the result. `made` says whether the virtual points' solver converged."""
-    features, solution, reached = _solved(examples, targets, lam, form)
+    features, solution, reached = _solved(examples, targets, lam, form, probes := Probes.of(examples))
     solution, reached = to_host((solution, reached))
     status = short_of(_solve.status_of(solution), reached, Status.OUT_OF_STEPS, NOT_REACHED)
     status = short_of(
         unless(made | (status != 0), Status.OUT_OF_STEPS, status), solution.resolved, Status.SINGULAR, _LOST
     )
     warn_of_rank(form, solution)
-    fit = examples.fit(features, solution.weights, solution.objective, status, lam=lam, valid=valid)
+    z = examples.embedded(features, solution.weights, narrow=solution.residuals is None)
+    fit = examples.frame.fit(
+        features, solution.weights, z, solution.objective, status, lam=lam, valid=valid, cure="lower lam",
+        threshold=_threshold.of(examples, z, solution, probes),
+    )  # fmt: skip
     return finished(fit, examples, targets, form)
+
+
+def threshold(examples: Examples, targets: Targets, lam: Scalar, form: Form) -> AnyArray | None:
+    """The closed form's threshold, where it is not the training rows'. It is NaN if there is no solution."""
+    if (probes := Probes.of(examples)) is None:
+        return None
+    features, solution, _ = _solved(examples, targets, lam, form, probes)
+    found = _threshold.of(examples, examples.embedded(features, solution.weights, narrow=False), solution, probes)
+    return None if found is None else settings.nan_unless(to_host(solution.regular), found)
 
 
 def warn_of_rank(form: Form, solution: systems.Solution) -> None:

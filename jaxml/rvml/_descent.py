@@ -28,11 +28,12 @@ from jaxml._runtime.numerics import as_float, constant, dot, weighted_mean
 from jaxml._runtime.placement import row_sharding, whole
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import is_traced, own_trace, to_device, to_host
+from jaxml._runtime.tracing import is_traced, namespace, own_trace, surely, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.examples import Examples
 from jaxml._space.problem import Embed, SpaceProblem
 from jaxml._space.space import space_of
+from jaxml.rvml import _closed_form
 from jaxml.rvml._closed_form import finished
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -244,4 +245,11 @@ def fit_by_descent(
     if is_traced(space, points, lam):
         fit = _differentiable(fit, space, points, lam, form.intercept)
     fit = failed_unless(made | ~to_host(fit.converged), Status.OUT_OF_STEPS, fit)
+    if (
+        not surely(~to_host(fit.converged))
+        and (optimal := _closed_form.threshold(examples, targets, lam, form)) is not None
+    ):
+        usable, own = to_host((fit.converged, fit.metric.threshold))
+        chosen = namespace(usable, own, optimal).where(usable & (optimal >= 0), optimal, own)
+        fit = dataclasses.replace(fit, metric=dataclasses.replace(fit.metric, threshold=to_device(chosen)))
     return finished(fit, examples, targets, form)

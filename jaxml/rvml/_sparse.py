@@ -28,7 +28,8 @@ from jaxml._runtime.tracing import is_traced, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space.examples import Examples
 from jaxml._space.scaling import needs_spans, shared_deviation
-from jaxml.rvml import _closed_form, _leave_one_out, _targets
+from jaxml._space.thresholds import midway
+from jaxml.rvml import _closed_form, _leave_one_out, _targets, _threshold
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import TargetRule, Targets
@@ -91,13 +92,22 @@ def _spans(columns: Any, column_of: Array, counted: Array) -> Array:
     return above + below
 
 
-@compiled(("form",), effort="normal")
+@compiled(("form", "probed"), effort="normal")
 def _solve(
-    x: tuple[Any, Any], scaler: Standardize, variance: Array, targets: Targets, shares: Array, lam: Array, form: Form
-) -> tuple[systems.Solution, AnyArray]:
-    """The solution, which is `regular` if the iteration converged, and the rows' embeddings."""
+    x: tuple[Any, Any], scaler: Standardize, variance: Array, targets: Targets, shares: Array, lam: Array, form: Form,
+    probed: bool,
+) -> tuple[systems.Solution, AnyArray]:  # fmt: skip
+    """The solution, which is `regular` if the iteration converged, and the rows' embeddings.
+
+    If it is `probed`, one more target, of random signs that copies share, gives the rows' mean leverage h. The
+    solution's `probed` is then 1 - h.
+    """
     given, scale, weights = targets.dense(shares.dtype), scaler.scale[:, None], shares[:, None]
     v, tol = given - dot(shares, given), _TOLERANCES[shares.dtype.name]
+    signs = (
+        _threshold.signs(x[0] @ (scaler.scale * _threshold.multipliers(len(scale), shares.dtype))) if probed else None
+    )
+    both = v if signs is None else jnp.column_stack([v, signs - dot(shares, signs)])
 
     def embed(operator: Array) -> Array:
         z = x[0] @ (scale * operator)
@@ -117,16 +127,20 @@ def _solve(
         return root * embed(pull_back(root * a)) + lam * a
 
     wide = len(variance) > len(shares) and not form.traced_weights
-    system, right = (dual, root * v) if wide else (primal, units * pull_back(weights * v))
+    system, right = (dual, root * both) if wide else (primal, units * pull_back(weights * both))
     found = cg(system, right, tol=tol, maxiter=_MOST_ITERATIONS)[0]
     reached = optax.tree.norm(constant(system(found) - right)) <= _SLACK * tol * optax.tree.norm(constant(right))
     z = embed(operator := pull_back(root * found) if wide else units * found)
+    residuals = lam * found / nonzero(root) if wide else both - z  # The first form keeps the digits of a close fit.
+    operator, z = operator[:, : v.shape[1]], z[:, : v.shape[1]]
     objective = paper.objective(operator, z - (v if form.intercept else given), shares, lam)
     solution = systems.Solution(operator, objective, reached, jnp.isfinite(variance).all() & jnp.isfinite(z).all())
+    if signs is not None:
+        solution = solution._replace(residuals=residuals[:, :-1], probed=dot(shares * signs, residuals[:, -1]))
     if form.rank is None:
         return solution, z
-    both = systems.at_rank(solution._replace(weights=jnp.vstack([operator, z])), dot((weights * v).T, z), form.rank)
-    return both._replace(weights=both.weights[: len(operator)]), both.weights[len(operator) :]
+    turned = systems.at_rank(solution._replace(weights=jnp.vstack([operator, z])), dot((weights * v).T, z), form.rank)
+    return turned._replace(weights=turned.weights[: len(operator)]), turned.weights[len(operator) :]
 
 
 def _with_equal_products(rows: Any, scaler: Standardize) -> np.ndarray:
@@ -185,11 +199,17 @@ def fit(
     valid = settings.require(arrays.all_finite(variance), "x is so large that its squares overflow: rescale it.")
     lam = _default_lam(examples, rows, scaler, targets, form) if lam is None else lam
     lam, valid_lam = settings.number(lam, "lam", dtype, zero_ok=True)
-    solution, z = to_host(_solve(both_ways, scaler, variance, targets, shares, lam, form))
+    probed = examples.labels is not None and d > n
+    solution, z = to_host(_solve(both_ways, scaler, variance, targets, shares, lam, form, probed))
+    frame = examples.frame
+    (z, residuals), threshold = take_rows((z, solution.residuals), frame.index), None
+    if residuals is not None and frame.codes is not None:
+        threshold = midway(_threshold.held_out(z, residuals, solution.probed), frame.codes, frame.weights)
     status = short_of(Status.CONVERGED, solution.regular, Status.OUT_OF_STEPS, _closed_form.NOT_REACHED)
     _closed_form.warn_of_rank(form, solution)
-    found = examples.frame.fit(
-        chain(shift, scaler), solution.weights, take_rows(z, examples.frame.index), solution.objective,
-        unless(solution.finite, Status.BAD_INPUT, status), lam=lam, valid=valid & valid_lam, cure="lower lam",
+    status = unless(solution.finite, Status.BAD_INPUT, status)
+    found = frame.fit(
+        chain(shift, scaler), solution.weights, z, solution.objective, status, lam=lam, valid=valid & valid_lam,
+        threshold=threshold, cure="lower lam",
     )  # fmt: skip
     return _closed_form.finished(found, examples, targets, form)

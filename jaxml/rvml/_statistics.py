@@ -57,9 +57,9 @@ class Statistics(saving.Saveable):
     _count: Array
     _origin: Shift
     _x: Array
-    _v: Array
+    _v: AnyArray
     _xx: Array
-    _xv: Array
+    _xv: AnyArray
     _vv: Array
     _noise: Scalar | None = None
     classes: tuple[Label, ...] | None = static(default=None)
@@ -97,8 +97,8 @@ class Statistics(saving.Saveable):
             x, targets, weights = take_rows((x, targets, weights), np.flatnonzero(weights))  # They may hold anything.
         v_origin = None
         if y is None:
-            v_origin = Shift.by(offset := arrays.target_offset(targets.values))
-            targets = Targets(arrays.less_offset(targets.values, offset, dtype))
+            v_origin = Shift.by(centre := arrays.target_offset(targets.values))
+            targets = Targets(arrays.less_offset(targets.values, centre, dtype))
         # The noise is stored, and would give away the values of a row that is left out.
         hidden = is_traced(weights) and x.dtype.kind == "f"
         noise = arrays.rounding_noise(
@@ -217,24 +217,25 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
     share = b._count / nonzero(count)
     # Statistics of no weight say nothing, not even where the origin is.
     xp = namespace(count, a._x, b._x)
-    a, b = (dataclasses.replace(each, _v_origin=each._v_origin or Shift(0 * each._v, 0 * each._v)) for each in (a, b))
+    a_origin, b_origin = (each._v_origin or Shift(0 * each._v, 0 * each._v) for each in (a, b))
     origin, x, v_origin, v = jax.tree.map(
         lambda own, other: xp.where(a._count > 0, own, other),
-        *((each._origin, each._x, each._v_origin, each._v) for each in (a, b)),
+        (a._origin, a._x, a_origin, a._v),
+        (b._origin, b._x, b_origin, b._v),
     )
 
     def apart(own: Shift, other: Shift) -> AnyArray:
         return (other.high - own.high) + (other.low - own.low)
 
     dx = xp.where(b._count > 0, apart(origin, b._origin) + (b._x - x), 0)
-    dv = xp.where(b._count > 0, apart(v_origin, b._v_origin) + (b._v - v), 0)
+    dv = xp.where(b._count > 0, apart(v_origin, b_origin) + (b._v - v), 0)
     extremes = None
     if a._extremes is not None and b._extremes is not None:
         theirs = xp.where(b._count > 0, b._extremes + apart(origin, b._origin)[None], a._extremes)
         ours = xp.where(a._count > 0, a._extremes, theirs)
         extremes = xp.stack([xp.minimum(ours[0], theirs[0]), xp.maximum(ours[1], theirs[1])])
 
-    def blend(first: Array, second: Array, between: Array) -> Array:
+    def blend(first: AnyArray, second: AnyArray, between: AnyArray) -> AnyArray:
         return first + share * (second - first) + share * (1 - share) * between
 
     second = (
@@ -246,8 +247,8 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
         b._noise if a._noise is None else a._noise if b._noise is None else xp.where(a._count > 0, a._noise, b._noise)
     )
     mean_weight = a._mean_weight + share * (b._mean_weight - a._mean_weight)
-    rest = noise, a.classes, mean_weight, extremes, v_origin, a._names or b._names
-    return Statistics(count, origin, x + share * dx, v + share * dv, *second, *rest)
+    means, names = (x + share * dx, v + share * dv), a._names or b._names
+    return Statistics(count, origin, *means, *second, noise, a.classes, mean_weight, extremes, v_origin, names)
 
 
 def _origin(basis: Basis, sample: Array) -> Array:
@@ -306,10 +307,10 @@ def accumulate(
         origin = compiled(portable=linear)(_origin)(basis, take_rows(x, samples.counted_only(index, counted)))
     width = max(basis.width(x), 0 if targets.are_many_classes and not accelerator_path() else targets.width)
     least = 1024 if accelerator_path() else max(1024, targets.width // 4)
+    term = with_settings(_block_sums, (linear and needs_spans(standardize, x.shape[1]),))
     sums, reach = sum_rows(
-        with_settings(_block_sums, (linear and needs_spans(standardize, x.shape[1]),)), (basis, origin), x, targets, weights,
-        width=width, least=least, progress=progress, portable=linear,
-    )  # fmt: skip
+        term, (basis, origin), x, targets, weights, width=width, least=least, progress=progress, portable=linear
+    )
     return _from_sums(np.zeros(len(sums[3]), x.dtype) if origin is None else origin, sums, reach)
 
 
@@ -322,7 +323,7 @@ def deviations(basis: Basis, statistics: Statistics) -> Array:
 
 @compiled(("form",))
 def solve_in(
-    basis: Basis, statistics: Statistics, lam: Array, form: Form
+    basis: Basis, statistics: Statistics, lam: Array, form: Form, probed: systems.Probed | None = None
 ) -> tuple[Features, systems.Solution, AnyArray]:
     """The metric's feature map, the solution, and its operator on the accumulated coordinates."""
     mean, gram, cross = statistics._origin.high + statistics._x, statistics._xx, statistics._xv
@@ -334,11 +335,16 @@ def solve_in(
         spans = None if statistics._extremes is None else statistics._extremes[1] - statistics._extremes[0]
         scaler, factor = refine(basis.scaler, mean, gram.diagonal(), spans, noise, form.standardize)
         gram, cross = factor[:, None] * gram * factor, factor[:, None] * cross
-        solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
+        if probed is not None:
+            probed = probed._replace(rows=scaler(probed.rows), points=probed.points - statistics._v)
+        solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank, probed)
         return scaler, solution, factor[:, None] * solution.weights
     if not form.intercept:  # Kernel coordinates are not centred, so their mean goes back in.
         gram, cross = gram + mean[:, None] * mean, cross + mean[:, None] * statistics._v
-    solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank)
+    if probed is not None:
+        rows, points = basis(probed.rows) - mean * form.intercept, probed.points - statistics._v * form.intercept
+        probed = probed._replace(rows=rows, points=points)
+    solution = systems.solve_primal(gram, cross, target_square, lam, form.solver, form.rank, probed)
     served = solution._replace(weights=basis.weights(solution.weights))
     return chain(basis.scaler, basis.columns), served, solution.weights
 
