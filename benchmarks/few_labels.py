@@ -13,16 +13,20 @@ from sklearn.datasets import load_digits
 from sklearn.preprocessing import normalize
 
 from benchmarks import harness
-from jaxml import adapt, datasets, evaluate, kernels, rvml
+from jaxml import adapt, datasets, evaluate, kernels, rvml, virtual_points
 
 # The settings were fixed before the last set was run.
 SETS = ("banking77", "mnist", "isolet", "cifar40_dino", "digits")
+# In one, a class has 16 times the others' labels. In the other, each class has 0.7 times the rows of the one before.
+LOPSIDED = ("digits, lopsided labels", "digits, lopsided classes")
 SEEDS = 3
 RBF = {"kernel": kernels.rbf, "standardize": False}
+EQUAL_SHARES = functools.partial(virtual_points.propagate, shares="equal")
 METHODS = {
     "Input": lambda x, y: lambda rows: rows,
     "RVML on the labelled rows": lambda x, y: rvml.fit(x, y, unlabeled=-1, **RBF).metric,
     "Propagated RVML": lambda x, y: rvml.fit(x, y, unlabeled=-1, targets="propagate", **RBF).metric,
+    'With `shares="equal"`': lambda x, y: rvml.fit(x, y, unlabeled=-1, targets=EQUAL_SHARES, **RBF).metric,
     "`adapt.fit`": lambda x, y: adapt.fit(x, y, key=jax.random.key(0), unlabeled=-1, new_classes=0).metric,
 }
 
@@ -39,10 +43,19 @@ def load(name):
     return x, y.astype(int), x_test, y_test.astype(int)
 
 
+def thinned(x, y):
+    classes = (np.flatnonzero(y == label) for label in np.unique(y))
+    kept = np.concatenate([rows[: int(np.ceil(len(rows) * 0.7**place))] for place, rows in enumerate(classes)])
+    return x[kept], y[kept]
+
+
 def accuracy(name, method, labels, seed):
     """1-NN on the test rows, among the labelled ones."""
-    (x, y, x_test, y_test), random = load(name), np.random.default_rng(seed)
-    known = np.concatenate([random.permutation(np.flatnonzero(y == label))[:labels] for label in np.unique(y)])
+    (x, y, x_test, y_test), random = load(name.partition(",")[0]), np.random.default_rng(seed)
+    if name == LOPSIDED[1]:
+        (x, y), (x_test, y_test) = thinned(x, y), thinned(x_test, y_test)
+    counts = {label: labels * (16 if name == LOPSIDED[0] and label == 0 else 1) for label in np.unique(y)}
+    known = np.concatenate([random.permutation(np.flatnonzero(y == label))[:count] for label, count in counts.items()])
     with warnings.catch_warnings(action="ignore"):
         metric = METHODS[method](x, np.where(np.isin(np.arange(len(y)), known), y, -1))
     return 100 * float(evaluate.knn_accuracy(metric(x[known]), y[known], metric(x_test), y_test, k=1))
@@ -76,7 +89,7 @@ def main():
 
         return f"{'-' if 'adapt' in method else f'{mean(2):.1f}'} / {mean(5):.1f}"
 
-    names = SETS[-1:] if options.quick else SETS
+    names = SETS[-1:] if options.quick else SETS + LOPSIDED
     print(harness.table(("Set", *METHODS), [(name, *(cell(name, each) for each in METHODS)) for name in names]))
 
 

@@ -14,15 +14,17 @@ from jaxml import datasets, evaluate, kernels, rvml
 
 # Above this many training rows, a kernel's folds, kernel PCA and Maurer's kernel use anchors.
 LARGE = 10_000
+# Each column is divided by its own 3σ.
+AS_IN_THE_PAPER = {"standardize": True}
 
 
 def cross_validated(x, y, key, *, kernel, targets):
     anchors = "auto" if kernel is not None and len(x) > LARGE else None
-    fit = rvml.cross_validate(x, y, key=key, kernel=kernel, targets=targets, anchors=anchors)
+    fit = rvml.cross_validate(x, y, key=key, kernel=kernel, targets=targets, anchors=anchors, **AS_IN_THE_PAPER)
     if anchors is None:
         return fit
     points = targets if fit.virtual_points is None else fit.virtual_points
-    return rvml.fit(x, y, kernel=kernel, targets=points, lam=fit.lam, solver="cholesky")
+    return rvml.fit(x, y, kernel=kernel, targets=points, lam=fit.lam, solver="cholesky", **AS_IN_THE_PAPER)
 
 
 def kernel_pca(x, y, key):
@@ -51,9 +53,9 @@ def stopped_early(function, x, y, key, **options):
     return function(x, y, key=key, **best_settings(jaxml.baselines.lmnn.fit, steps, x, y, key, **options), **options)
 
 
-def tuned_scml(function, x, y, key):
+def tuned_scml(function, x, y, key, **options):
     penalties = [{"lam": lam} for lam in (0, 1e-4, 1e-2)]
-    return function(x, y, key=key, **best_settings(function, penalties, x, y, key))
+    return function(x, y, key=key, **best_settings(function, penalties, x, y, key, **options), **options)
 
 
 def lmnn_after_kernel_pca(x, y, key):
@@ -70,22 +72,22 @@ PAPER = {
     "search": lambda x, y, key: rvml.search(x, y, key=key),
 }
 BASELINES = {
-    "LMNN": functools.partial(stopped_early, jaxml.baselines.lmnn.fit),
-    "SCML": functools.partial(tuned_scml, jaxml.baselines.scml.fit),
+    "LMNN": functools.partial(stopped_early, jaxml.baselines.lmnn.fit, **AS_IN_THE_PAPER),
+    "SCML": functools.partial(tuned_scml, jaxml.baselines.scml.fit, **AS_IN_THE_PAPER),
     "1NN-KPCA": kernel_pca,
     "LMNN-KPCA": lmnn_after_kernel_pca,
-    "GBLMNN": functools.partial(stopped_early, jaxml.baselines.gblmnn.fit),
-    "SCML-Local": functools.partial(tuned_scml, jaxml.baselines.scml.fit_local),
-    "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key),
-    "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key),
+    "GBLMNN": functools.partial(stopped_early, jaxml.baselines.gblmnn.fit, **AS_IN_THE_PAPER),
+    "SCML-Local": functools.partial(tuned_scml, jaxml.baselines.scml.fit_local, **AS_IN_THE_PAPER),
+    "NCA": lambda x, y, key: jaxml.baselines.nca.fit(x, y, key=key, **AS_IN_THE_PAPER),
+    "Maurer-Lin": lambda x, y, key: jaxml.maurer.fit(x, y, key=key, **AS_IN_THE_PAPER),
     "Maurer-RBF": lambda x, y, key: jaxml.maurer.fit(
-        x, y, key=key, kernel=kernels.rbf, anchors=1000 if len(x) > LARGE else None
+        x, y, key=key, kernel=kernels.rbf, anchors=1000 if len(x) > LARGE else None, **AS_IN_THE_PAPER
     ),
 }
 CLASSICS = {
-    name.upper(): lambda x, y, key, name=name: getattr(jaxml.baselines, name).fit(x, y, key=key)
+    name.upper(): lambda x, y, key, name=name: getattr(jaxml.baselines, name).fit(x, y, key=key, **AS_IN_THE_PAPER)
     for name in ("lfda", "rca", "itml", "mmc", "lsml", "sdml")
-} | {"MLKR": lambda x, y, key: jaxml.baselines.mlkr.fit(x, jaxml.virtual_points.classes(y), key=key)}
+} | {"MLKR": lambda x, y, key: jaxml.baselines.mlkr.fit(x, jaxml.virtual_points.classes(y), key=key, **AS_IN_THE_PAPER)}
 METHODS = PAPER | BASELINES | CLASSICS
 
 

@@ -136,7 +136,7 @@ def test_tensors_and_columns_of_embeddings(name):
 @label_learners
 def test_any_labels_give_the_same_distances(name):
     expected = fitted(name).metric.pairwise(X)
-    for classes in (["a", "b", "c"], [1, 2, 3], [-1, 1, 40], [1, 2**32 + 1, 2**33 + 1], [0.0, 1.0, 2.0]):
+    for classes in (["a", "b", "c"], [1, 2, 3], [-2, 1, 40], [-1, 0, 1], [1, 2**32 + 1, 2**33 + 1], [0.0, 1.0, 2.0]):
         assert_close(distances(name, X, np.array(classes)[Y]), expected, 1e-5)
     assert_close(distances(name, X, pd.Series(Y).astype(str).astype("category")), expected, 1e-5)
 
@@ -263,3 +263,10 @@ def test_a_precomputed_kernel_equals_its_function_and_saves(name, tmp_path):
 def test_lam_reaches_the_result(name):
     strong, weak = (distances(name, X, lam=lam) for lam in (0.03, 0.003))
     assert np.abs(strong - weak).max() > 1e-3 * weak.max()
+
+
+@over(taking("callback"), quick={"maurer", "itml"})
+def test_a_callbacks_stop_iteration_reaches_the_user(name):
+    optimizer = {"optimizer": optax.adam(0.01)} if name.startswith("rvml") else {}
+    with pytest.raises(StopIteration):
+        LEARNERS[name](X, Y, callback=lambda _: next(iter(())), **optimizer)

@@ -45,7 +45,7 @@ def test_labels_that_are_missing_rounded_or_misspelt_are_named():
     with pytest.raises(ValueError, match="missing label at row 7"):
         learn.space(X, days)
     assert learn.space(X, days, unlabeled=np.nan).num_classes == 3
-    with pytest.warns(RuntimeWarning, match="too large for float64"):
+    with pytest.raises(ValueError, match="float64 cannot tell one id from the next"):
         learn.space(X, 1e18 + 1000.0 * Y)
     for names in (["cat", "Cat", "dog"], ["cat", "cat ", "dog"]):
         with pytest.warns(RuntimeWarning, match="Check their spelling"):
@@ -63,13 +63,12 @@ def test_mlkr_ignores_the_unit_and_origin_of_its_targets(scale, offset):
     assert found.objective == pytest.approx(float(expected.objective) * scale**2, rel=1e-2, abs=0)
 
 
-def test_other_uses_of_such_targets_warn():
+def test_such_targets_draw_a_warning_where_their_offset_must_stay():
     times = 1.7e9 + 10 * np.float64(X[:, :1])
     for call in (
-        lambda: rvml.fit(X, targets=times, lam=0.1),
+        lambda: rvml.fit(X, targets=times, lam=0.1, intercept=False),
         lambda: rvml.solve(X, times, 0.1),
-        lambda: rvml.Statistics.of(X, times),
-        lambda: rvml.fit_stream([(X, times)], lam=0.1),
+        lambda: rvml.fit_stream([(X, times)], lam=0.1, intercept=False),
         lambda: learn.space(X, targets=times),
     ):
         with pytest.warns(RuntimeWarning, match="float32 blurs"):
@@ -90,11 +89,12 @@ def test_the_classics_name_a_column_that_they_drop(fit):
         fit(X * np.float32([1e-4, 1e3, 1e3, 1e3, 1e3]), Y, key=KEY, standardize=False)
 
 
-def test_a_ridge_that_rounding_swallows_is_not_called_converged():
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_ridge_that_rounding_swallows_is_not_called_converged(intercept):
     kernel = functools.partial(kernels.polynomial, gamma=1.0, degree=2)
-    fit = functools.partial(rvml.fit, targets=X[:, :1], kernel=kernel, lam=1e-3, standardize=False)
+    fit = functools.partial(rvml.fit, targets=X[:, :1], kernel=kernel, lam=1e-3, standardize=False, intercept=intercept)
     with pytest.warns(RuntimeWarning, match="lam is lost"):
-        assert fit(X + 100).status == jax.jit(fit)(X + 100).status == Status.SINGULAR
+        assert fit(X + 1000).status == jax.jit(fit)(X + 1000).status == Status.SINGULAR
     assert fit(X).converged
 
 
@@ -106,7 +106,7 @@ def test_a_kernel_fit_that_is_called_converged_is_the_ridge_solution(offset):
     targets, gram = (x - offset) @ random.normal(size=(4, 1)), (x @ x.T + 1) ** 2
     expected = gram @ np.linalg.solve(gram + 0.2 * np.eye(200), targets)
     kernel = functools.partial(kernels.polynomial, gamma=1.0, degree=2)
-    fit = rvml.fit(x, targets=targets, kernel=kernel, lam=1e-3, standardize=False)
+    fit = rvml.fit(x, targets=targets, kernel=kernel, lam=1e-3, standardize=False, intercept=False)
     assert fit.converged == (np.linalg.norm(fit.metric(x) - expected) < 0.01 * np.linalg.norm(targets))
 
 

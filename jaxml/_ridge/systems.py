@@ -153,14 +153,14 @@ def solve_dual(
     With `traced_weights`, a weight of 0 has its true derivative, which costs that derivative a second factorisation.
     """
     root, n = safe_sqrt(weights)[:, None], weights.sum()
-    diagonal = jnp.diagonal(gram)
+    diagonal = uncentred = jnp.diagonal(gram)
     if intercept:
         # The constant fills the direction that centring empties, which the centred targets never use.
         means, v = dot(gram, weights) / n, v - dot(weights, v) / n
         shift = dot(weights, means) / n + dot(weights, diagonal) / n**2
         gram, diagonal = gram - means - means[:, None] + shift, diagonal - 2 * means + shift
     diagonal, scaled = weights * diagonal, root * v
-    ridge = _dual_ridge(diagonal, lam * n)
+    ridge = _dual_ridge(jnp.maximum(diagonal, weights * uncentred), lam * n)  # Centring leaves the rounding as it was.
     found, regular = solve_system(system := root * gram * root.T, scaled, ridge, solver, weights, diagonal)
     found = found - root * dot(root.T, found) / n if intercept else found
     parts: tuple[AnyArray, ...] = (

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from pathlib import Path
 
@@ -16,9 +17,9 @@ class TooLargeError(MemoryError, ValueError):
     """The arguments need more memory than is available. The message says what to change."""
 
 
-def _container_limits() -> list[Path]:
+def _container_limits(own_groups: Path) -> list[Path]:
     """The memory limit files of this process's cgroups and their ancestors, for both cgroup v1 and v2."""
-    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []
+    lines = own_groups.read_text().splitlines() if own_groups.exists() else []
     own = [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines if line.split(":")[1] in ("", "memory")]
     groups = {Path(), *own, *(parent for group in own for parent in group.parents)}
     return [
@@ -29,10 +30,10 @@ def _container_limits() -> list[Path]:
 
 
 @functools.cache
-def _host_memory() -> int:
-    """Reading these files anew would take a sixth of a small fit's time."""
-    sizes = [psutil.virtual_memory().total]
-    for path in _container_limits():
+def _container_memory(own_groups: Path) -> float:
+    """Reading the files anew would take a sixth of a small fit's time."""
+    sizes = [math.inf]
+    for path in _container_limits(own_groups):
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(path.read_text()))
     return min(sizes)
@@ -51,7 +52,7 @@ def memory_limit(on_host: bool = False) -> float:
             raise ValueError(f"JAXML_MEMORY_GB must be a number, got {setting!r}.") from None
     if not on_host and (on_device := (devices.device().memory_stats() or {}).get("bytes_limit")):
         return on_device
-    return 0.8 * _host_memory()
+    return 0.8 * min(psutil.virtual_memory().total, _container_memory(_OWN_GROUPS))
 
 
 def require_memory(size: float, job: str, way_out: str, on_host: bool = False) -> None:

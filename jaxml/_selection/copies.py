@@ -86,6 +86,9 @@ def _first_near_copy(
     wide, real = steps > -math.log(_RATIO), real & distinct[rows, None]
     by_chance = (steps * places).sum(where=real & ~wide) / nonzero((real & ~wide).sum())
     gaps = real & wide & (steps * places > _EVIDENCE * by_chance) & (places < most[rows, None])
+    # Past the first gap, the neighbours come in clusters, each of which is evidence only once.
+    size = xp.where(gaps, places, places[-1]).min(axis=1, keepdims=True) + 1
+    gaps &= (places < size) | (steps * xp.maximum((places + 1) / size - 1, 1) > _EVIDENCE * by_chance)
     count = (gaps * places).max(axis=1, keepdims=True)
     linked = xp.where(places <= count, index[:, :-1], rows[:, None])
     first = xp.minimum(linked.min(axis=1), rows)

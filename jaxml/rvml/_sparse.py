@@ -155,6 +155,14 @@ def _with_equal_products(rows: Any, scaler: Standardize) -> np.ndarray:
     return np.tril(factor)[np.argsort(order), : max(rank, 1)] * bool(rank)
 
 
+def _spare(rows: SparseRows, scaler: Standardize, codes: AnyArray, shares: AnyArray, lam: AnyArray) -> np.ndarray:
+    """1 less each row's leverage, with its copies'. It is for a few rows, on which one probe would be too noisy."""
+    u, marks, shares = _with_equal_products(rows.matrix, scaler), sparse.signatures(rows), np.asarray(shares, float)
+    hat = (1 + u @ np.linalg.solve(u.T * shares @ u + lam * np.eye(u.shape[1]), u.T)) * shares
+    copies = (marks[:, None] == marks).all(axis=2) & np.equal.outer(codes, codes)
+    return (1 - (hat * copies).sum(axis=1)).astype(scaler.scale.dtype)
+
+
 def _default_lam(examples: Examples, rows: SparseRows, scaler: Standardize, targets: Targets, form: Form) -> Array:
     """The dense fit's choice, from the same sample."""
     settings.require_eager("The default lam on sparse rows", rows, scaler, targets)
@@ -199,12 +207,14 @@ def fit(
     valid = settings.require(arrays.all_finite(variance), "x is so large that its squares overflow: rescale it.")
     lam = _default_lam(examples, rows, scaler, targets, form) if lam is None else lam
     lam, valid_lam = settings.number(lam, "lam", dtype, zero_ok=True)
-    probed = examples.labels is not None and d > n
+    probed = examples.labels is not None and _threshold.has_few_rows(n, d)
     solution, z = to_host(_solve(both_ways, scaler, variance, targets, shares, lam, form, probed))
     frame = examples.frame
     (z, residuals), threshold = take_rows((z, solution.residuals), frame.index), None
     if residuals is not None and frame.codes is not None:
-        threshold = midway(_threshold.held_out(z, residuals, solution.probed), frame.codes, frame.weights)
+        exact = len(z) == n and not is_traced(rows, scaler, shares, lam, frame.codes)
+        spare = _spare(rows, to_host(scaler), frame.codes, shares, lam) if exact else solution.probed
+        threshold = midway(_threshold.held_out(z, residuals, spare), frame.codes, frame.weights)
     status = short_of(Status.CONVERGED, solution.regular, Status.OUT_OF_STEPS, _closed_form.NOT_REACHED)
     _closed_form.warn_of_rank(form, solution)
     status = unless(solution.finite, Status.BAD_INPUT, status)

@@ -78,6 +78,12 @@ class Statistics(saving.Saveable):
         x: Rows, v: Rows | None = None, sample_weight: Numbers | None = None, *, y: Labels | None = None
     ) -> "Statistics":
         """Compute the statistics of one batch, from either virtual points `v` or labels `y`."""
+        return Statistics._of(x, v, sample_weight, y, minus_one_is_a_class=False)
+
+    @staticmethod
+    def _of(
+        x: Rows, v: Rows | None, sample_weight: Numbers | None, y: Labels | None, minus_one_is_a_class: bool
+    ) -> "Statistics":
         if (v is None) == (y is None):
             raise ValueError("Pass either v, the virtual points, or y=, the labels.")
         names, x = frames.names_of(x), arrays.flat(arrays.rows(x))
@@ -90,7 +96,8 @@ class Statistics(saving.Saveable):
                 raise ValueError("y is traced, so its classes cannot be listed. Pass one-hot rows as v instead.")
             encoded = labels.encode(labels.values(y), x)
             assert encoded.classes is not None
-            labels.require_no_mark_in(encoded, weights)
+            if not minus_one_is_a_class:
+                labels.require_no_mark_in(encoded, weights)
             targets, classes = Targets(encoded.codes, encoded.num_classes), tuple(encoded.classes.tolist())
         _solve.require_linear_room(x.shape[1], x.shape[1], dtype)
         if isinstance(x, np.ndarray) and isinstance(weights, np.ndarray) and weights.any() and not weights.all():
@@ -117,7 +124,8 @@ class Statistics(saving.Saveable):
         self, x: Rows, v: Rows | None = None, sample_weight: Numbers | None = None, *, y: Labels | None = None
     ) -> "Statistics":
         """Return new statistics that include one more batch. The arguments are those of `of`."""
-        return self.merge(Statistics.of(frames.matched(x, self._names, "x"), v, sample_weight, y=y))
+        x = frames.matched(x, self._names, "x")
+        return self.merge(Statistics._of(x, v, sample_weight, y, -1 in (self.classes or ())))
 
     def merge(self, other: "Statistics") -> "Statistics":
         """Combine the statistics of two sets of rows. Labels are matched, and one-hot points are widened if needed."""
@@ -205,9 +213,9 @@ saving.register("statistics", Statistics, _FIELDS)
 
 
 def _spread(statistics: Statistics, places: np.ndarray, width: int, classes: tuple[Label, ...] | None) -> Statistics:
-    """Widen the class points to `width` columns, with the existing columns moved to `places`."""
+    """Widen the class points to `width` columns, with the existing columns moved to `places`. Their origin is 0."""
     v, xv = (segment_sum(to_host(each).T, places, width).T for each in (statistics._v, statistics._xv))
-    return dataclasses.replace(statistics, _v=v, _xv=xv, classes=classes)
+    return dataclasses.replace(statistics, _v=v, _xv=xv, classes=classes, _v_origin=None)
 
 
 @compiled(portable=True)

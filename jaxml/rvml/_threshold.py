@@ -35,11 +35,15 @@ _FARTHEST = 3
 _LEAST_ROWS = 24
 
 
+def has_few_rows(rows: int, columns: int) -> bool:
+    return rows < _ROWS_PER_COLUMN * columns
+
+
 def needs_held_out_rows(examples: Examples) -> bool:
     if examples.labels is None:
         return False
     if examples.given_kernel is None:
-        return len(examples.x) < _ROWS_PER_COLUMN * examples.x.shape[1]
+        return has_few_rows(*examples.x.shape)
     columns = None if examples.basis is None else examples.basis.columns
     return columns is None or len(examples.x) < _ROWS_PER_ANCHOR * len(columns.anchors)
 

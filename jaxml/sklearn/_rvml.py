@@ -69,7 +69,8 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
             return
         y, sample_weight = labels.labelled_only(y, sample_weight, self.unlabeled)
         with float64_allowed():
-            batch = rvml.Statistics.of(X, y=y, sample_weight=sample_weight)
+            seen = self.statistics_.classes if hasattr(self, "statistics_") else ()
+            batch = rvml.Statistics._of(X, None, sample_weight, y, self.unlabeled is not None or -1 in seen)
             self.statistics_: Any = jax.device_get(
                 self.statistics_.merge(batch) if hasattr(self, "statistics_") else batch
             )

@@ -1,5 +1,7 @@
 """What is held out shares nothing with what is trained on, in `adapt` and in every search."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
 
 from benchmarks import adapt_sweep
-from jaxml import adapt, kernels, maurer, rvml
+from jaxml import adapt, evaluate, kernels, maurer, rvml
 from jaxml._selection import copies
 from jaxml._selection.folds import class_folds, pair_folds
 from tests.helpers import KEY
@@ -65,7 +67,7 @@ def claimed(search, x, y, **options):
         return rvml.search(x, y, key=KEY, kernels=[None, kernels.rbf], widths=[4.0], **options).trials[0].accuracy
     if search == "maurer":
         return maurer.search(x, y, key=KEY, kernels=[kernels.rbf], margins=[1.0], lams=[0.005], **options).trials[0].auc
-    with pytest.warns(RuntimeWarning, match="input is kept"):
+    with warnings.catch_warnings(action="ignore"):  # It warns if it keeps the input.
         return adapt.fit(x, y, key=KEY, new_classes=0, **options).after
 
 
@@ -132,16 +134,34 @@ def test_a_choice_helps_or_does_no_harm_on_fresh_data(job, fault):
 
 
 @pytest.mark.parametrize("each", [39, 41, 150])
-def test_near_copies_are_found_or_named_on_each_side_of_their_cap(each):
-    x = np.repeat(X, each, axis=0) + 0.02 * np.random.default_rng(0).standard_normal((48 * each, 8), np.float32)
-    if each < 40:
-        assert len(set(copies.originals(x))) == 48
-    else:
-        with pytest.warns(RuntimeWarning, match="groups="):
-            copies.originals(x)
+def test_near_copies_are_found_on_each_side_of_the_cap_on_neighbours(each):
+    sources = np.arange(48).repeat(np.where(np.arange(48) % 4, each, [1, 3] * 24))
+    x = X[sources] + 0.02 * np.random.default_rng(0).standard_normal((len(sources), 8), np.float32)
+    np.testing.assert_array_equal(copies.originals(x), np.searchsorted(sources, sources))
 
 
 def test_no_copy_of_a_held_out_row_is_trained_on():
     codes, originals = np.tile(np.arange(120) % 6, 2), np.tile(np.arange(120), 2)
     for trained, held in class_folds(codes, {"known"}, 4096, np.random.default_rng(0), originals):
         assert len(held["known"]) and not np.isin(originals[trained], originals[held["known"]]).any()
+
+
+@pytest.mark.parametrize("repeated_rows", [3, 30])
+def test_a_few_copies_are_held_out_together_too(repeated_rows):
+    random = np.random.default_rng(0)
+    x, y, sources = random.normal(size=(300, 400)), random.integers(10, size=300), np.r_[:300, :repeated_rows]
+    options = {"key": KEY, "lams": [1e-4], "folds": 3}
+    found, named = (rvml.cross_validate(x[sources], y[sources], groups=each, **options) for each in (None, sources))
+    np.testing.assert_array_equal(found.scores, named.scores)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The input is kept")
+def test_the_score_before_is_that_on_the_whole_of_a_large_corpus(monkeypatch):
+    monkeypatch.setattr("jaxml.adapt._jobs._CORPUS_PART", 700)
+    random = np.random.default_rng(0)
+    documents = random.standard_normal((6000, 8), "f4")
+    queries, relevant = documents[:150] + 0.5 * random.standard_normal((150, 8), "f4"), np.arange(150)
+    documents[-150:] = queries
+    expected = evaluate.ranking_scores(queries, documents, relevant=relevant, exclude=5850 + relevant).ndcg_at_k
+    assert adapt.fit_pairs(queries, documents, key=KEY, relevant=relevant).before == pytest.approx(expected, abs=1e-6)

@@ -87,7 +87,7 @@ def test_long_rankings_by_a_dissimilarity_equal_the_euclidean_ones(dtype):
         lambda **by: evaluate.ranking_scores(z[:100], z[100:], **by),
         lambda **by: evaluate.retrieval_scores(z, y, **by),
     ):
-        np.testing.assert_allclose(tuple(score(dissimilarity=hamming)), tuple(score()), rtol=1e-6)
+        np.testing.assert_allclose(*map(jax.tree.leaves, (score(dissimilarity=hamming), score())), rtol=1e-6)
 
 
 def test_a_nan_in_a_long_ranking_is_refused():

@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -119,3 +120,12 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         jaxml.save(tmp_path / "metric", fit.metric)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [SAVED]
+
+
+def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        jaxml.save(tmp_path / "pipe", jaxml.Metric.linear([[2.0]]))
+        (tmp_path / "copy").write_bytes(reader.read())
+    assert (tmp_path / "pipe").is_fifo()
+    assert jaxml.load(tmp_path / "copy").distance([0], [1]) == 2

@@ -59,7 +59,7 @@ def test_scores_and_tables_take_sharded_rows(kind):
         evaluate.retrieval_scores,
         lambda z, y: evaluate.one_shot_error(z, y, key=KEY),
     ):
-        assert_close(np.array(score(metric(shard(x)), shard(y))), np.array(score(metric(x), y)))
+        assert_close(*map(jax.tree.leaves, (score(metric(shard(x)), shard(y)), score(metric(x), y))))
     assert_close(metric.pairwise(shard(x)), metric.pairwise(x))
 
 

@@ -29,7 +29,7 @@ def test_primal_and_dual_equal_ridge_and_each_other(solver, d):
     ridge = Ridge(0.6, fit_intercept=False).fit(standardized(x), V)
     z = ridge.predict(standardized(x))
     for kernel in (None, kernels.linear):
-        fit = rvml.fit(x, Y, lam=0.01, solver=solver, kernel=kernel)
+        fit = rvml.fit(x, Y, lam=0.01, solver=solver, kernel=kernel, standardize=True)
         assert_close(fit.metric(x), z, 1e-9)
         assert_close(fit.objective, np.sum((z - V) ** 2) / 60 + 0.01 * np.sum(ridge.coef_**2), 1e-9)
 
@@ -37,7 +37,9 @@ def test_primal_and_dual_equal_ridge_and_each_other(solver, d):
 def test_kernel_form_equals_kernel_ridge_with_the_papers_width():
     expected = KernelRidge(alpha=0.06, kernel="rbf", gamma=paper_gamma(S)).fit(S, V).predict(S)
     assert_close(rvml.fit(X, Y, kernel=kernels.rbf, lam=1e-3).metric(X), expected, 1e-9)
-    assert_close(rvml.fit(X, targets=V, kernel=kernels.rbf, lam=1e-3, anchors=X).metric(X), expected, 1e-7)
+    assert_close(
+        rvml.fit(X, targets=V, kernel=kernels.rbf, lam=1e-3, anchors=X, intercept=False).metric(X), expected, 1e-7
+    )
 
 
 def test_own_kernel_and_standardize_false_leave_the_columns_alone():
@@ -167,14 +169,15 @@ def test_statistics_merge_in_any_order_in_float32_far_from_the_origin():
 
 
 @pytest.mark.parametrize("anchors", [None, X])
-def test_an_intercept_equals_ridge_on_the_kernels_features_and_its_lack_is_noticed(anchors):
+def test_an_intercept_equals_ridge_on_the_kernels_features_and_is_the_default_of_a_regression(anchors):
     targets, options = np.sin(X[:, :2]) + 300, {"kernel": kernels.rbf, "lam": 1e-3, "anchors": anchors}
     features = Nystroem(gamma=paper_gamma(S), n_components=60).fit_transform(S)
-    ridge, fit = Ridge(0.06).fit(features, targets), rvml.fit(X, targets=targets, intercept=True, **options)
+    ridge, fit = Ridge(0.06).fit(features, targets), rvml.fit(X, targets=targets, **options)
     assert_same_distances(fit.metric(X), z := ridge.predict(features), 1e-6)
     assert_close(fit.objective, np.sum((z - targets) ** 2) / 60 + 1e-3 * np.sum(ridge.coef_**2), 1e-6)
-    with pytest.warns(RuntimeWarning, match="intercept=True"):
-        rvml.fit(X, targets=targets, **options)
+    assert_same_distances(rvml.fit(X, Y, targets=targets, **options).metric(X), z, 1e-6)
+    plain = Ridge(0.06, fit_intercept=False).fit(features, targets).predict(features)
+    assert_close(rvml.fit(X, targets=targets, intercept=False, **options).metric(X), plain, 1e-6)
 
 
 @pytest.mark.parametrize(("d", "classes"), [(5, 10), (5, 100), (300, 10)])
@@ -185,7 +188,7 @@ def test_a_rank_gives_the_reduced_rank_regression(d, classes, kernel):
     stacked = np.vstack([scaled, np.sqrt(2) * np.eye(d)])
     full = Ridge(2.0).fit(scaled, v).coef_.T
     best = full @ np.linalg.svd(stacked @ full)[2][:2].T
-    fit = rvml.fit(x, y, lam=0.01, rank=2, kernel=kernel)
+    fit = rvml.fit(x, y, lam=0.01, rank=2, kernel=kernel, standardize=True)
     assert_same_distances(fit.metric(x), scaled @ best, 1e-7)
     assert_close(fit.objective, (np.sum(v**2) - np.sum((stacked @ best) ** 2)) / 200, 1e-7)
 
@@ -257,7 +260,7 @@ def test_several_labels_a_row_regress_on_their_normalised_sum():
 def test_pairs_in_a_stream_are_noticed():
     with pytest.raises(ValueError, match="look like xa, xb, same"):
         rvml.fit_stream([(X, X[::-1], 2 * (Y == 0) - 1)], lam=1)
-    with pytest.warns(RuntimeWarning, match="look like xa, xb, same"):
+    with pytest.raises(ValueError, match="look like xa, xb, same"):
         rvml.fit_stream([(X, X[::-1], Y == 0)], lam=1)
 
 

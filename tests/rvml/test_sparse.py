@@ -72,7 +72,9 @@ def assert_same_fit(found, expected, x, dense):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_sparse_equals_dense(option, columns, never_dense):
     @settings(max_examples=4)
-    @given(form=st.sampled_from(sorted(FORMS)), standardize=st.booleans(), seed=st.integers(0, 1))
+    @given(
+        form=st.sampled_from(sorted(FORMS)), standardize=st.sampled_from(["auto", True, False]), seed=st.integers(0, 1)
+    )
     def check(form, standardize, seed):
         x, options = counts(columns, seed), {"y": Y, "lam": 0.01, "standardize": standardize} | OPTIONS[option]
         assert_same_fit(
@@ -168,12 +170,9 @@ def test_partial_fit_goes_on_from_a_sparse_fit(monkeypatch):
     assert_close(first.partial_fit(x[30:], Y[30:]).transform(x), RVML(lam=0.01).fit(x, Y).transform(x), 1e-4)
 
 
-def test_bad_input_and_warnings(monkeypatch):
+def test_bad_input(monkeypatch):
     x = counts(2000).astype(float).tocsr()
-    for rows in (x.toarray(), x):
-        monkeypatch.setattr(sparse, "_SMALL", 0)
-        with pytest.warns(RuntimeWarning, match="mostly zero columns.*standardize=False"):
-            rvml.fit(rows, Y, lam=0.1)
+    monkeypatch.setattr(sparse, "_SMALL", 0)
     x.data[0] = np.nan
     with pytest.raises(ValueError, match="nan at row 0, column"):
         rvml.fit(x, Y, lam=0.1)

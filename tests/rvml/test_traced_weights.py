@@ -92,3 +92,20 @@ def test_traced_labels_give_the_threshold_of_the_same_sample():
         return rvml.fit(x, y, lam=0.01, num_classes=3).metric.threshold
 
     assert_close(jax.jit(threshold)(y), threshold(y))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (300, {"lam": 0.01}),
+        pytest.param(2100, {"kernel": kernels.rbf, "anchors": 20, "key": KEY}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_eager_gradient_works_past_the_sizes_of_the_samples(rows, options, x64):
+    x, y = blobs(rows, dtype=np.float64)
+
+    def objective(weights):
+        return rvml.fit(x, y, sample_weight=weights, **options).objective
+
+    ones, step = np.ones(rows), (y == 0) / 1000
+    assert_close(jax.grad(objective)(ones) @ step, (objective(ones + step) - objective(ones - step)) / 2, 1e-3)

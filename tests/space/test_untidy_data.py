@@ -112,17 +112,6 @@ def test_scaling_is_the_same_on_host_and_device(monkeypatch, small):
     assert_close(scaler(x), (x - repeated.mean(axis=0)) / (3 * deviation), 2e-4)
 
 
-@pytest.mark.parametrize("name", ["rvml", "maurer", "nca"])
-def test_deviations_from_a_handful_of_rows_draw_a_warning_unless_they_were_asked_for(name):
-    random = np.random.default_rng(0)
-    x = (random.random((6, 50)) < 0.1) + 0.003 * random.standard_normal((6, 50))
-    with pytest.warns(RuntimeWarning, match="only 6 rows.*standardize=False"):
-        LEARNERS[name](x, Y[:6])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        LEARNERS[name](x, Y[:6], standardize=True)
-
-
 @over([name for name in taking("lam") if name.startswith(("maurer", "scml"))])
 def test_a_metric_that_lam_has_crushed_says_so(name):
     with pytest.warns(RuntimeWarning, match="one point: lower lam"):

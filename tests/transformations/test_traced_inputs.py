@@ -9,14 +9,15 @@ import numpy as np
 import optax
 import pytest
 
-from jaxml import Metric, kernels, virtual_points
-from tests.helpers import KEY
+from jaxml import Metric, kernels, maurer, rvml, virtual_points
+from tests.helpers import KEY, blobs
 from tests.transformations.calls import CALLS, CLASSES, PROBE, ROWS, SCORES, W, inputs, summary
 from tests.transformations.checks import assert_same, case, one_number, run
 from tests.transformations.table import PUBLIC, entry, function_of
 
 pytestmark = pytest.mark.usefixtures("x64")
 
+X, Y = blobs()
 KEPT = np.arange(ROWS) % 4 != 3
 # These choose something from the rows, which a mask must not disturb.
 RVML_OPTIONS = {
@@ -127,3 +128,21 @@ def test_embeddings_with_a_nan_score_nan_under_jit(call):
     given = inputs(call)
     given["x"][5, 2] = np.nan
     assert np.isnan(jax.tree.leaves(jax.jit(lambda given: run(call, given))(given))[0]).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda bad: rvml.solve(X, X[:, 0], bad),
+        lambda bad: rvml.solve(np.c_[X, X], X[:, 0], 0 * bad),
+        lambda bad: rvml.objective(np.ones((5, 5), "f4"), (X, X), lam=bad),
+        lambda bad: maurer.objective(np.ones((5, 2), "f4"), (X, Y), lam=bad),
+        lambda bad: maurer.objective(np.ones((5, 2), "f4"), (X, Y), margin=bad),
+        lambda bad: Metric.linear([[1.0]]).with_threshold(bad).threshold,
+        lambda bad: Metric.linear([[1.0]]).blend(Metric.linear([[2.0]]), 1 - bad)([1.0]),
+    ],
+)
+def test_what_a_plain_call_refuses_is_nan_where_there_is_no_status(call):
+    with pytest.raises(ValueError):
+        call(-0.01)
+    assert np.isnan(jax.jit(call)(-0.01)).all()
