@@ -14,7 +14,7 @@ from jaxml._runtime.numerics import dot, eigh, nonzero, safe_sqrt
 from jaxml._runtime.placement import whole
 from jaxml._runtime.tracing import broadcasting, namespace, to_host
 from jaxml._runtime.types import AnyArray
-from jaxml._space.space import with_same_pairs
+from jaxml._space.space import is_linear, with_same_pairs
 from jaxml._space.starts import check_rank
 from jaxml.baselines._options import LabelOptions, for_the_space
 from jaxml.baselines._scatter import Scatter
@@ -61,8 +61,8 @@ def _pulls_by_class(x: AnyArray, codes: AnyArray, weights: AnyArray, k: int) -> 
 
 @broadcasting()
 def fit(
-    x: Rows, y: Labels, *, key: Array | None = None, rank: int | None = None, k: int = 7, lam: ArrayLike = 1e-3,
-    **options: Unpack[LabelOptions],
+    x: Rows, y: Labels, *, key: Array | None = None, rank: int | None = None, k: int = 7,
+    lam: ArrayLike | None = None, **options: Unpack[LabelOptions],
 ) -> Fit:  # fmt: skip
     """Find Fisher's discriminant directions, with each same-class pair weighted by its affinity exp(-d² / σᵢσⱼ).
 
@@ -71,8 +71,8 @@ def fit(
     Args:
         rank: This many directions are kept. By default all are.
         k: The local scale σᵢ is the distance from row i to its k-th nearest classmate, not counting its duplicates.
-        lam: This share of its mean eigenvalue is added to the diagonal of the within-class scatter. Raise it when you
-            use a kernel.
+        lam: This share of its mean eigenvalue is added to the diagonal of the within-class scatter. The default is
+            0.001, or 0.1 with a kernel.
         **options: These are the keywords of `learn.space` except `targets`.
 
     Returns:
@@ -91,6 +91,8 @@ def fit(
     """
     k = settings.count(k, "k")
     space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
+    if lam is None:
+        lam = 1e-3 if is_linear(space) else 0.1
     data, codes = Scatter.of(space, lam), to_host(whole(space.codes))
     assert codes is not None
     u, weights, n = data.x, data.weights, data.weights.sum()

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
+from jaxml._space.space import is_linear
 from jaxml.baselines._options import DescentOptions, TupleDescentOptions
 from jaxml.baselines._spanned import Spanned, inverse_root, log_det_divergence
 from jaxml.typing import Labels, Rows
@@ -14,8 +15,10 @@ from jaxml.typing import Labels, Rows
 __all__ = ["fit", "fit_quadruplets"]
 
 
-def _solve(data: Spanned, members: tuple[np.ndarray, ...], weights: np.ndarray, lam: float) -> Fit:
+def _solve(data: Spanned, members: tuple[np.ndarray, ...], weights: np.ndarray, lam: float | None) -> Fit:
     near, far = data.differences(*members[:2]), data.differences(*members[2:])
+    if lam is None:
+        lam = 0.01 if is_linear(data.space) else 1e-4
     lam = float(settings.number(lam, "lam")[0])
 
     def objective(operator: np.ndarray) -> tuple[float, np.ndarray]:
@@ -31,7 +34,7 @@ def _solve(data: Spanned, members: tuple[np.ndarray, ...], weights: np.ndarray, 
 
 
 def fit(
-    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float = 0.01,
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float | None = None,
     **options: Unpack[DescentOptions],
 ) -> Fit:  # fmt: skip
     """Minimise the mean of [d(a, b) - d(c, d)]₊² + lam D(M, I), so that similar pairs end up the closer ones.
@@ -45,7 +48,7 @@ def fit(
         key: The pairs, and any anchors, are drawn with this random key.
         num_constraints: This many similar pairs are drawn, and as many dissimilar ones. The default is 20 times the
             square of the number of classes, kept between 200 and 20000.
-        lam: This is the weight of the prior. Lower it when you use a kernel.
+        lam: This is the weight of the prior. The default is 0.01, or 0.0001 with a kernel.
         **options: `learn.space` describes the options that all learners share. `init`, `callback`, `max_steps`
             (2000 by default) and `tol` (1e-5) are as in `learn.minimize`, but the callback runs at every step.
 
@@ -71,7 +74,7 @@ def fit(
 
 
 def fit_quadruplets(
-    a: Rows, b: Rows, c: Rows, d: Rows, *, key: Array | None = None, lam: float = 0.01,
+    a: Rows, b: Rows, c: Rows, d: Rows, *, key: Array | None = None, lam: float | None = None,
     **options: Unpack[TupleDescentOptions],
 ) -> Fit:  # fmt: skip
     """Fit LSML to given quadruplets instead of class labels. For triplets, pass the anchor as both `a` and `c`.

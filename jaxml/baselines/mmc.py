@@ -9,6 +9,7 @@ from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._runtime.driver import Iterate
 from jaxml._runtime.status import Status
+from jaxml._space.space import is_linear
 from jaxml.baselines._options import DescentOptions, TupleDescentOptions
 from jaxml.baselines._spanned import Constraints, Spanned, inverse_root
 from jaxml.typing import Labels, Rows
@@ -16,7 +17,9 @@ from jaxml.typing import Labels, Rows
 __all__ = ["fit", "fit_pairs"]
 
 
-def _solve(data: Spanned, pairs: Constraints, lam: float) -> Fit:
+def _solve(data: Spanned, pairs: Constraints, lam: float | None) -> Fit:
+    if lam is None:
+        lam = 10.0 if is_linear(data.space) else 0.1
     lam, width = float(settings.number(lam, "lam", zero_ok=True)[0]), data.x.shape[1]
     kinds = pairs.same, ~pairs.same
     near, far = (data.differences(*(side[kind] for side in pairs.members)) for kind in kinds)
@@ -44,7 +47,7 @@ def _solve(data: Spanned, pairs: Constraints, lam: float) -> Fit:
 
 
 def fit(
-    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float = 10.0,
+    x: Rows, y: Labels, *, key: Array, num_constraints: int | None = None, lam: float | None = None,
     **options: Unpack[DescentOptions],
 ) -> Fit:  # fmt: skip
     """Minimise the mean d² of same pairs, subject to the mean d of different pairs being at least 1.
@@ -53,7 +56,7 @@ def fit(
         num_constraints: This many same pairs are drawn, and as many different ones. The default is 20 times the squared
             number of classes, kept between 200 and 20000.
         lam: The penalty lam ‖S‖ ‖M‖ is added, in Frobenius norms, where S is the scatter of the same pairs. The paper
-            has no penalty, but its optimum keeps too few directions for k-NN. Lower it when you use a kernel.
+            has no penalty, but its optimum keeps too few directions for k-NN. The default is 10, or 0.1 with a kernel.
         **options: These are the keywords of `learn.space` except `targets`, and `init`, `callback`, `max_steps`
             (default 2000) and `tol` (default 1e-5) as in `learn.minimize`.
 
@@ -76,7 +79,7 @@ def fit(
 
 
 def fit_pairs(
-    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, lam: float = 10.0,
+    xa: Rows, xb: Rows, same: Labels, *, key: Array | None = None, lam: float | None = None,
     **options: Unpack[TupleDescentOptions],
 ) -> Fit:  # fmt: skip
     """Learn an MMC metric from a list of same and different pairs. The other arguments are those of `fit`.

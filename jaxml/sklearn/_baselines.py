@@ -141,7 +141,7 @@ class LFDA(KernelParameters, LabelParameters, Embedder):
 
     rank: int | None = None
     k: int = 7
-    lam: float = 1e-3
+    lam: float | None = None
 
     _function = staticmethod(lfda.fit)
 
@@ -193,7 +193,7 @@ class ITMLPairs(_ITML, PairEstimator):
 
 @parameters
 class _MMC(KernelParameters, StopParameters):
-    lam: float = 10.0
+    lam: float | None = None
 
 
 @parameters
@@ -232,7 +232,7 @@ class SDMLPairs(_SDML, PairEstimator):
 
 @parameters
 class _LSML(KernelParameters, StopParameters):
-    lam: float = 0.01
+    lam: float | None = None
 
 
 @parameters

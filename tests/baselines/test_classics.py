@@ -6,6 +6,7 @@ import pytest
 import scipy.linalg
 from scipy.spatial.distance import cdist
 from sklearn.covariance import graphical_lasso
+from sklearn.datasets import load_wine
 
 from jaxml import Status, evaluate, kernels
 from jaxml.baselines import itml, lfda, lsml, mlkr, mmc, rca, sdml
@@ -150,3 +151,15 @@ def test_lfda_finds_the_one_binary_column_that_matters():
     x = random.integers(0, 2, (400, 3))
     lengths = lfda.fit(x, (x[:, 0] + (random.random(400) < 0.2)) % 2).metric.distance(np.zeros(3), np.eye(3))
     assert lengths[0] > 2 * lengths[1:].max()
+
+
+@pytest.mark.parametrize(("learner", "linear_lam"), [(lfda, 1e-3), (mmc, 10.0), (lsml, 0.01)])
+def test_a_kernel_has_a_default_lam_that_suits_it(learner, linear_lam):
+    x, y = (each[np.random.default_rng(0).permutation(178)] for each in load_wine(return_X_y=True))
+
+    def accuracy(**options):
+        metric = learner.fit(x[:89], y[:89], key=KEY, kernel=kernels.rbf, **options).metric
+        return evaluate.knn_accuracy(metric(x[:89]), y[:89], metric(x[89:]), y[89:])
+
+    assert accuracy() > accuracy(lam=linear_lam)
+    assert learner.fit(X, Y, key=KEY).lam == pytest.approx(linear_lam)
