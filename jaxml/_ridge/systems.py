@@ -1,6 +1,6 @@
 """Ridge systems, solved directly, with a test for singularity that rounding cannot hide."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +47,7 @@ class Solution(NamedTuple):
 class Probed(NamedTuple):
     """Some rows of a primal system, centred as it is, with their virtual points and their probes' targets."""
 
-    rows: AnyArray
+    rows: Any
     points: AnyArray
     probes: AnyArray
     shares: AnyArray
@@ -187,7 +187,7 @@ def solve_primal(
     probed: Probed | None = None,
 ) -> Solution:  # fmt: skip
     """From the means of xᵀx, xᵀv and ‖v‖²."""
-    given, cross = cross, cross if rank is None else narrowed(cross)
+    given, cross = cross, jnp.asarray(cross if rank is None else narrowed(cross))
     weights, regular = solve_system(gram, cross, lam, solver)
     objective = paper.primal_minimum(weights, cross, target_square)
     solution = Solution(weights, objective, regular, _is_finite(jnp.diagonal(gram), cross))

@@ -243,7 +243,7 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
         ours = xp.where(a._count > 0, a._extremes, theirs)
         extremes = xp.stack([xp.minimum(ours[0], theirs[0]), xp.maximum(ours[1], theirs[1])])
 
-    def blend(first: AnyArray, second: AnyArray, between: AnyArray) -> AnyArray:
+    def blend(first: AnyArray, second: AnyArray, between: AnyArray) -> Any:
         return first + share * (second - first) + share * (1 - share) * between
 
     second = (

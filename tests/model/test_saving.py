@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 from hypothesis import given, settings
@@ -36,6 +37,15 @@ def test_files_of_every_released_version_still_open(name):
     metric = metric.fit(0.1).metric if "statistics" in name else metric
     assert_close(metric.distance(*np.array(EXPECTED[name]["pairs"])), EXPECTED[name]["distances"], 1e-4)
     assert float(getattr(metric, "threshold", 0)) == pytest.approx(EXPECTED[name]["threshold"])
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"), [("v4-names", ["height", "width", 7]), ("v4-statistics", [f"c{i}" for i in range(32)])]
+)
+def test_stored_names_still_match_a_frame(name, columns):
+    stored, rows = jaxml.load(FIXTURES / f"{name}.safetensors"), np.array(EXPECTED[name]["pairs"][0])
+    metric = stored.fit(0.1).metric if "statistics" in name else stored
+    assert_close(metric(pd.DataFrame(rows, columns=columns)[columns[::-1]]), metric(rows))
 
 
 def test_own_kernel_and_encoder_are_asked_for_and_checked(tmp_path):
