@@ -42,6 +42,7 @@ nav:
       - Overview: api.md
       - Inputs and limits: inputs.md
       - Saved metrics: file-format.md
+      - Changelog: changelog.md
   - Contributing:
       - Checks and layers: contributing.md
       - How a call becomes a program: programs.md

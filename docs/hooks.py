@@ -60,13 +60,16 @@ def on_files(files, config):
     pages = {name: f"::: {name}" for name in MODULES} | {"jaxml": f"::: jaxml\n    options:\n      members: [{CORE}]"}
     for name, text in pages.items():
         files.append(File.generated(config, f"reference/{name}.md", content=text))
+    changes = (NOTEBOOKS.parent / "CHANGELOG.md").read_text().replace("](docs/", "](")
+    files.append(File.generated(config, "changelog.md", content=changes))
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
         for file in _notebook_files(path, config):
             files.append(file)
 
 
 def on_page_markdown(markdown, **_):
-    """In the repository a link goes to the notebook itself, and in the site to its page."""
+    """In the repository a link goes to the notebook or the changelog itself, and in the site to its page."""
+    markdown = markdown.replace("](../CHANGELOG.md)", "](changelog.md)")
     return re.sub(r"\]\(\.\./(notebooks/\w+)\.ipynb\)", r"](\1.md)", markdown)
 
 

@@ -32,7 +32,7 @@ from jaxml._runtime.status import Status
 
 _keep_released_paths()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Bound",
