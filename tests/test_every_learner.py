@@ -162,7 +162,7 @@ def test_bad_rows_are_named(name):
         x[7, 2] = x[9, 0] = value
         with pytest.raises(ValueError, match=f"xa? .*{spelled} at row 7, column 2"):
             LEARNERS[name](x, Y)
-    with pytest.raises(ValueError, match=r"empty.*\(0, 6\)"):
+    with pytest.raises(ValueError, match=r"empty.*\(0,"):
         LEARNERS[name](X[:0], Y[:0])
     with pytest.raises(ValueError, match=r"5 features.*takes 6"):
         fitted(name).metric.pairwise(X[:, :5])

@@ -20,7 +20,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, hashed, nonzero, safe_sqrt, searchsorted, segment_sum, weighted_mean
 from jaxml._runtime.padding import pad_rows, pad_weights, pad_zeros, padded_size, trim
 from jaxml._runtime.placement import take_rows, whole
-from jaxml._runtime.tracing import is_traced, namespace, to_host
+from jaxml._runtime.tracing import is_traced, namespace, to_host, upper_bound
 from jaxml._runtime.types import AnyArray
 from jaxml._space.examples import Examples
 from jaxml._space.thresholds import midway
@@ -42,10 +42,11 @@ def has_few_rows(rows: int, columns: int) -> bool:
 def needs_held_out_rows(examples: Examples) -> bool:
     if examples.labels is None:
         return False
+    rows = upper_bound(examples.count, len(examples.x))
     if examples.given_kernel is None:
-        return has_few_rows(*examples.x.shape)
+        return has_few_rows(rows, examples.x.shape[1])
     columns = None if examples.basis is None else examples.basis.columns
-    return columns is None or len(examples.x) < _ROWS_PER_ANCHOR * len(columns.anchors)
+    return columns is None or rows < _ROWS_PER_ANCHOR * len(columns.anchors)
 
 
 @functools.lru_cache(maxsize=4)

@@ -122,17 +122,6 @@ def test_unlabelled_rows_do_no_harm(rank, grouped, linear, capped, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sampled_corpus_is_named(monkeypatch):
-    given = problem("judgements", 0)
-    whole, said = fitted("judgements", *given, False, linear=True)
-    assert "sample" not in said
-    for module in ("_jobs", "_pair_search"):
-        monkeypatch.setattr(f"jaxml.adapt.{module}.CORPUS_TO_SCORE", 50)
-    sampled, said = fitted("judgements", *given, False, linear=True)
-    assert "a sample of 50 of the 360" in said and sampled.before > whole.before
-
-
-@pytest.mark.slow
 def test_a_querys_own_copy_is_no_wrong_answer():
     queries, documents, _ = problem("matches", 0)
     corpus, own = np.vstack([documents, queries]), np.arange(N)

@@ -50,7 +50,11 @@ def test_a_shortlist_on_the_accelerators_path_is_exact(spoil, accelerator_path):
     )
 
 
-SCORES = [evaluate.knn_accuracy, evaluate.pair_auc, evaluate.equal_error_rate, evaluate.retrieval_scores]
+def retrieval_means(z, y):
+    return evaluate.retrieval_scores(z, y)[:6]
+
+
+SCORES = [evaluate.knn_accuracy, evaluate.pair_auc, evaluate.equal_error_rate, retrieval_means]
 
 
 @pytest.mark.slow

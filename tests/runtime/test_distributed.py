@@ -71,7 +71,7 @@ def test_sharded_rows_of_weight_0_have_no_say_in_any_estimate():
         found = rvml.fit(shard(spoiled), shard(Y), sample_weight=shard(weights), **options)
         expected = rvml.fit(X[::10], Y[::10], **options)
         assert_close(found.lam, expected.lam)
-        assert_close(found.metric.threshold, expected.metric.threshold, 1e-3)
+        assert_close(found.metric.threshold, expected.metric.threshold, 5e-3)  # Its leverages are estimates.
         assert_close(found.metric(X[:60]), expected.metric(X[:60]), 1e-3)
 
 

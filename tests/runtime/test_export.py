@@ -102,7 +102,7 @@ def test_hot_programs_scatter_no_floats(accelerator_path, monkeypatch):
     monkeypatch.setattr(_Program, "__call__", record)
     rvml.fit(blobs(200)[0], np.arange(200) % 100, lam=0.1)
     maurer.fit_pairs(*random_pairs(X, Y), key=KEY, batch_size=16, max_steps=2, tol=0)
-    assert "scatter" not in texts["_block_sums"] + texts["_take_steps"]
+    assert "scatter" not in texts["_on_devices"] + texts["_take_steps"]
     assert "scatter" in texts["_midway"]  # It adds only 256 rows, and shows that this check can fail.
     for learner in (lmnn, nca):
         learner.fit(X, Y, key=KEY, batch_size=16, max_steps=2, tol=0)
