@@ -10,7 +10,7 @@ from jaxml._papers import rvml as paper
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
 from jaxml._runtime.progress import silenced
-from jaxml._runtime.tracing import surely, to_host
+from jaxml._runtime.tracing import known_true, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
 from jaxml._transport.sinkhorn import scaled_to
@@ -67,6 +67,6 @@ def propagated(
 ) -> AnyArray:  # fmt: skip
     """For rows that are padded at weight 0 with copies of the last, and whose code is -1 if they have no label."""
     points, known = _spread(x, codes, weights, node, spread, num_classes, neighbors)
-    if not surely(to_host(points).any(axis=1).all()):
+    if not known_true(to_host(points).any(axis=1).all()):
         points = _filled(x, points, weights)
     return points if shares is None else _balanced(points, known, weights, shares)

@@ -4,7 +4,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, settings
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import as_jax
 from jaxml._transport.landmarks import diverse_rows
 from jaxml.typing import Rows
@@ -35,7 +35,7 @@ def select(
     References:
         Kar and Jain, Similarity-based Learning via Data Driven Embeddings, NIPS 2011.
     """
-    rows, origin = arrays.about_origin(whole(arrays.columns(x, "x")))
+    rows, origin = arrays.about_origin(gather_shards(arrays.columns(x, "x")))
     settings.choice(method, "method", ("sum", "farthest"))
     least = settings.count(min_count, "min_count") if count is None else settings.count(count, "count")
     reach = None if radius is None else settings.number(radius, "radius", rows.dtype, zero_ok=True)[0]

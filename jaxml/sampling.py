@@ -12,7 +12,7 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._pairs.classes import ClassIndex
 from jaxml._pairs.episodes import draw, drawable
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import to_host
 from jaxml.typing import Labels
 
@@ -31,7 +31,7 @@ def _rows(
 
 def _sample(key: Array, y: Labels, name: str, ways: int, splits: tuple[int, ...], least_rows: int) -> list[Array]:
     key, ways = settings.random_key(key), settings.count(ways, name)
-    codes = to_host(whole(labels.encode(y, range(arrays.length(y))).codes))
+    codes = to_host(gather_shards(labels.encode(y, range(arrays.length(y))).codes))
     settings.require(ways * least_rows <= len(codes), f"{name} is {ways}, but y has only {len(codes)} rows.")
     leaders, usable, _ = drawable(classes := ClassIndex.of(codes), least_rows)
     of_size = f" of at least {least_rows} rows" * (least_rows > 1)

@@ -14,7 +14,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.tracing import as_jax, is_traced, namespace, to_device, to_host
@@ -164,7 +164,7 @@ def transport(
         Courty, Flamary and Tuia, Domain Adaptation with Regularized Optimal Transport, ECML 2014.
     """
     landmarks = frames.matched(landmarks, frames.names_of(x), "landmarks", "x")
-    x, origin = arrays.about_origin(whole(arrays.columns(x, "x")))
+    x, origin = arrays.about_origin(gather_shards(arrays.columns(x, "x")))
     codes, num_classes = _counted(y, x, num_classes)
     epsilon, valid_epsilon = settings.number(epsilon, "epsilon", x.dtype)
     eta, valid_eta = settings.number(eta, "eta", x.dtype, zero_ok=True)
@@ -180,7 +180,7 @@ def transport(
         'Pass landmarks="farthest", or a count.',
     )
     size = size_for(x, codes, weights, points)
-    rows, codes = pad_rows((x, whole(codes)), size)
+    rows, codes = pad_rows((x, gather_shards(codes)), size)
     # Sinkhorn divides by the masses, so none may be quite 0.
     weights = pad_weights(weights, len(x), size, x.dtype) + np.finfo(x.dtype).eps ** 2
     plan, error = class_regularized_plan(
@@ -238,14 +238,14 @@ def propagate(
     References:
         Zhou, Bousquet, Lal, Weston and Schölkopf, Learning with Local and Global Consistency, NIPS 2004.
     """
-    x = arrays.about_origin(whole(arrays.columns(x, "x")))[0]
+    x = arrays.about_origin(gather_shards(arrays.columns(x, "x")))[0]
     x = x / arrays.unit_of(x, safe_exponent=16)
     encoded = labels.encode_partly(y, x, unlabeled, num_classes)
     count, neighbors = labels.known_count(encoded), min(settings.count(neighbors, "neighbors"), max(len(x) - 1, 1))
     spread, valid = settings.number(spread, "spread", x.dtype)
     valid &= settings.require(spread < 1, f"spread must lie below 1, got {spread}.") & encoded.valid
     weights, valid_weights = arrays.sample_weights(sample_weight, x)
-    codes, rows, size = whole(encoded.codes), len(x), size_for(x, encoded.codes, weights)
+    codes, rows, size = gather_shards(encoded.codes), len(x), size_for(x, encoded.codes, weights)
     weights = pad_weights(weights, len(x), size, x.dtype)
     valid &= valid_weights & _require_two_labels(codes, weights[: len(x)], count)
     if isinstance(shares, str):

@@ -238,7 +238,7 @@ def frequencies(sample_weight: object, x: AnyArray, x_name: str = "x") -> AnyArr
 
 def sample_weights(sample_weight: object, x: AnyArray, x_name: str = "x") -> tuple[AnyArray | None, Flag]:
     """Weights whose positive ones have mean 1, or None, and whether they are valid."""
-    weights = placement.whole(frequencies(sample_weight, x, x_name))
+    weights = placement.gather_shards(frequencies(sample_weight, x, x_name))
     if weights is None:
         return None, True
     valid = settings.require((weights.min() >= 0) & (weights.max() > 0), "sample_weight is zero in every row.")

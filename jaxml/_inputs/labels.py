@@ -15,7 +15,7 @@ import numpy as np
 from jaxml._inputs import arrays, settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A, segment_sum
-from jaxml._runtime.placement import place, row_sharding, whole
+from jaxml._runtime.placement import gather_shards, place, row_sharding
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_readable, is_traced, namespace, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag
@@ -267,12 +267,14 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
 def require_no_mark_in(encoded: Encoded, weights: AnyArray | None = None) -> Flag:
     """`require_no_mark` for the rows of positive weight."""
     if encoded.classes is None:
-        codes = whole(encoded.codes)
+        codes = gather_shards(encoded.codes)
         return require_no_mark(codes, np.ones(len(codes), bool) if weights is None else weights > 0)
     if not {-1, "-1", "-1.0", b"-1"} & set(encoded.classes.tolist()):
         return True
     counted = np.ones(len(encoded.codes), np.int32) if weights is None else (weights > 0).astype(np.int32)
-    return require_no_mark(encoded.classes, segment_sum(counted, to_host(whole(encoded.codes)), len(encoded.classes)))
+    return require_no_mark(
+        encoded.classes, segment_sum(counted, to_host(gather_shards(encoded.codes)), len(encoded.classes))
+    )
 
 
 def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | None = None) -> Encoded:
@@ -456,7 +458,7 @@ def require_same_pairs(codes: AnyArray) -> None:
 
 def same_flags(same: object, x: Sized, x_name: str) -> AnyArray:
     """Booleans, from booleans, 1 / 0 or +1 / -1."""
-    flags = vector(whole(arrays.numbers(same, "same")), "same")
+    flags = vector(gather_shards(arrays.numbers(same, "same")), "same")
     arrays.same_length(x, x_name, flags, "same")
     require_flags(flags)
     return to_host(flags) > 0

@@ -9,7 +9,7 @@ from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, safe_sqrt, typical_row
 from jaxml._runtime.padding import pad_rows, size_for, trim
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.tracing import as_jax, to_host
 from jaxml.typing import Rows
@@ -42,7 +42,7 @@ class LocalMetric:
     def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of dissimilarities from every row of `a` to every row of `b`, or of `a`."""
         pa, pb = self.projection._both(a, b)
-        weights = whole(to_host(self.weights(a))).reshape(pa.shape)
+        weights = gather_shards(to_host(self.weights(a))).reshape(pa.shape)
         table = map_rows(_from_rows, pad_rows(pb, size_for(pb)), pa, weights, width=len(pb), least=256)
         return as_jax(trim(table, len(pa), len(pb)))
 

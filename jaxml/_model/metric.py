@@ -24,7 +24,7 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_rows, pad_zeros, size_for, trim
-from jaxml._runtime.placement import row_sharding, whole
+from jaxml._runtime.placement import gather_shards, row_sharding
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import as_jax, is_small, is_traced, namespace, to_device, to_host, under_transform
@@ -155,8 +155,12 @@ class Metric(FeatureMap):
         return as_jax(_products(*self._both(a, b)))
 
     def _both(self, a: Rows, b: Rows | None) -> tuple[AnyArray, AnyArray]:
-        za = whole(self._embed(a, "a"))
-        zb = za if b is None and self._documents is None else whole(self.documents._embed(a if b is None else b, "b"))
+        za = gather_shards(self._embed(a, "a"))
+        zb = (
+            za
+            if b is None and self._documents is None
+            else gather_shards(self.documents._embed(a if b is None else b, "b"))
+        )
         za, zb = (z.reshape(-1, z.shape[-1]) for z in (za, zb))
         require_matrix_room(za, zb)
         return za, zb

@@ -16,7 +16,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.numerics import as_float
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import broadcasting
 from jaxml._runtime.types import AnyArray
 
@@ -105,7 +105,7 @@ def mean_over_rows(function: Function, z: Array, codes: Array, weights: Array) -
 
 def on_embeddings(function: Callable[..., Array], z: Array, y: object) -> Array:
     """The objective as a pure function."""
-    z = whole(as_float(z))
-    codes = whole(labels.comparable(y, z, "z"))
+    z = gather_shards(as_float(z))
+    codes = gather_shards(labels.comparable(y, z, "z"))
     z = labels.nan_unless_classes(z, codes)
     return mean_over_rows(Function.of(function, "loss"), z, codes, np.ones(len(z), z.dtype))

@@ -43,7 +43,7 @@ class _Carried(Exception):
     """Takes a callback's `StopIteration` through SciPy's solvers, which would swallow it."""
 
 
-def seeing(callback: Callback[T], convert: Callable[[S], T]) -> Callback[S]:
+def wrap_callback(callback: Callback[T], convert: Callable[[S], T]) -> Callback[S]:
     """A user's callback, for a layer below the one whose results it takes."""
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the fit so far, got {callback!r}.")

@@ -133,7 +133,7 @@ def gather(x: T, sharding: NamedSharding | None) -> T:
     )(split(x, sharding))
 
 
-def whole(tree: T) -> T:
+def gather_shards(tree: T) -> T:
     """Sharded arrays in one place, for work that needs all the rows at once."""
 
     def join(x: AnyArray) -> AnyArray:

@@ -36,7 +36,7 @@ def under_transform(*trees: object) -> bool:
     return in_own_trace() or is_traced(trees) or is_traced(checkpoint_name(np.float32(0), "probe"))
 
 
-def surely(holds: Flag) -> bool:
+def known_true(holds: Flag) -> bool:
     """Whether a condition is known to hold. A traced one never is, so use this only for shortcuts and warnings."""
     return not is_traced(holds) and bool(holds)
 

@@ -18,7 +18,7 @@ from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import constant, dot, nonzero, typical_row
 from jaxml._runtime.progress import silenced, warn
-from jaxml._runtime.tracing import is_traced, namespace, surely, to_host
+from jaxml._runtime.tracing import is_traced, known_true, namespace, to_host
 from jaxml._runtime.types import AnyArray
 
 _NEIGHBOURS = 40
@@ -148,9 +148,9 @@ def originals(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | No
     near, counts = _first_near_copy(z, probes, distinct, most)
     if len(probes) < len(x):
         wanted = (counts > 0).any()
-        if len(x) > _MOST_ROWS and surely(wanted):
+        if len(x) > _MOST_ROWS and known_true(wanted):
             warn(f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
-        searched = len(x) <= _MOST_ROWS and not surely(~wanted)
+        searched = len(x) <= _MOST_ROWS and not known_true(~wanted)
         near = xp.where(wanted, _first_near_copy(z, own, distinct, most)[0], own) if searched else own
     if not is_traced(z, most) and (reach := min(int(most.max()), _MOST_COPIES)) > _NEIGHBOURS:
         counts = _first_near_copy(z, sample_index(len(x), _WIDE_PROBES), distinct, most, reach + 1)[1]

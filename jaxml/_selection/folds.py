@@ -32,7 +32,7 @@ def joined(*groupings: np.ndarray) -> np.ndarray:
     return np.unique(csgraph.connected_components(links, directed=False)[1][table[:, 0]], return_inverse=True)[1]
 
 
-def dealt(groups: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+def assign_folds(groups: np.ndarray, codes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """Each row's fold, with every group in one. Dealing out the shuffled groups class by class stratifies them."""
     _, first, place = np.unique(groups, return_index=True, return_inverse=True)
     return (np.argsort(np.lexsort((random.random(len(first)), codes[first]))) % count)[place]
@@ -62,7 +62,7 @@ def class_folds(
     originals = own if originals is None else originals
     links = originals if groups is None else joined(originals, groups)
     classes = [rows for each in by_class(codes, random) if len(rows := each[originals[each] == each]) > 1]
-    fold_of = None if groups is None else dealt(links, codes, FOLDS, random)
+    fold_of = None if groups is None else assign_folds(links, codes, FOLDS, random)
     for fold in range(FOLDS):
         new = classes[fold::FOLDS] if "new" in kinds else []
         trained = ~np.isin(codes, [codes[rows[0]] for rows in new])

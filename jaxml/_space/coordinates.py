@@ -23,7 +23,7 @@ from jaxml._runtime.numerics import (
     ones_where,
     solve_lower_transposed,
 )
-from jaxml._runtime.placement import gather, row_sharding, take_rows, whole
+from jaxml._runtime.placement import gather, gather_shards, row_sharding, take_rows
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import accelerator_path, is_readable, namespace, to_device, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag, Scalar
@@ -235,4 +235,4 @@ def to_unit_diameter(coordinates: Coordinates, weights: AnyArray, sample: AnyArr
     shared = coordinates.without_rows(), centre, fence
     width, portable = coordinates.dimension, coordinates.cached
     radii = map_rows(_squared_radius, shared, rows, weights, width=width, least=512, portable=portable)
-    return dataclasses.replace(coordinates, scale=_inverse_diameter(whole(radii)))
+    return dataclasses.replace(coordinates, scale=_inverse_diameter(gather_shards(radii)))

@@ -19,7 +19,7 @@ from jaxml._pairs.classes import ClassIndex
 from jaxml._ridge.systems import narrowed
 from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
-from jaxml._runtime.placement import differentiable_on_mesh, place, row_sharding, take_rows, whole
+from jaxml._runtime.placement import differentiable_on_mesh, gather_shards, place, row_sharding, take_rows
 from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host, upper_bound
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import anchors as _anchors
@@ -127,8 +127,8 @@ class Examples:
             return index
         if is_traced(self.weights, self.codes):
             weights = pad_weights(self.weights, len(self.x), len(self.x), self.x.dtype)
-            return samples.with_traced_pairs(index, ClassIndex.of(whole(self.labels.codes)), weights > 0)
-        return samples.with_pairs(np.asarray(index), np.asarray(whole(self.codes)), self.weights)
+            return samples.with_traced_pairs(index, ClassIndex.of(gather_shards(self.labels.codes)), weights > 0)
+        return samples.with_pairs(np.asarray(index), np.asarray(gather_shards(self.codes)), self.weights)
 
     def take(self, index: AnyArray) -> tuple[AnyArray, AnyArray | None, AnyArray]:
         """Those rows, their codes, and weights that sum to their count."""
@@ -137,7 +137,7 @@ class Examples:
 
     def padded(self, index: AnyArray | None = None, cubic: bool = False) -> tuple[AnyArray, AnyArray | None, AnyArray]:
         """All rows or some, in one place, with their codes and weights, at a size that other sets share."""
-        x, codes, weights = whole((self.x, self.codes, self.weights)) if index is None else self.take(index)
+        x, codes, weights = gather_shards((self.x, self.codes, self.weights)) if index is None else self.take(index)
         # A kernel of the user's might take its width from all the rows it sees.
         own_kernel = self.given_kernel is not None and not isinstance(self.given_kernel, _kernel.BuiltInKernel)
         size = len(x) if cubic and own_kernel else size_for(x, codes, weights, cubic=cubic)
@@ -227,7 +227,7 @@ class Examples:
     def coordinates(self) -> tuple[Coordinates, AnyArray | None, AnyArray]:
         """The coordinates of the padded rows, with their codes and weights."""
         if self.basis is not None and row_sharding(self.x) is not None and not is_traced(self.x):
-            codes, weights = whole((self.codes, self.weights))
+            codes, weights = gather_shards((self.codes, self.weights))
             return (
                 _coordinates.in_basis(to_device(to_host(self.basis)), differentiable_on_mesh(self.x)),
                 codes,
@@ -323,7 +323,7 @@ def check(
     bound, valid_kernel = _kernel.bind(kernel, dtype)
     if _kernel.is_named(bound, _kernel.PRECOMPUTED):
         _check_gram(x, standardize, features)
-        x = _kernel.numbered(arrays.cast(whole(x), dtype))
+        x = _kernel.numbered(arrays.cast(gather_shards(x), dtype))
     if is_traced(x):
         valid &= jnp.isfinite(x).all()
     traits, varied = _kernel.traits(bound), None if encoded is None else encoded.codes
@@ -340,7 +340,7 @@ def check(
     if weights is not None and (is_traced(weights) or not weights.all()):
         x, replaced = arrays.flat(arrays.cast(x, dtype)), weights == 0
         if linear_in_weights and is_traced(weights):
-            wild = whole(weightless.wild(x, weights, scaled, bound is not None and anchors is None))
+            wild = gather_shards(weightless.wild(x, weights, scaled, bound is not None and anchors is None))
             replaced = jnp.where(weightless.is_differentiated(weights) > 0, wild, replaced)
         x, weights = weightless.replace(x, weights, replaced)
         varied = None if varied is None else weightless.masked(varied, weights)

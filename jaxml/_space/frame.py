@@ -15,7 +15,7 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import as_jax, is_traced, surely, to_device, to_host
+from jaxml._runtime.tracing import as_jax, is_traced, known_true, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.thresholds import midway, midway_of_pairs
 from jaxml.typing import Features
@@ -89,7 +89,7 @@ class Frame:
 
         `cure` names the setting that can collapse this learner's metric.
         """
-        if not surely(status == int(Status.STOPPED)):
+        if not known_true(status == int(Status.STOPPED)):
             causes = f"{cure}{', or ' * bool(cure)}check that the rows, and the kernel's values, differ."
             spread = warn_unless(_is_spread(z, least_extent), f"The metric maps every row to one point: {causes}")
             status = unless(spread, Status.COLLAPSED, status)

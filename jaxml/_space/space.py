@@ -18,7 +18,7 @@ from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, trim
-from jaxml._runtime.placement import row_sharding, take_rows, whole
+from jaxml._runtime.placement import gather_shards, row_sharding, take_rows
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, namespace, to_device, to_host
@@ -261,7 +261,7 @@ def space_of(examples: Examples, targets: AnyArray | None = None) -> Space:
         n //= 1 if (sharding := row_sharding(examples.x)) is None else sharding.num_devices
         require_memory((2 * n + 7 * min(n, 512)) * d * examples.x.dtype.itemsize, f"A space of {n} × {d}", way_out)
     coordinates, codes, weights = examples.coordinates()
-    targets = None if targets is None else to_device(pad_rows(whole(targets), len(weights)))
+    targets = None if targets is None else to_device(pad_rows(gather_shards(targets), len(weights)))
     index = examples.sample(max(_examples.SAMPLE_ROWS, 2 * coordinates.dimension))
     given = index if examples.kept is None else take_rows(examples.kept, index)
     raw = examples.raw[given].in_jax() if isinstance(examples.raw, SparseRows) else take_rows(examples.raw, given)

@@ -11,8 +11,8 @@ from jaxml._inputs.sparse import SparseRows
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._model.metric import rows_for
 from jaxml._runtime.numerics import segment_sum
-from jaxml._runtime.placement import take_rows, whole
-from jaxml._runtime.tracing import is_traced, namespace, surely
+from jaxml._runtime.placement import gather_shards, take_rows
+from jaxml._runtime.tracing import is_traced, known_true, namespace
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space import weightless
@@ -33,7 +33,9 @@ class Tuples(NamedTuple):
 def stack(named: Mapping[str, object], features: Features | None = None) -> Any:
     """The arrays' rows, one array after another. Concrete sparse ones stay so, if `features` can take them."""
     features = features if all(map(sparse.is_large, named.values())) and not is_traced(dict(named)) else None
-    (first_name, first), *_ = checked = [(name, whole(rows_for(features, x, name))) for name, x in named.items()]
+    (first_name, first), *_ = checked = [
+        (name, gather_shards(rows_for(features, x, name))) for name, x in named.items()
+    ]
     for name, x in checked:
         arrays.same_length(first, first_name, x, name)
         arrays.same_layout(first, first_name, x, name)
@@ -63,7 +65,7 @@ def check(
     same = labels.same_flags(flags, range(m), sides[0]) if len(sides) == 2 else None
     weights, valid = arrays.sample_weights(sample_weight, np.empty((m, 0), x.dtype), sides[0])
     weights = np.ones(m) if weights is None else weights
-    kept = np.flatnonzero(weights) if surely(weights.min() == 0) else np.arange(m)
+    kept = np.flatnonzero(weights) if known_true(weights.min() == 0) else np.arange(m)
     origin = (kept + m * np.arange(len(sides))[:, None]).ravel()
     if len(kept) < m:
         x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)

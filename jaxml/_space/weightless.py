@@ -13,7 +13,7 @@ from jax import Array
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, nonzero
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray
 
@@ -23,7 +23,7 @@ _TOLERATED_ERROR = 1e-5
 
 def masked(values: AnyArray, weights: AnyArray) -> AnyArray:
     """One value a row, such as a label, where rows of weight 0 take that of a row that counts."""
-    values = whole(values)
+    values = gather_shards(values)
     xp = namespace(values, weights)
     return xp.where(weights > 0, values, xp.asarray(values)[weights.argmax()])
 

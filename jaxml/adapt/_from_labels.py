@@ -12,7 +12,7 @@ from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import unit_rows
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.progress import bar, silenced
 from jaxml._selection import copies
 from jaxml._selection.contest import Scores, closeness
@@ -207,7 +207,7 @@ def fit(
         True
     """
     settings.require_eager("adapt.fit", x, y, key, groups)
-    key, raw = settings.random_key(key), np.asarray(whole(arrays.rows(x)))
+    key, raw = settings.random_key(key), np.asarray(gather_shards(arrays.rows(x)))
     if (share := float(settings.number(new_classes, "new_classes", zero_ok=True)[0])) > 1:
         raise ValueError(f"new_classes is a share, from 0 to 1; got {new_classes}.")
     encoded = labels.encode_partly(labels.values(y) if unlabeled is None else y, raw, unlabeled)

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import arrays, frames, judgements, labels, settings
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml.adapt import _choice, _jobs, _wild_rows
 from jaxml.adapt._choice import AdaptedFit
 from jaxml.adapt._pair_search import PairSearch, SideNames
@@ -31,7 +31,7 @@ def _checked(named: dict[str, Rows], key: Array, sides: str, rank: int | None) -
     settings.choice(sides, "sides", ("shared", "queries", "both"))
     if sides == "queries" and rank is not None:
         raise ValueError('sides="queries" leaves the documents as they are, so rank= cannot shorten them. Use "both".')
-    found, names = [np.asarray(whole(arrays.rows(x, name))) for name, x in named.items()], list(named)
+    found, names = [np.asarray(gather_shards(arrays.rows(x, name))) for name, x in named.items()], list(named)
     if sides == "shared" and found[0][0].size != found[1][0].size:
         raise ValueError(
             f"{names[0]} has {found[0][0].size} features but {names[1]} has {found[1][0].size}. "

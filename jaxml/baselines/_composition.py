@@ -12,7 +12,7 @@ from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
 from jaxml._ridge.systems import narrowed
-from jaxml._runtime.driver import Callback, Iterate, Solver, drive, seeing
+from jaxml._runtime.driver import Callback, Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
 from jaxml._runtime.pytree import pytree
@@ -149,4 +149,4 @@ class Composition:
         problem = self._problem(
             bases, _LOCAL_RATE * np.sqrt(np.mean(roots**2)), np.pad(z * unit, ((0, 0), (0, 1)), constant_values=1)
         )
-        return result(self._by_batches(problem, parameters, seeing(callback, result), baseline=1.0))
+        return result(self._by_batches(problem, parameters, wrap_callback(callback, result), baseline=1.0))

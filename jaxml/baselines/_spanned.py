@@ -14,10 +14,10 @@ from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._pairs.classes import ClassIndex
-from jaxml._runtime.driver import Iterate, OwnLoop, Solver, drive, seeing
+from jaxml._runtime.driver import Iterate, OwnLoop, Solver, drive, wrap_callback
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import A, dot, eigh, nonzero, principal_axes, weighted_mean
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.progress import warn
 from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import namespace, to_host
@@ -50,7 +50,7 @@ def centred(space: learn.Space) -> tuple[AnyArray, AnyArray]:
     require_memory(8 * short * (4 * long + 40 * short), job, "Pass fewer anchors=.", on_host=True)
     x: AnyArray
     weights: AnyArray
-    x, weights = to_host(whole((space.coordinates(), space.weights)))
+    x, weights = to_host(gather_shards((space.coordinates(), space.weights)))
     if namespace(x, weights) is np:
         x, weights = np.array(x, float), np.asarray(weights, float)
     return x - weighted_mean(x, weights), weights
@@ -149,7 +149,7 @@ class Spanned:
         def result(last: Iterate[T]) -> Fit:
             return self.fit(operator_of(last.state), last, lam)
 
-        callback = seeing(self.options.get("callback"), result)
+        callback = wrap_callback(self.options.get("callback"), result)
         return result(drive(solver, name, self.options.get("progress"), callback, self.max_steps if self.tol else None))
 
     @property

@@ -14,12 +14,12 @@ from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
 from jaxml._pairs.row_losses import mean_over_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.driver import Iterate, Solver, drive, seeing
+from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.padding import pad_rows, pad_zeros
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._space import examples as _examples
 from jaxml._space.scaling import already_warned
 from jaxml.baselines import lmnn
@@ -93,7 +93,7 @@ def fit(
     shared |= {"unlabeled": unlabeled, "num_classes": num_classes}
     examples = _examples.check(x, y, **shared)
     require_room(len(examples.x), examples.x.shape[1], depth)
-    scaled, (_, codes, weights) = np.asarray(whole(embed(examples.scaler, examples.x))), examples.padded()
+    scaled, (_, codes, weights) = np.asarray(gather_shards(embed(examples.scaler, examples.x))), examples.padded()
     grower, n = Grower(scaled, depth, settings.host_generator(key), np.asarray(weights[: len(scaled)])), len(scaled)
     with already_warned():
         start = lmnn.fit(
@@ -143,4 +143,4 @@ def fit(
             steps=last.steps,
         )
 
-    return result(drive(boost(scaled @ linear, rate), "GB-LMNN", progress, seeing(callback, result)))
+    return result(drive(boost(scaled @ linear, rate), "GB-LMNN", progress, wrap_callback(callback, result)))

@@ -11,7 +11,7 @@ from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.numerics import dot, eigh, nonzero, safe_sqrt
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import broadcasting, namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space.space import is_linear, with_same_pairs
@@ -93,7 +93,7 @@ def fit(
     space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
     if lam is None:
         lam = 1e-3 if is_linear(space) else 0.1
-    data, codes = Scatter.of(space, lam), to_host(whole(space.codes))
+    data, codes = Scatter.of(space, lam), to_host(gather_shards(space.codes))
     assert codes is not None
     u, weights, n = data.x, data.weights, data.weights.sum()
     rank, columns = check_rank(rank, u.shape[1], space)

@@ -16,7 +16,7 @@ from jaxml._pairs.row_losses import on_embeddings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import nonzero
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.status import Status
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
@@ -79,7 +79,7 @@ def objective(z: Array, y: Labels, neighbors: Array, push: float = 0.5) -> Array
         >>> objective([[0.0], [1.0], [9.0]], [0, 0, 1], [[1], [0], [-1]]).item()
         0.333...
     """
-    targets = whole(arrays.numbers(neighbors, "neighbors"))
+    targets = gather_shards(arrays.numbers(neighbors, "neighbors"))
     return on_embeddings(row_loss(targets, targets >= 0, push), z, y)
 
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxml import learn
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
-from jaxml._runtime.driver import seeing
+from jaxml._runtime.driver import wrap_callback
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.tracing import as_jax, to_host
 from jaxml.baselines.nca import _neighbour_weights
@@ -107,6 +107,6 @@ def fit(
     found = learn.minimize(
         _Regression(_squared_error, weight is not None), space, lam=None if weight is None else weight / unit**2,
         key=key, rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
-        callback=seeing(callback, in_own_units), progress=progress,
+        callback=wrap_callback(callback, in_own_units), progress=progress,
     )  # fmt: skip
     return in_own_units(found)

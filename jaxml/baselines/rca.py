@@ -10,7 +10,7 @@ from jaxml import learn
 from jaxml._inputs import arrays, settings
 from jaxml._model.result import Fit
 from jaxml._runtime.numerics import dot, eigh
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import broadcasting, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import tuples
@@ -65,7 +65,7 @@ def fit(
     """
     space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
     assert space.codes is not None
-    return _whiten(Scatter.of(space, lam), to_host(whole(space.codes)), rank)
+    return _whiten(Scatter.of(space, lam), to_host(gather_shards(space.codes)), rank)
 
 
 def fit_pairs(

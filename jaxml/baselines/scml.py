@@ -13,7 +13,7 @@ from jaxml._model.features import chain
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
-from jaxml._runtime.driver import seeing
+from jaxml._runtime.driver import wrap_callback
 from jaxml._runtime.tracing import to_device
 from jaxml._space import examples as _examples
 from jaxml._space import tuples
@@ -54,7 +54,7 @@ def _compose(examples: Examples, given: dict[str, Any], listed: Triplets | None 
 def _global(
     composition: Composition, init: Metric | None, callback: Callable[[SCMLFit], bool | None] | None
 ) -> SCMLFit:
-    return composition.result(composition.global_weights(init, seeing(callback, composition.result)))
+    return composition.result(composition.global_weights(init, wrap_callback(callback, composition.result)))
 
 
 def fit(

@@ -15,7 +15,7 @@ from jaxml._model.batch_check import warn_if_queries_matter
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric, column_names
 from jaxml._runtime.functions import Function
-from jaxml._runtime.placement import place, whole
+from jaxml._runtime.placement import gather_shards, place
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_traced, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag, Scalar
@@ -58,7 +58,9 @@ def _without_offset(sets: list[AnyArray], dtype: np.dtype) -> list[AnyArray]:
 def _euclidean(named: dict[str, Rows], sharded_ok: bool = False) -> Embeddings:
     checked = {name: arrays.columns(z, name) for name, z in named.items()}
     checked = (
-        checked if sharded_ok and not under_transform(checked) else {name: whole(z) for name, z in checked.items()}
+        checked
+        if sharded_ok and not under_transform(checked)
+        else {name: gather_shards(z) for name, z in checked.items()}
     )
     first_name, first = next(iter(checked.items()))
     for name, z in checked.items():
@@ -121,7 +123,7 @@ def embeddings(
     if method is not None and dataclasses.is_dataclass(owner) and not jax.tree_util.all_leaves([owner]):
         # A metric's arrays should be inputs of the program, not constants in it.
         dissimilarity = jax.tree_util.Partial(method, owner)
-    sets = _intact({name: whole(arrays.rows(z, name)) for name, z in named.items()})
+    sets = _intact({name: gather_shards(arrays.rows(z, name)) for name, z in named.items()})
     function = Function.of(dissimilarity, "dissimilarity")
     if not is_ours:
         warn_if_queries_matter(function, sets[-1], sets[0])
@@ -130,7 +132,7 @@ def embeddings(
 
 def unsharded(labels: T) -> T:
     """Labels of any kind, gathered if they are split over devices."""
-    return whole(labels) if isinstance(labels, jax.Array) else labels
+    return gather_shards(labels) if isinstance(labels, jax.Array) else labels
 
 
 # The next two return `Any` because public signatures promise Python's numbers, for which a trace has stand-ins.

@@ -18,7 +18,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, namespace, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, embeddings, mean, unsharded
@@ -53,7 +53,7 @@ def _differentiable(squares: Array, index: Array, queries: Array, gallery: Array
 def _mask(mask: Labels | None, name: str, rows: Sized, rows_name: str) -> AnyArray | None:
     if mask is None:
         return None
-    flags = to_host(whole(arrays.numbers(mask, name)))
+    flags = to_host(gather_shards(arrays.numbers(mask, name)))
     if flags.ndim != 1 or not (is_traced(flags) or np.isin(flags, (0, 1)).all()):
         raise ValueError(f"{name} must hold True or False for each row, and not row numbers or weights.")
     arrays.same_length(rows, rows_name, flags, name)

@@ -13,7 +13,7 @@ from jaxml._neighbors import ranking
 from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.numerics import dot, nonzero
 from jaxml._runtime.padding import padded_size
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import broadcasting, is_traced, namespace, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.evaluate import _results, _ties
@@ -50,7 +50,7 @@ def _listed(given: Judgements, name: str, shape: tuple[int, int]) -> tuple[_Judg
         grades, numbers = np.zeros(filled.shape), np.zeros(filled.shape, np.int32)
         grades[filled], numbers[filled] = sparse.data, sparse.indices
         return _JudgementTable(grades, numbers), True
-    table = whole(arrays.numbers(given, name))
+    table = gather_shards(arrays.numbers(given, name))
     if judgements.lists_documents(table, shape):
         table = arrays.flat(table)
         return _JudgementTable(np.ones(table.shape), table), (table.min() >= 0) & (table.max() < shape[1])

@@ -10,7 +10,7 @@ from jaxml._runtime.blocks import with_settings
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
 from jaxml._runtime.padding import padded_size
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import (
     accelerator_path,
     broadcasting,
@@ -98,7 +98,7 @@ def _count_matches(codes: np.ndarray, wanted: np.ndarray, own: np.ndarray) -> np
 
 
 def _own_rows(in_gallery: Numbers, queries: AnyArray, gallery: AnyArray) -> tuple[AnyArray, Flag]:
-    own = to_host(whole(arrays.numbers(in_gallery, "in_gallery")))
+    own = to_host(gather_shards(arrays.numbers(in_gallery, "in_gallery")))
     arrays.same_length(queries, "z_query", own, "in_gallery")
     valid = settings.require(
         own.ndim == 1 and own.dtype.kind in "iu" and (own.min() >= -1) & (own.max() < len(gallery)),

@@ -18,10 +18,10 @@ from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import A, constant, nonzero
 from jaxml._runtime.padding import pad_rows, size_for
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.tracing import broadcasting, namespace, surely, to_host
+from jaxml._runtime.tracing import broadcasting, known_true, namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._squares import accurate_squares
 from jaxml.evaluate import _tally
@@ -59,7 +59,7 @@ def _check(
         return _Pairs(False, rows, codes, valid, unit)
     if z is not None or y is not None or distances is None or same is None:
         raise ValueError("Pass either z and y, or distances= and same=.")
-    values = to_host(whole(arrays.numbers(distances, "distances")))
+    values = to_host(gather_shards(arrays.numbers(distances, "distances")))
     if values.ndim != 1:
         raise ValueError(f"distances must have one number a pair, but its shape is {values.shape}.")
     flags = labels.same_flags(same, values, "distances")
@@ -74,7 +74,7 @@ def _count(pairs: _Pairs, progress: bool | None) -> tuple[_tally.Tally, Flag]:
         tally = _tally.of_listed(pairs.values, pairs.kinds)
     else:
         tally = _tally.of_labelled(pairs.values, pairs.kinds, progress)
-        if not surely(pairs.unit == 1):
+        if not known_true(pairs.unit == 1):
             tally = tally._replace(levels=tally.levels.astype(float) * pairs.unit)
     return tally, pairs.valid & tally.same.any() & tally.different.any()
 

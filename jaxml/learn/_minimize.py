@@ -13,7 +13,7 @@ from jaxml._descent import optimizers
 from jaxml._inputs import arrays, settings
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless, shared_fields
-from jaxml._runtime.driver import Iterate, drive, seeing
+from jaxml._runtime.driver import Iterate, drive, wrap_callback
 from jaxml._runtime.functions import Function, is_exactly
 from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import trim
@@ -157,7 +157,7 @@ def minimize(
     if isinstance(objective, BatchLoss) and not under_transform(problem, weights):
         require_room(problem, weights, batch_size or len(space), batch_size is not None)
     solver = descent.solver(weights, optimizer, rule)
-    last = drive(solver, defaults.name, progress, seeing(callback, result), rule.warns_after)
+    last = drive(solver, defaults.name, progress, wrap_callback(callback, result), rule.warns_after)
     last = descent.verified(last, first, optimizer, tol)
     if rule.tol and is_traced(problem, last):
         last = descent.differentiable(problem, last)

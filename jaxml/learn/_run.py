@@ -17,7 +17,7 @@ from jaxml._runtime.driver import Iterate, Solver, drive
 from jaxml._runtime.numerics import constant, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_zeros, padded_size
 from jaxml._runtime.status import Status, short_of, unless
-from jaxml._runtime.tracing import is_traced, namespace, surely, to_host
+from jaxml._runtime.tracing import is_traced, known_true, namespace, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.problem import SpaceProblem, as_pytree
 from jaxml._space.space import Space
@@ -137,9 +137,9 @@ class Descent:
         """Whether the descent kept out of the jitter of an exact kernel, which the finished metric does not have."""
         coordinates = self.problem.coordinates
         jitter, scale, lam = to_host((coordinates.jitter, coordinates.scale, self.problem.lam))
-        if jitter is None or (lam is not None and surely(100 * jitter * scale**2 <= lam)):
+        if jitter is None or (lam is not None and known_true(100 * jitter * scale**2 <= lam)):
             return True
-        if surely(value <= (1 + _STALL / 3) * to_host(last.objective)):
+        if known_true(value <= (1 + _STALL / 3) * to_host(last.objective)):
             return True
         as_descended = dataclasses.replace(coordinates, jitter=0 * jitter)
         promised = to_host(_total(dataclasses.replace(self.problem, coordinates=as_descended), last.state))
@@ -162,7 +162,7 @@ class Descent:
             steady: Flag = _is_steady(first, self.problem.split(last.state)[0], last.steps)
             steady = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
             status = unless(steady, Status.DIVERGED, status)
-        elif tol != 0 and not surely(status != int(Status.CONVERGED)):
+        elif tol != 0 and not known_true(status != int(Status.CONVERGED)):
             if check == "gradient":
                 passed[Status.STALLED] = _is_flat(*constant((self.problem, last.state)))
             elif check == "descent":

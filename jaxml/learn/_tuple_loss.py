@@ -11,7 +11,7 @@ from jax import Array
 from jaxml._inputs import arrays, settings
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.functions import Function
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray
@@ -54,7 +54,7 @@ class TupleLoss(Objective):
                 "tuples= needs a space without sample_weight or unlabeled rows, since those change the rows' numbers. "
                 "To weigh tuples, pass their weights in tuple_labels and use them in the loss."
             )
-        members = to_host(whole(arrays.numbers(tuples, "tuples")))
+        members = to_host(gather_shards(arrays.numbers(tuples, "tuples")))
         if members.ndim != 2 or members.dtype.kind not in "iu":
             raise ValueError(
                 f"tuples must hold integer row numbers of shape (m, k), got {members.dtype} {members.shape}."
@@ -67,7 +67,7 @@ class TupleLoss(Objective):
         in_range = (members.min() >= 0) & (members.max() < len(space))
         self.valid = settings.require(in_range, f"tuples must hold row numbers from 0 to {len(space) - 1}.")
         self._function, self._members = Function.of(function, "loss"), members.astype(np.int32)
-        self._labels = None if labels is None else whole(arrays.numbers(labels, "tuple_labels"))
+        self._labels = None if labels is None else gather_shards(arrays.numbers(labels, "tuple_labels"))
         if self._labels is not None:
             arrays.same_length(members, "tuples", self._labels, "tuple_labels")
 

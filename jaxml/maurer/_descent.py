@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxml import learn, losses, regularizers
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
-from jaxml._runtime.driver import seeing
+from jaxml._runtime.driver import wrap_callback
 from jaxml._space.examples import Examples
 from jaxml._space.space import at_unit_diameter, space_of
 from jaxml.maurer import _problem
@@ -91,7 +91,7 @@ def fit(
     found = learn.minimize(
         objective, objective.space, lam=terms.strength, regularizer=terms.regularizer, key=settings.random_key(key),
         rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
-        callback=seeing(callback, objective.result), progress=progress,
+        callback=wrap_callback(callback, objective.result), progress=progress,
     )  # fmt: skip
     return objective.result(found)
 
@@ -153,6 +153,6 @@ def fit_pairs(
     found = learn.minimize(
         objective, objective.space, lam=terms.strength, regularizer=terms.regularizer, key=settings.random_key(key),
         rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
-        callback=seeing(callback, objective.result), progress=progress,
+        callback=wrap_callback(callback, objective.result), progress=progress,
     )  # fmt: skip
     return objective.result(found)

@@ -10,7 +10,7 @@ from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model.metric import column_names, rows_for
 from jaxml._model.result import Fit
 from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
@@ -49,7 +49,7 @@ def from_labels(
     examples = _examples.check(
         x, y, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, key=key, names=names, **options
     )
-    codes, weights = to_host(whole((examples.codes, examples.weights)))
+    codes, weights = to_host(gather_shards((examples.codes, examples.weights)))
     assert codes is not None
     labels.require_same_pairs(codes)
     return examples, LabelledPairs.of(codes, weights, examples.x.dtype)
@@ -73,7 +73,7 @@ def labelled_rows(
     x: Rows, y: Rows | Labels, sample_weight: Numbers | None, unlabeled: Label | None, features: Features | None = None
 ) -> tuple[AnyArray, np.ndarray, np.ndarray | None]:
     """The rows that have a label and a positive weight, with those labels and weights."""
-    rows = whole(rows_for(features, x))
+    rows = gather_shards(rows_for(features, x))
     arrays.same_length(rows, "x", range(arrays.shape(y)[0]), "y")
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
     weights = arrays.sample_weights(sample_weight, rows)[0]
@@ -104,10 +104,10 @@ def check_batch(
             raise ValueError("unlabeled= goes with x, y.")
         *kept, sample_weight = labelled_rows(data[0], data[1], sample_weight, unlabeled)
         data = tuple(kept)
-    x = whole(arrays.rows(data[0], "x" if len(data) == 2 else "xa"))
+    x = gather_shards(arrays.rows(data[0], "x" if len(data) == 2 else "xa"))
     weights, dtype = arrays.sample_weights(sample_weight, x)[0], arrays.float_type(x)
     if len(data) == 2:
-        return x, LabelledPairs.of(to_host(whole(labels.encode(data[1], x).codes)), weights, dtype)
+        return x, LabelledPairs.of(to_host(gather_shards(labels.encode(data[1], x).codes)), weights, dtype)
     if len(arrays.shape(data[1])) == 1 and np.ndim(np.asarray(data[1])[0]) == 0:
         raise ValueError(
             "Three arrays are read as xa, xb, same, but the second is a vector. If they are x, y, sample_weight: "

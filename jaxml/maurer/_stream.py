@@ -18,7 +18,7 @@ from jaxml._model.metric import Metric, column_names
 from jaxml._pairs.sets import AllPairs, ListedPairs, Pairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.compilation import Traces, compiled, reusing_traces
-from jaxml._runtime.driver import Iterate, Solver, drive, seeing
+from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
 from jaxml._runtime.progress import warn_unless
 from jaxml._runtime.status import Status, unless
@@ -250,4 +250,4 @@ def fit_stream(
         return _ready(_begin(x, terms, rank, rescale, init, key, names, **shared), optimizer, given)
 
     steps = _steps(batches, unlabeled, state, column_names(features) if state is None else state.names, ready)
-    return _result(drive(steps, "Maurer", progress, seeing(callback, _result)))
+    return _result(drive(steps, "Maurer", progress, wrap_callback(callback, _result)))

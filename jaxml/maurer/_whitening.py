@@ -11,7 +11,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, nonzero, principal_axes, safe_sqrt, weighted_mean
 from jaxml._runtime.padding import pad_rows, pad_zeros, size_for
 from jaxml._runtime.placement import take_rows
-from jaxml._runtime.tracing import surely
+from jaxml._runtime.tracing import known_true
 from jaxml._runtime.types import AnyArray
 from jaxml.learn import Preconditioner, Space
 from jaxml.maurer._objective import Terms
@@ -73,4 +73,4 @@ def of(pairs: Pairs, terms: Terms, space: Space) -> Preconditioner:
 
 def for_steps(whitening: Preconditioner, space: Space) -> Preconditioner | None:
     whitening = whitening if space.dimension <= _WHITENED else _unless_mild(whitening)
-    return None if surely(~whitening.extra.any()) else whitening
+    return None if known_true(~whitening.extra.any()) else whitening

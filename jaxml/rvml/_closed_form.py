@@ -16,7 +16,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.padding import pad_rows, trim
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.progress import warn
 from jaxml._runtime.status import Status, short_of, unless
 from jaxml._runtime.tracing import is_traced, to_device, to_host
@@ -123,7 +123,7 @@ def _in_the_dual(
     examples: Examples, targets: Targets, lam: Scalar, form: Form, probes: Probes | None
 ) -> tuple[Features, systems.Solution]:
     (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
-    targets, form = pad_rows(whole(targets), len(x)), form._replace(traced_weights=examples.traced_weights)
+    targets, form = pad_rows(gather_shards(targets), len(x)), form._replace(traced_weights=examples.traced_weights)
     centred = form.intercept or examples.given_kernel is None
     probing = None if probes is None else probes.in_the_dual(weights, centred)
     if examples.given_kernel is None:

@@ -15,13 +15,13 @@ from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, outer_gram
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._selection.contest import best
-from jaxml._selection.folds import dealt
+from jaxml._selection.folds import assign_folds
 from jaxml._space import anchors as _anchors
 from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.examples import Examples
@@ -50,7 +50,7 @@ class _Rows(NamedTuple):
     weights: AnyArray
 
 
-def _assign_folds(folds: int | Labels, groups: Labels | None, examples: Examples, key: Array) -> np.ndarray:
+def _fold_of_each_row(folds: int | Labels, groups: Labels | None, examples: Examples, key: Array) -> np.ndarray:
     n = len(examples.x)
     if arrays.shape(folds):
         if groups is not None:
@@ -68,7 +68,9 @@ def _assign_folds(folds: int | Labels, groups: Labels | None, examples: Examples
         sources = examples.aligned(labels.group_codes(groups, examples.raw), "groups")
     if (found := len(np.unique(sources))) < count and groups is not None:
         raise ValueError(f"folds is {folds}, but groups names only {found} groups.")
-    return dealt(np.asarray(sources), np.asarray(whole(examples.codes)), count, settings.host_generator(key))
+    return assign_folds(
+        np.asarray(sources), np.asarray(gather_shards(examples.codes)), count, settings.host_generator(key)
+    )
 
 
 def _padded(masks: list[np.ndarray], weights: np.ndarray) -> list[_Rows]:
@@ -209,7 +211,7 @@ def cross_validate(
     settings.require_eager("cross_validate", examples.x, examples.given_kernel)
     dtype = examples.x.dtype
     lams = np.sort([settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")])
-    fold_of = _assign_folds(folds, groups, examples, key)
+    fold_of = _fold_of_each_row(folds, groups, examples, key)
     weights = np.ones(len(fold_of), dtype) if examples.weights is None else np.asarray(examples.weights)
     masks = [fold_of == fold for fold in range(fold_of.max() + 1)]
     held, train = _padded(masks, weights), _padded([~mask for mask in masks], weights)

@@ -23,12 +23,12 @@ from jaxml._papers import rvml as paper
 from jaxml._ridge.systems import solve_rows
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
-from jaxml._runtime.driver import Callback, seeing
+from jaxml._runtime.driver import Callback, wrap_callback
 from jaxml._runtime.numerics import as_float, constant, dot, weighted_mean
-from jaxml._runtime.placement import row_sharding, whole
+from jaxml._runtime.placement import gather_shards, row_sharding
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import is_traced, namespace, own_trace, surely, to_device, to_host
+from jaxml._runtime.tracing import is_traced, known_true, namespace, own_trace, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.examples import Examples
 from jaxml._space.problem import Embed, SpaceProblem
@@ -233,11 +233,11 @@ def fit_by_descent(
     progress: bool | None,
 ) -> RVMLFit:
     """Fit with an optax optimiser. `made` says whether the virtual points' solver converged."""
-    space, points = space_of(examples), to_host(whole(targets)).dense(examples.x.dtype)
+    space, points = space_of(examples), to_host(gather_shards(targets)).dense(examples.x.dtype)
     if isinstance(init, Metric):  # Only the same columns can start a regression.
         arrays.same_width(init.weights, "init's embedding", points, "the virtual points")
     first = np.zeros((space.dimension, points.shape[1]), space.dtype) if init is None else constant(init)
-    watch: Callback[Fit] = seeing(callback, lambda fit: finished(fit, examples, targets, form))
+    watch: Callback[Fit] = wrap_callback(callback, lambda fit: finished(fit, examples, targets, form))
     fit: Fit = learn.minimize(
         _Regression(constant(points), form.intercept), constant(space), lam=constant(lam), init=first, key=key,
         optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=watch, progress=progress,
@@ -246,7 +246,7 @@ def fit_by_descent(
         fit = _differentiable(fit, space, points, lam, form.intercept)
     fit = failed_unless(made | ~to_host(fit.converged), Status.OUT_OF_STEPS, fit)
     if (
-        not surely(~to_host(fit.converged))
+        not known_true(~to_host(fit.converged))
         and (optimal := _closed_form.threshold(examples, targets, lam, form)) is not None
     ):
         usable, own = to_host((fit.converged, fit.metric.threshold))

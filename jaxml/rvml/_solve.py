@@ -10,7 +10,7 @@ from jaxml._inputs import arrays, settings
 from jaxml._ridge.systems import Solution, solve_rows
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_weights, size_for
-from jaxml._runtime.placement import whole
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import as_jax, to_host
 from jaxml._runtime.types import AnyArray
@@ -83,7 +83,7 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     References:
         Perrot and Habrard, Regressive Virtual Metric Learning, NIPS 2015.
     """
-    x, targets = whole((arrays.floats(arrays.flat(arrays.rows(x))), arrays.columns(v, "v")))
+    x, targets = gather_shards((arrays.floats(arrays.flat(arrays.rows(x))), arrays.columns(v, "v")))
     arrays.same_length(x, "x", targets, "v")
     settings.choice(solver, "solver", SOLVERS)
     (n, d), (lam, valid) = x.shape, settings.number(lam, "lam", x.dtype, zero_ok=True)

@@ -22,7 +22,7 @@ from jaxml._runtime.compilation import compiled
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_weights
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.status import Status, short_of, unless
 from jaxml._runtime.tracing import is_traced, to_host
 from jaxml._runtime.types import AnyArray
@@ -196,7 +196,7 @@ def fit(
     shared |= {"standardize": False, "linear_in_weights": True}
     examples, rule, form = _closed_form.check(blank, y, rule, "auto", intercept, rank, **shared)
     examples, form = dataclasses.replace(examples, raw=raw), form._replace(traced_weights=examples.traced_weights)
-    targets = whole(_targets.make(rule, examples)[0])
+    targets = gather_shards(_targets.make(rule, examples)[0])
     rows, shift = _without_offsets(raw if examples.kept is None else raw[examples.kept])
     (n, d), job = rows.shape, f"A fit of {rows.shape[1]} sparse columns to {targets.width} classes or targets"
     require_memory(6 * (n + d) * targets.width * dtype.itemsize, job, "Use fewer columns.")

@@ -18,7 +18,7 @@ from jaxml._runtime.blocks import Largest, counted_weights, sample_index, sum_ro
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, dot, nonzero, outer_gram, safe_sqrt, segment_sum
 from jaxml._runtime.padding import pad_rows
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.status import Status, unless
 from jaxml._runtime.tracing import accelerator_path, as_jax, is_traced, namespace, to_device, to_host
@@ -109,7 +109,7 @@ class Statistics(saving.Saveable):
         # The noise is stored, and would give away the values of a row that is left out.
         hidden = is_traced(weights) and x.dtype.kind == "f"
         noise = arrays.rounding_noise(
-            take_rows(x, samples.counted_only(sample_index(len(x), 9), whole(weights))) if hidden else x
+            take_rows(x, samples.counted_only(sample_index(len(x), 9), gather_shards(weights))) if hidden else x
         )
         if (offset := arrays.large_offset(x)) is not None:
             shift = Shift.by(offset)
@@ -310,7 +310,7 @@ def accumulate(
     origin = None
     if not centred:
         # Rows of weight 0 may be anywhere, unless all are.
-        counted = None if weights is None or not (is_traced(weights) or weights.any()) else whole(weights)
+        counted = None if weights is None or not (is_traced(weights) or weights.any()) else gather_shards(weights)
         index = pad_rows(samples.scattered(len(x), _ORIGIN_ROWS, counted), _ORIGIN_ROWS)
         origin = compiled(portable=linear)(_origin)(basis, take_rows(x, samples.counted_only(index, counted)))
     width = max(basis.width(x), 0 if targets.are_many_classes and not accelerator_path() else targets.width)

@@ -16,7 +16,7 @@ from jaxml._model.metric import embed
 from jaxml._papers import rvml as paper
 from jaxml._runtime.numerics import dot, segment_sum
 from jaxml._runtime.padding import padded_size
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, to_host
 from jaxml._runtime.types import AnyArray, Flag
@@ -99,7 +99,7 @@ def propagated(
     if y is None or unlabeled is None:
         raise ValueError('targets="propagate" needs y, and unlabeled=, the value of y that marks a row with no label.')
     encoded = labels.encode_partly(y, examples.raw, unlabeled, num_classes)
-    x, codes, weights = whole((examples.x, examples.aligned(encoded.codes, "y"), examples.weights))
+    x, codes, weights = gather_shards((examples.x, examples.aligned(encoded.codes, "y"), examples.weights))
     rule = propagate if isinstance(targets, str) else targets
     count = labels.known_count(encoded)
     return to_host(rule(_scaled(examples, x), codes, unlabeled=-1, sample_weight=weights, num_classes=count))
@@ -157,7 +157,9 @@ def make(targets: Any, examples: Examples, index: AnyArray | None = None) -> tup
         return Targets(
             examples.codes if index is None else take_rows(examples.codes, index), examples.num_classes
         ), True
-    x, codes, weights = whole((examples.x, examples.codes, examples.weights)) if index is None else examples.take(index)
+    x, codes, weights = (
+        gather_shards((examples.x, examples.codes, examples.weights)) if index is None else examples.take(index)
+    )
     rule: Any = virtual_points.transport if targets == "transport" else targets
     if getattr(rule, "func", rule) is virtual_points.transport:
         weights = None if examples.weights is None else weights

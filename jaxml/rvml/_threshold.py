@@ -19,7 +19,7 @@ from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import constant, hashed, nonzero, safe_sqrt, searchsorted, segment_sum, weighted_mean
 from jaxml._runtime.padding import pad_rows, pad_weights, pad_zeros, padded_size, trim
-from jaxml._runtime.placement import take_rows, whole
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.tracing import is_traced, namespace, to_host, upper_bound
 from jaxml._runtime.types import AnyArray
 from jaxml._space.examples import Examples
@@ -98,7 +98,7 @@ class Probes(NamedTuple):
         count = min(max(_PROBED_NUMBERS // padded_size(n), _LEAST_PROBES), len(index))
         rows = map_rows(_signatures, None, examples.x, width=d, portable=True), examples.codes
         weights = pad_weights(examples.weights, n, n, examples.x.dtype)
-        return Probes(index, *_probes(*whole((*rows, weights)), index, count))
+        return Probes(index, *_probes(*gather_shards((*rows, weights)), index, count))
 
     def in_the_dual(self, weights: AnyArray, centred: bool) -> AnyArray:
         """The targets, for rows that are padded as their `weights` are."""
