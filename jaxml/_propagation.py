@@ -7,7 +7,7 @@ from jax import Array
 from jaxml._neighbors.graph import spread_labels
 from jaxml._neighbors.search import nearest
 from jaxml._papers import rvml as paper
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
 from jaxml._runtime.progress import silenced
 from jaxml._runtime.tracing import known_true, to_host
@@ -25,7 +25,7 @@ def nodes(x: AnyArray, weights: AnyArray) -> AnyArray:
         return copies.originals(*to_host((x, None, weights > 0))).astype("int32")
 
 
-@compiled(("num_classes", "neighbors"), effort="normal")
+@jit("num_classes", "neighbors")
 def _spread(
     x: Array, codes: Array, weights: Array, node: Array, spread: Array, num_classes: int, neighbors: int
 ) -> tuple[Array, Array]:
@@ -43,14 +43,14 @@ def _spread(
     return found / jnp.where(reached, totals, 1) * reached, known
 
 
-@compiled()
+@jit()
 def _filled(x: Array, points: Array, weights: Array) -> Array:
     """A row that no label reaches takes the point of the nearest row that one does."""
     reached = points.any(axis=1)
     return jnp.where(reached[:, None], points, points[nearest(x, x, 1, allowed=reached & (weights > 0))[1][:, 0]])
 
 
-@compiled(effort="normal")
+@jit()
 def _balanced(points: Array, known: Array, weights: Array, shares: Array) -> Array:
     """The rows that are not `known` supply what each class lacks of its share, by an entropic transport."""
     labelled = dot(weights * known, points)

@@ -7,16 +7,14 @@ from jax import Array, lax
 
 from jaxml import distances
 from jaxml._papers import rvml as paper
-from jaxml._runtime.numerics import A, dot, nonzero, ones_where, safe_sqrt
-from jaxml._runtime.tracing import namespace
+from jaxml._runtime.numerics import dot, nonzero, ones_where, safe_sqrt
 
 _BLOCK_ELEMENTS = 2**21
 
 
-def root_histograms(x: A) -> A:
+def root_histograms(x: Array) -> Array:
     """Square roots of rows that sum to 1. A negative entry keeps its sign."""
-    xp = namespace(x)
-    return xp.sign(x) * safe_sqrt(xp.abs(x) / nonzero(xp.abs(x).sum(axis=1, keepdims=True)))
+    return jnp.sign(x) * safe_sqrt(jnp.abs(x) / nonzero(jnp.abs(x).sum(axis=1, keepdims=True)))
 
 
 def _mean(values: Array, weights: Array | None) -> Array:

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._runtime.compilation import jitted
-from jaxml._runtime.numerics import FEW_COLUMNS, as_float, constant, dot, safe_sqrt, typical_row
+from jaxml._runtime.jit import jitted
+from jaxml._runtime.numerics import FEW_COLUMNS, as_float, dot, safe_sqrt, typical_row
 from jaxml._runtime.sharding import keeps_rows
-from jaxml._runtime.tracing import broadcasting
+from jaxml._runtime.tracing import broadcasting, constant
 
 __all__ = ["euclidean", "manhattan", "squared_euclidean"]
 

@@ -14,10 +14,10 @@ from jaxtyping import Float
 
 from jaxml import _widths, distances
 from jaxml._inputs import settings
-from jaxml._runtime.compilation import compiled, jitted
-from jaxml._runtime.numerics import FEW_COLUMNS, as_float, constant, dot, safe_sqrt, typical_row, unit_rows
+from jaxml._runtime.jit import jit, jitted
+from jaxml._runtime.numerics import FEW_COLUMNS, as_float, dot, safe_sqrt, typical_row, unit_rows
 from jaxml._runtime.sharding import keeps_rows
-from jaxml._runtime.tracing import broadcasting, varying_like
+from jaxml._runtime.tracing import broadcasting, constant, varying_like
 
 __all__ = ["hellinger_rbf", "laplacian", "linear", "normalized_rbf", "polynomial", "rbf"]
 
@@ -59,7 +59,7 @@ def linear(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"
     return dot(as_float(a), as_float(b).T)
 
 
-@compiled(("degree",))
+@jit("degree")
 def _polynomial(a: Array, b: Array, gamma: ArrayLike | None, degree: int, coef0: ArrayLike) -> Array:
     a, b, gamma = _checked(a, b, gamma, _widths.polynomial_gamma)
     products = linear(a * gamma, b) if _is_per_column(gamma) else gamma * linear(a, b)

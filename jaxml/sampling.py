@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._pairs.classes import ClassIndex
-from jaxml._pairs.episodes import draw, drawable
-from jaxml._runtime.compilation import compiled
+from jaxml._pairs.episodes import draw
+from jaxml._runtime.jit import jit
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import to_host
 from jaxml.typing import Labels
@@ -19,7 +19,7 @@ from jaxml.typing import Labels
 __all__ = ["balanced_batch", "episode"]
 
 
-@compiled(("ways", "splits"), effort="light")
+@jit("ways", "splits")
 def _rows(
     key: Array, classes: ClassIndex, leaders: Array, usable: Array, ways: int, splits: tuple[int, ...]
 ) -> list[Array]:
@@ -33,7 +33,7 @@ def _sample(key: Array, y: Labels, name: str, ways: int, splits: tuple[int, ...]
     key, ways = settings.random_key(key), settings.count(ways, name)
     codes = to_host(gather_shards(labels.encode(y, range(arrays.length(y))).codes))
     settings.require(ways * least_rows <= len(codes), f"{name} is {ways}, but y has only {len(codes)} rows.")
-    leaders, usable, _ = drawable(classes := ClassIndex.of(codes), least_rows)
+    leaders, usable, _ = (classes := ClassIndex.of(codes)).leaders(least_rows)
     of_size = f" of at least {least_rows} rows" * (least_rows > 1)
     settings.require(usable >= ways, f"{name} is {ways}, but y has only {usable} classes{of_size}.")
     return _rows(key, classes, leaders, usable, ways, splits)

@@ -10,15 +10,16 @@ from jax.typing import ArrayLike
 from jaxml import _propagation, distances
 from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._papers import rvml as paper
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.blocks import map_rows, with_settings
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
-from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
+from jaxml._runtime.padding import joined, padded_batch, trim
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.tracing import as_jax, is_traced, namespace, to_device, to_host
-from jaxml._runtime.types import AnyArray, Flag
+from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host
+from jaxml._runtime.types import AnyArray
 from jaxml._transport.landmarks import diverse_rows
 from jaxml._transport.sinkhorn import class_regularized_plan
 from jaxml.typing import Label, Labels, Numbers, Rows
@@ -31,7 +32,11 @@ _LANDMARK_STEP = 128
 
 def _counted(y: Labels, x: Sized, num_classes: int | None) -> tuple[AnyArray, int]:
     encoded = labels.encode(y, x, num_classes=num_classes)
-    return encoded.codes, labels.known_count(encoded)
+    return encoded.codes, labels.known_count(encoded.num_classes)
+
+
+def _one_hot(count: int, dtype: np.dtype, _: None, codes: Array) -> Array:
+    return paper.class_points(codes, count, dtype)
 
 
 def classes(y: Labels, num_classes: int | None = None) -> Array:
@@ -52,7 +57,7 @@ def classes(y: Labels, num_classes: int | None = None) -> Array:
     require_memory(
         8 * len(codes) * count, f"One-hot rows for {len(codes)} labels of {count} classes", "rvml.fit takes y itself."
     )
-    return to_device(paper.class_points(codes, count, arrays.float_type(codes)))
+    return as_jax(map_rows(with_settings(_one_hot, (count, arrays.float_type(codes))), None, codes, width=count))
 
 
 @pytree
@@ -89,19 +94,13 @@ def _destinations(
         index = diverse_rows(x, origin, settings.count(landmarks, "landmarks"), True, None, "sum", counted)
     # Each fold finds its own number of landmarks, and padding lets them share a compilation.
     size = len(index) if is_traced(index) else -(-len(index) // _LANDMARK_STEP) * _LANDMARK_STEP
-    return *_padded(x, to_host(index), size), len(index)
+    # Padding, and each -1, is a copy of the first landmark. They share its mass, so nothing changes.
+    index = joined([to_host(index), np.full(size - (count := len(index)), -1, np.int32)])
+    copies = 1 + ((index < 0) | (np.arange(size) == 0)) * (index < 0).sum()
+    return take_rows(x, index + (index < 0) * (index[0] + 1)), copies.astype(x.dtype), count
 
 
-@compiled(("size",), portable=True)
-def _padded(x: Array, index: Array, size: int) -> tuple[Array, Array]:
-    """Pad the landmarks, and replace each -1, with copies of the first. They share its mass, so nothing changes."""
-    xp = namespace(x, index)
-    index = xp.pad(index, (0, size - len(index)), constant_values=-1)
-    copies = xp.where((index < 0) | (xp.arange(size) == 0), 1 + xp.sum(index < 0), 1).astype(x.dtype)
-    return x[xp.where(index < 0, index[0], index)], copies
-
-
-@compiled()
+@jit()
 def _cost(x: Array, landmarks: Array) -> Array:
     squares = distances.squared_euclidean(x, landmarks)
     # Each landmark is one of the rows, and the root would magnify the rounding in that 0.
@@ -109,16 +108,11 @@ def _cost(x: Array, landmarks: Array) -> Array:
     return safe_sqrt(jnp.where(squares <= 8 * jnp.finfo(x.dtype).eps * spread, 0, squares))
 
 
-@compiled(("rows", "count"), portable=True)
-def _unpadded(plan: Array, landmarks: Array, origin: Array, rows: int, count: int) -> tuple[Array, Array, Array]:
-    """The virtual points, the landmarks and the plan."""
-    plan, xp = plan[:rows], namespace(plan)
-    first = plan[:, :1] + plan[:, count:].sum(axis=1, keepdims=True)
-    return (
-        paper.transport_points(plan, landmarks) + origin,
-        landmarks[:count] + origin,
-        xp.hstack([first, plan[:, 1:count]]),
-    )
+@jit()
+def _placed(plan: Array, landmarks: Array, origin: Array, count: Array) -> tuple[Array, Array, Array]:
+    """The virtual points, the landmarks, and the plan with the mass of their padding moved to the first."""
+    padding = plan.sum(axis=1, where=jnp.arange(len(landmarks)) >= count)
+    return paper.transport_points(plan, landmarks) + origin, landmarks + origin, plan.at[:, 0].add(padding)
 
 
 def transport(
@@ -179,10 +173,8 @@ def transport(
         job,
         'Pass landmarks="farthest", or a count.',
     )
-    size = size_for(x, codes, weights, points)
-    rows, codes = pad_rows((x, gather_shards(codes)), size)
-    # Sinkhorn divides by the masses, so none may be quite 0.
-    weights = pad_weights(weights, len(x), size, x.dtype) + np.finfo(x.dtype).eps ** 2
+    rows, codes, weights = padded_batch(x, gather_shards(codes), weights)
+    weights = weights + np.finfo(x.dtype).eps ** 2  # Sinkhorn divides by the masses, so none may be quite 0.
     plan, error = class_regularized_plan(
         _cost(rows, points), codes, weights, copies, epsilon, eta, *limits, num_classes, rounds
     )
@@ -194,7 +186,8 @@ def transport(
             "Standardise x, or raise epsilon or max_iterations."
         )
         warn(message)
-    return to_device(Transport(*_unpadded(plan, points, origin.astype(x.dtype), len(x), count), error, converged))
+    placed, points, plan = _placed(plan, points, origin.astype(x.dtype), count)
+    return to_device(Transport(trim(placed, len(x)), trim(points, count), trim(plan, len(x), count), error, converged))
 
 
 def propagate(
@@ -241,13 +234,18 @@ def propagate(
     x = arrays.about_origin(gather_shards(arrays.columns(x, "x")))[0]
     x = x / arrays.unit_of(x, safe_exponent=16)
     encoded = labels.encode_partly(y, x, unlabeled, num_classes)
-    count, neighbors = labels.known_count(encoded), min(settings.count(neighbors, "neighbors"), max(len(x) - 1, 1))
+    count, neighbors = (
+        labels.known_count(encoded.num_classes),
+        min(settings.count(neighbors, "neighbors"), max(len(x) - 1, 1)),
+    )
     spread, valid = settings.number(spread, "spread", x.dtype)
     valid &= settings.require(spread < 1, f"spread must lie below 1, got {spread}.") & encoded.valid
     weights, valid_weights = arrays.sample_weights(sample_weight, x)
-    codes, rows, size = gather_shards(encoded.codes), len(x), size_for(x, encoded.codes, weights)
-    weights = pad_weights(weights, len(x), size, x.dtype)
-    valid &= valid_weights & _require_two_labels(codes, weights[: len(x)], count)
+    codes, rows = gather_shards(encoded.codes), len(x)
+    known = (codes >= 0) & (True if weights is None else weights > 0)
+    valid &= valid_weights & labels.require_two_classes(
+        codes, known, "y must have labelled rows of at least 2 classes."
+    )
     if isinstance(shares, str):
         settings.choice(shares, "shares", ("equal",))
         shares = np.ones(count, x.dtype)
@@ -257,12 +255,7 @@ def propagate(
         valid &= settings.require(shares.min() > 0, "shares must all be positive.")
     job = f"Spreading {count} classes over {len(x)} rows"
     require_memory(8 * len(x) * (count + neighbors) * x.dtype.itemsize, job, "Pass fewer unlabelled rows.")
-    x, codes, node = pad_rows((x, codes, _propagation.nodes(x, weights[:rows])), size)
+    node = _propagation.nodes(x, np.ones(rows) if weights is None else weights)
+    x, (codes, node), weights = padded_batch(x, (codes, node), weights)
     points = _propagation.propagated(x, codes, weights, node, spread, shares, count, neighbors)
     return as_jax(settings.nan_unless(valid, trim(points, rows)))
-
-
-def _require_two_labels(codes: AnyArray, weights: AnyArray, num_classes: int) -> Flag:
-    xp, known = namespace(codes, weights), (codes >= 0) & (weights > 0)
-    vary = xp.where(known, codes, num_classes).min() < xp.where(known, codes, -1).max()
-    return settings.require(vary, "y must have labelled rows of at least 2 classes.")

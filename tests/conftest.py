@@ -1,13 +1,15 @@
-import collections
 import gc
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from jaxml._runtime import compilation
+from jaxml._runtime import tracing
+from jaxml._runtime.functions import holds_user_code
+from jaxml._runtime.jit import Core
 from jaxml._runtime.versions import enable_x64
 
 os.environ["MPLBACKEND"] = "agg"
@@ -24,7 +26,6 @@ OLDER_GENERATOR = (
 UNOPTIMISED = "--xla_backend_optimization_level=0"
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {UNOPTIMISED} {OLDER_GENERATOR}"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share an accelerator.
-compilation._MOST_PROGRAMS = 512  # The tests share more programs than one job does.
 # Tracing makes many short-lived objects, and lowering records a deep Python stack for each operation.
 gc.set_threshold(100_000)
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -52,9 +53,9 @@ def optimised(monkeypatch):
     """For a test that runs for longer than it compiles: the library's programs are optimised as they are for users."""
     jax.jit(lambda: 0)()  # XLA reads its flags once, and must do so before they change.
     monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(UNOPTIMISED, ""))
-    monkeypatch.setattr(compilation, "_programs", collections.OrderedDict())
 
 
+_MAPS = Path("/proc/self/maps")
 _compiled = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **details: (
@@ -73,8 +74,31 @@ def compilations():
     return _compiled
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _few_programs():
+    """JAX keeps every program, and a Linux process dies at 65,530 memory maps."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The name, the trace and the arrays of each float32 program that the library runs during a test."""
+    found, call = {}, Core._call
+
+    def record(core, held, *positional, **keywords):
+        if not (tracing.under_transform(positional, keywords) or holds_user_code(positional, keywords)):
+            traced = core._jitted(tracing.accelerator_path(), ()).trace(*positional, **keywords)
+            if not jax.config.jax_enable_x64:  # A trace can be lowered only under the setting that made it.
+                found[core, *traced.jaxpr.in_avals] = core.__name__, traced, jax.tree.leaves((positional, keywords))
+        return call(core, held, *positional, **keywords)
+
+    monkeypatch.setattr(Core, "_call", record)
+    return found.values()
+
+
 @pytest.fixture
 def accelerator_path(monkeypatch):
     """What runs on a GPU, with every array large enough to stay on the device."""
     monkeypatch.setenv("JAXML_PATH", "accelerator")
-    monkeypatch.setattr("jaxml._runtime.tracing._SMALL_ON_ACCELERATOR", 0)
+    monkeypatch.setattr(tracing, "_SMALL_NUMBERS", 0)

@@ -15,7 +15,8 @@ from sklearn.metrics import pairwise
 from sklearn.preprocessing import normalize
 
 from jaxml import distances, kernels, losses, maurer, regularizers
-from jaxml._runtime.numerics import lower_dot, outer_gram, principal_axes
+from jaxml._runtime.host import principal_axes
+from jaxml._runtime.numerics import lower_dot, outer_gram
 from jaxml.baselines import lmnn, nca
 from tests.helpers import assert_close, blobs, paper_gamma
 

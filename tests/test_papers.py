@@ -1,6 +1,7 @@
 """Every entry point of each method runs its paper's one file: a change there changes what it returns."""
 
-import collections
+import functools
+import gc
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from jaxml import kernels, losses, maurer, rvml, virtual_points
 from jaxml._papers import maurer as maurer_paper
 from jaxml._papers import rvml as rvml_paper
-from jaxml._runtime import compilation
+from jaxml._runtime.jit import Core
 from jaxml.sklearn import RVML, Maurer
 from tests.helpers import KEY, blobs, random_pairs
 
@@ -68,6 +69,7 @@ CASES = [
     for paper, cases in ((maurer_paper, MAURER), (rvml_paper, RVML_))
     for name, case in cases.items()
 ]
+CORES = [value for value in gc.get_objects() if type(value) is Core]
 
 
 @pytest.mark.parametrize(("paper", "names", "call"), CASES)
@@ -84,7 +86,9 @@ def test_an_entry_point_runs_its_papers_file(paper, names, call, monkeypatch):
 
     for name in names:
         monkeypatch.setattr(paper, name, altered(name, getattr(paper, name)))
-    monkeypatch.setattr(compilation, "_programs", collections.OrderedDict())
+    # Programs of the true formulas must not run now, nor those of the altered ones later.
+    for core in CORES:
+        monkeypatch.setattr(core, "_jitted", functools.cache(core._jit))
     assert float(call()) != pytest.approx(plain, rel=1e-3)
     assert ran == set(names)
 

@@ -11,14 +11,14 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxml._descent import stopping
-from jaxml._descent.optimizers import Optimizer, State, advance, start, with_gradient
+from jaxml._descent import optimizers, stopping
+from jaxml._descent.optimizers import Optimizer, Transformation
 from jaxml._descent.stopping import Progress, Rule
-from jaxml._runtime.compilation import Traces, compiled, reusing_traces
 from jaxml._runtime.derivatives import refusing_derivative
 from jaxml._runtime.driver import Iterate, Solver
+from jaxml._runtime.jit import jit
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status, status_where
 from jaxml._runtime.tracing import in_shard_map, is_traced, to_device, to_host, under_transform, varying_like
 from jaxml._runtime.types import AnyArray, Scalar
 
@@ -43,12 +43,15 @@ class Problem(abc.ABC, Generic[T]):
     def loss(self, weights: T, batch: Array | None) -> Array:
         """On a batch from the sampler, or on all the data."""
 
-    def precondition(self, tree: T) -> T:
-        """A symmetric map, for the default optimiser."""
-        return tree
+    def steered(self, optimizer: Transformation) -> Transformation:
+        """The optimiser with this problem's preconditioner and step sizes."""
+        return optimizer
 
-    def move(self, weights: T, updates: T, rate: Array) -> T:
-        return jax.tree.map(lambda w, update: (w + rate * update).astype(w.dtype), weights, updates)
+    def step(
+        self, weights: T, opt_state: optax.OptState, optimizer: Transformation, batch: Array | None
+    ) -> tuple[T, optax.OptState, Array]:
+        """The next weights and state, and the loss before the step."""
+        return optimizers.step(functools.partial(self.loss, batch=batch), weights, opt_state, optimizer, batch is None)
 
 
 def pick(bits: Array, count: Scalar) -> Array:
@@ -67,17 +70,18 @@ class Uniform:
     count: AnyArray | np.integer
     batch_size: int = static()
 
-    # The generator is slow to optimise, so it is a light program of its own.
-    @compiled(("steps",), effort="light")
     def __call__(self, key: Array, first_step: AnyArray, steps: int) -> Array:
         return pick(random_bits(key, first_step, (steps, self.batch_size)), self.count)
 
 
 class _Run(NamedTuple):
-    state: State
+    weights: optax.Params
+    opt_state: optax.OptState
     kept: optax.Params
     """The best weights so far if every step sees all the data, else the latest."""
-    kept_value: AnyArray
+    kept_value: Array
+    progress: Progress
+    done: Array
 
 
 @pytree
@@ -87,6 +91,7 @@ class _Loop:
     problem: Problem[optax.Params]
     sampler: Sampler | None
     key: Array | None
+    rule: Rule
     baseline: Scalar
 
 
@@ -94,81 +99,73 @@ def _choose(condition: Array, a: T, b: T) -> T:
     return jax.tree.map(lambda x, y: lax.select(condition, x, y), a, b)
 
 
-@compiled(("optimizer", "length", "reversible"), effort="normal")
-def _take_steps(
-    run: _Run, problem: Problem[optax.Params], batches: Array | None, count: Array, rate: Array,
-    optimizer: Optimizer, length: int, reversible: bool,
-) -> tuple[_Run, Array, Array]:  # fmt: skip
-    """The run after the first `count` of `length` steps, each one's objective, and whether each was an update."""
-    whole = batches is None
+def _watched(optimizer: Optimizer) -> Transformation:
+    return optimizer if optimizer.built_in else optimizers.noting_updates(optimizer)
 
-    def one_step(index: Array, carry: tuple[_Run, Array, Array]) -> tuple[_Run, Array, Array]:
-        (state, kept, kept_value), values, moved = carry
-        batch = None if batches is None else lax.dynamic_index_in_dim(batches, index, keepdims=False)
-        loss = functools.partial(problem.loss, batch=batch)
-        value, grad = with_gradient(loss, state.opt_state, whole)(state.weights)
-        updates, opt_state = optimizer.update(
-            problem.precondition(grad), state.opt_state, state.weights, value=value, grad=grad, value_fn=loss
-        )
-        updates = problem.precondition(updates)
-        value, weights = value.astype(values.dtype), problem.move(state.weights, updates, rate)
-        if whole:
-            kept, kept_value = _choose(value < kept_value, (state.weights, value), (kept, kept_value))
-        current = jnp.arange(length) == index
-        if not optimizer.built_in:
-            moving, sloped = (sum(jnp.any(x != 0) for x in jax.tree.leaves(each)) > 0 for each in (updates, grad))
-            moved = jnp.where(current, moving | ~jnp.asarray(sloped), moved)
-        run = _Run(State(weights, opt_state, state.steps + 1), kept, kept_value)
-        return run, jnp.where(current, value, values), moved
 
-    def if_wanted(carry: tuple[_Run, Array, Array], index: Array) -> tuple[tuple[_Run, Array, Array], None]:
-        return _choose(index < count, one_step(index, carry), carry), None
-
-    carry = varying_like((run, jnp.zeros(length, run.kept_value.dtype), jnp.ones(length, bool)))
-    if reversible:
-        run, values, moved = lax.scan(jax.checkpoint(if_wanted), carry, jnp.arange(length))[0]
-    else:
-        run, values, moved = lax.fori_loop(varying_like(jnp.int32(0), count), count, one_step, carry)
-    return run if whole else run._replace(kept=run.state.weights), values, moved
+@jit("optimizer")
+def _begin(weights: optax.Params, optimizer: Optimizer) -> _Run:
+    progress = stopping.begin(jax.tree.leaves(weights)[0].dtype)
+    return _Run(weights, _watched(optimizer).init(weights), weights, progress.best, progress, jnp.array(False))
 
 
 def _batches(loop: _Loop, first_step: AnyArray, steps: int) -> AnyArray | None:
     return None if loop.sampler is None or loop.key is None else loop.sampler(loop.key, first_step, steps)
 
 
-def _next_chunk(loop: _Loop, seen: Progress, rule: Rule) -> tuple[AnyArray | None, AnyArray]:
-    """The batches of the next chunk, and how many of its steps are to be taken."""
-    return _batches(loop, seen.steps, rule.chunk), (rule.max_steps - seen.steps).clip(max=rule.chunk).astype("int32")
+@jit("optimizer", "reversible")
+def _take_chunk(run: _Run, loop: _Loop, optimizer: Optimizer, reversible: bool = False) -> _Run:
+    """Take a chunk of steps, and let the stopping rule judge them."""
+    rule, before = loop.rule, run.progress
+    batches, count = _batches(loop, before.steps, rule.chunk), jnp.minimum(rule.max_steps - before.steps, rule.chunk)
+    at_rate = optimizers.scaled(loop.problem.steered(_watched(optimizer)), before.rate)
+
+    def one_step(index: Array, carry: tuple[_Run, Array, Array]) -> tuple[_Run, Array, Array]:
+        run, values, moved = carry
+        batch = None if batches is None else lax.dynamic_index_in_dim(batches, index, keepdims=False)
+        weights, opt_state, value = loop.problem.step(run.weights, run.opt_state, at_rate, batch)
+        value, current = value.astype(values.dtype), jnp.arange(rule.chunk) == index
+        if batches is None:
+            kept, least = _choose(value < run.kept_value, (run.weights, value), (run.kept, run.kept_value))
+            run = run._replace(kept=kept, kept_value=least)
+        moved = moved if optimizer.built_in else jnp.where(current, opt_state[1], moved)
+        return run._replace(weights=weights, opt_state=opt_state), jnp.where(current, value, values), moved
+
+    def if_wanted(carry: tuple[_Run, Array, Array], index: Array) -> tuple[tuple[_Run, Array, Array], None]:
+        return _choose(index < count, one_step(index, carry), carry), None
+
+    carry = varying_like((run, jnp.zeros(rule.chunk, run.kept_value.dtype), jnp.ones(rule.chunk, bool)))
+    if reversible:
+        run, values, moved = lax.scan(jax.checkpoint(if_wanted), carry, jnp.arange(rule.chunk))[0]
+    else:
+        run, values, moved = lax.fori_loop(varying_like(jnp.int32(0), count), count, one_step, carry)
+    progress = stopping.update(before, lax.stop_gradient(values), moved, count, rule, batches is not None)
+    run = run if batches is None else run._replace(kept=run.weights, kept_value=progress.latest)
+    return run._replace(progress=progress, done=jnp.asarray(stopping.is_done(progress, rule, loop.baseline)))
 
 
-@compiled(("optimizer", "rule", "searches"), effort="normal")
-def _run_all(
-    run: _Run, seen: Progress, loop: _Loop, optimizer: Optimizer, rule: Rule, searches: bool
-) -> tuple[_Run, Progress, Array]:
-    """The whole descent as one program, for a caller that is being traced."""
-    reversible = not rule.tol and not searches
+@jit("optimizer", "chunks", "searches")
+def _take_all_chunks(run: _Run, loop: _Loop, optimizer: Optimizer, chunks: int, searches: bool) -> tuple[_Run, Array]:
+    """The whole descent and its history, for a caller that is being traced."""
+    reversible = loop.rule.takes_all_steps and not searches
 
-    def one_chunk(carry: tuple[_Run, Progress, Array]) -> tuple[_Run, Progress, Array]:
-        run, before, history = carry
-        batches, count = _next_chunk(loop, before, rule)
-        run, values, moved = _take_steps(
-            run, loop.problem, batches, count, before.rate, optimizer, rule.chunk, reversible
-        )
-        seen = stopping.update(before, lax.stop_gradient(values), moved, count, rule, batches is not None)
-        return run, seen, history.at[before.steps // rule.chunk].set(seen.latest, mode="drop")
+    def one_chunk(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
+        run = _take_chunk(carry[0], loop, optimizer, reversible)
+        return run, carry[1].at[carry[0].progress.steps // loop.rule.chunk].set(run.progress.latest, mode="drop")
 
-    chunks = -(-rule.max_steps // rule.chunk)
-    carry = run, seen, jnp.full(min(chunks, _LONGEST_TRACED_HISTORY), jnp.nan, run.kept_value.dtype)
+    carry = run, jnp.full(min(chunks, _LONGEST_TRACED_HISTORY), jnp.nan, run.kept_value.dtype)
     if in_shard_map():
         # A user's loss or optimiser may close over what varies, which shows only in the result of a step.
-        batch = jax.tree.map(lambda batches: batches[0], _batches(loop, seen.steps, 1))
-        step = advance(functools.partial(loop.problem.loss, batch=batch), varying_like(run.state, loop), optimizer)
+        batch = jax.tree.map(lambda batches: batches[0], _batches(loop, run.progress.steps, 1))
+        step = loop.problem.step(*varying_like((run.weights, run.opt_state), loop), _watched(optimizer), batch)
         carry = varying_like(carry, loop, step)
     if reversible:
         return lax.scan(jax.checkpoint(lambda carry, _: (one_chunk(carry), None)), carry, length=chunks)[0]
-    carry = lax.while_loop(lambda carry: ~stopping.is_done(carry[1], rule, loop.baseline), one_chunk, carry)
+    carry = lax.while_loop(lambda carry: ~carry[0].done, one_chunk, carry)
+    if loop.rule.takes_all_steps:
+        return refusing_derivative(carry, _NO_REVERSE_MODE, forward_ok=True)
     # The derivative of steps that stop by a rule is noise. The caller supplies that of the optimum instead.
-    return lax.stop_gradient(carry) if rule.tol else refusing_derivative(carry, _NO_REVERSE_MODE, forward_ok=True)
+    return lax.stop_gradient(carry)
 
 
 def descend(
@@ -183,31 +180,23 @@ def descend(
 ) -> Solver[T]:
     """Descend until the objective levels off, on batches from `sampler` or, with none, on all the data.
 
-    An eager call yields after each chunk of steps, and runs the stopping rule on the host. A traced call runs the same
-    chunks and the same rule inside one program. `searches` says that the optimiser searches along lines. With batches,
-    an iterate's objective is the mean over the last chunk.
+    An eager call yields after each chunk of steps. A traced call runs the same chunks inside one program. `searches`
+    says that the optimiser searches along lines. With batches, an iterate's objective is the mean over the last chunk.
     """
-    dtype = jax.tree.leaves(weights)[0].dtype
-    loop = _Loop(to_device(problem), sampler, None if sampler is None else key, to_host(baseline))
-    first = _Run(start(weights, optimizer), weights, np.full((), np.inf, dtype)), stopping.begin(dtype)
-    (run, seen), history, traced = first, None, under_transform(first, loop)
-    run, traces = run if traced else to_device(run), Traces()
-
-    def iterate() -> Iterate[T]:
-        value = run.kept_value if sampler is None else seen.latest
-        return Iterate(run.kept, value, seen.steps, recent=seen.latest, history=history)
-
-    while not traced and not stopping.is_done(seen, rule, loop.baseline):
-        with reusing_traces(traces):
-            batches, count = _next_chunk(loop, seen, rule)
-            run, values, moved = _take_steps(run, loop.problem, batches, count, seen.rate, optimizer, rule.chunk, False)
+    loop = _Loop(*to_device((problem, sampler)), None if sampler is None else key, rule, baseline := to_host(baseline))
+    run = first = _begin(weights, optimizer)
+    history, traced, take_chunk = None, under_transform(first, loop), _take_chunk.for_a_loop()
+    while not traced and not run.done:
+        run = take_chunk(run, loop, optimizer)
         if not (traced := is_traced(run)):  # It is if a user's function closes over a tracer.
-            with np.errstate(all="ignore"):
-                seen = stopping.update(seen, *to_host((values, moved)), count, rule, batches is not None)
-            stopping.require_stable(seen.latest, seen.first, loop.baseline, strict=False)
-            yield iterate()
+            value, latest, start, steps = to_host(
+                (run.kept_value, run.progress.latest, run.progress.first, run.progress.steps)
+            )
+            stopping.require_stable(latest, start, baseline, strict=False)
+            yield Iterate(run.kept, value, steps, recent=latest)
     if traced:
-        run, seen, history = _run_all(*first, loop, optimizer, rule, searches)
-    stable = stopping.require_stable(seen.latest, seen.first, loop.baseline, strict=not rule.annealed)
-    status = unless(stable, Status.DIVERGED, unless(seen.stalls >= rule.stalls, Status.OUT_OF_STEPS))
-    return iterate()._replace(status=status)
+        run, history = _take_all_chunks(first, loop, optimizer, -(-rule.max_steps // rule.chunk), searches)
+    value, seen = to_host((run.kept_value, run.progress))
+    stable = stopping.require_stable(seen.latest, seen.first, baseline, strict=not rule.annealed)
+    status = status_where(seen.stalls >= rule.stalls, Status.CONVERGED, Status.OUT_OF_STEPS)
+    return Iterate(run.kept, value, seen.steps, status_where(stable, status, Status.DIVERGED), history=history)

@@ -1,11 +1,10 @@
 """Wrap optax optimisers so that they can be static arguments of compiled functions, and take steps with them."""
 
 import dataclasses
-import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
 
@@ -49,7 +48,10 @@ class Optimizer:
     user_supplied: bool = False
     """Whether it holds the user's code, such as a schedule, whose behaviour may change between calls."""
     built_in: bool = False
-    """Whether it is a built-in optimiser. Those start from an all-zero state and update the weights at every step."""
+    """Whether it is a built-in optimiser. Those update the weights at every step."""
+
+    def init(self, weights: optax.Params) -> optax.OptState:
+        return jax.tree.map(lambda leaf: _without_weak_type(leaf, leaf), self.transformation.init(weights))
 
     def update(
         self, updates: T, state: optax.OptState, weights: T, *, value: Array, grad: T, value_fn: Callable[[T], Array]
@@ -72,6 +74,8 @@ class Optimizer:
             raise TypeError(message) from error
         return updates, jax.tree.map(_without_weak_type, following, state)
 
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 # The learning rate of these optimisers is applied afterwards, as a traced number, so one program serves every rate.
 # Epsilon goes under the square root, so that differentiating through a descent gives finite derivatives.
@@ -140,32 +144,64 @@ def _without_weak_type(leaf: Array, like: Array) -> Array:
     return leaf if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(leaf, dtype)
 
 
-@compiled(("optimizer",), effort="light")
-def _start(weights: optax.Params, optimizer: Optimizer) -> optax.OptState:
-    return jax.tree.map(lambda leaf: _without_weak_type(leaf, leaf), optimizer.transformation.init(weights))
+def scaled(optimizer: Transformation, factor: optax.Params) -> Transformation:
+    """`optimizer` with its updates multiplied by a number, or by one for each array. Its state is unchanged."""
+
+    def update(gradient: T, state: optax.OptState, weights: T, **extras: object) -> tuple[T, optax.OptState]:
+        updates, state = optimizer.update(gradient, state, weights, **extras)
+        return jax.tree.map(optax.tree.scale, factor, updates), state
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
+def whitened(optimizer: Transformation, whiten: Callable[[T], T]) -> Transformation:
+    """`optimizer` at work on P⁻¹ times the weights, where `whiten` multiplies by the symmetric P."""
+
+    def update(gradient: T, state: optax.OptState, weights: T, **extras: object) -> tuple[T, optax.OptState]:
+        updates, state = optimizer.update(whiten(gradient), state, weights, **extras)
+        return whiten(updates), state
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+def noting_updates(optimizer: Transformation) -> Transformation:
+    """`optimizer`, with a flag beside its state. It is false after a step that only accumulated the gradient."""
+
+    def update(gradient: T, state: optax.OptState, weights: T, **extras: object) -> tuple[T, optax.OptState]:
+        updates, inner = optimizer.update(gradient, state[0], weights, **extras)
+        moving, sloped = (jnp.stack([x.any() for x in jax.tree.leaves(each)]).any() for each in (updates, gradient))
+        return updates, (inner, moving | ~sloped)
+
+    return optax.GradientTransformationExtraArgs(lambda weights: (optimizer.init(weights), jnp.array(True)), update)
+
+
+@jit("optimizer")
 def start(weights: optax.Params, optimizer: Optimizer) -> State:
-    if not optimizer.built_in:
-        return State(weights, _start(weights, optimizer), np.zeros((), np.int32))
-    shapes = jax.eval_shape(optimizer.transformation.init, weights)
-    return State(weights, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.zeros((), np.int32))
+    return State(weights, optimizer.init(weights), jnp.zeros((), jnp.int32))
 
 
-def with_gradient(
-    loss: Callable[[T], Array], opt_state: optax.OptState, same_loss: bool
-) -> Callable[[T], tuple[Array, T]]:
-    """`jax.value_and_grad`. If the last step had the `same_loss`, its line search has both already."""
+def step(
+    loss: Callable[[T], Array],
+    weights: T,
+    opt_state: optax.OptState,
+    optimizer: Transformation,
+    same_loss: bool = False,
+) -> tuple[T, optax.OptState, Array]:
+    """The next weights and state, and the loss before the step.
+
+    If the last step had the `same_loss`, its line search has the value and the gradient already.
+    """
     if same_loss and _contains_state(opt_state, optax.ScaleByZoomLinesearchState):
-        return functools.partial(optax.value_and_grad_from_state(loss), state=opt_state)
-    return jax.value_and_grad(loss)
+        value, grad = optax.value_and_grad_from_state(loss)(weights, state=opt_state)
+    else:
+        value, grad = jax.value_and_grad(loss)(weights)
+    updates, opt_state = optimizer.update(grad, opt_state, weights, value=value, grad=grad, value_fn=loss)
+    return optax.apply_updates(weights, updates), opt_state, value
 
 
 def advance(
-    loss: Callable[[T], Array], state: State, optimizer: Optimizer, rate: Scalar = 1, same_loss: bool = False
+    loss: Callable[[T], Array], state: State, optimizer: Transformation, same_loss: bool = False
 ) -> tuple[State, Array]:
-    """Take one step, and return the new state and the loss before the step."""
-    value, grad = with_gradient(loss, state.opt_state, same_loss)(state.weights)
-    updates, opt_state = optimizer.update(grad, state.opt_state, state.weights, value=value, grad=grad, value_fn=loss)
-    weights = optax.apply_updates(state.weights, jax.tree.map(lambda update: rate * update, updates))
+    """`step`, on a `State`."""
+    weights, opt_state, value = step(loss, state.weights, state.opt_state, optimizer, same_loss)
     return State(weights, opt_state, state.steps + 1), value

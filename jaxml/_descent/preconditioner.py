@@ -1,5 +1,7 @@
 """A preconditioner for the steps of a descent."""
 
+from jax import Array
+
 from jaxml._runtime.numerics import dot
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.types import AnyArray
@@ -19,9 +21,9 @@ class Preconditioner:
     rest: AnyArray
     """P's eigenvalue in all other directions."""
 
-    def __call__(self, operator: AnyArray) -> AnyArray:
+    def __call__(self, operator: AnyArray) -> Array:
         """P times `operator`."""
-        return self.rest * operator + dot(self.axes, self.extra[:, None] * dot(self.axes.T, operator))
+        return dot(self.axes, self.extra[:, None] * dot(self.axes.T, operator)) + self.rest * operator
 
     def __repr__(self) -> str:
         return describe("Preconditioner", **vars(self))

@@ -1,19 +1,20 @@
 """The stopping rule, which detects that the objective has reached a plateau.
 
-Steps run in chunks, and the objective is averaged over a window of one or more chunks. The rule runs on the host
-between chunks, or inside a traced loop.
+Steps run in chunks, and the objective is averaged over a window of one or more chunks.
 """
 
 import math
 from typing import NamedTuple
 
 import jax
-import numpy as np
-from numpy.typing import DTypeLike
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 from jaxml._inputs import settings
-from jaxml._runtime.tracing import namespace
-from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.tracing import is_finite
+from jaxml._runtime.types import Flag, Scalar
 
 ANNEALING = 0.3
 MOST_STEPS = 2**31 - 2**20
@@ -38,27 +39,30 @@ _CYCLE_CHUNKS = 24
 _BLOW_UP = 1000
 
 
-class Rule(NamedTuple):
+@pytree
+class Rule:
     """When to stop. A window stalls if its mean objective improves on the best so far by at most a relative `tol`."""
 
     tol: float
     stalls: int
     """The number of stalls after which to stop. Unless `annealed`, they must be consecutive."""
     max_steps: int
-    chunk: int
-    annealed: bool
+    chunk: int = static()
+    annealed: bool = static()
     """Whether each stall lowers the learning rate, as it does for the default optimisers."""
     noise: float
     """A window can count as a stall only if the relative standard error of its mean objective is at most this."""
-    to_optimum: bool
+    to_optimum: bool = static()
     """Whether to keep converging even when the objective is tiny, which suits regularised objectives."""
-    enough: float = 0.0
+    takes_all_steps: bool = static()
+    """Whether `tol` is 0."""
+    enough: float | None = None
     """Stop once the objective falls to this share of its first value. It suits objectives whose minimum is 0."""
 
     @property
     def warns_after(self) -> int | None:
         """Running out of steps is no fault if `tol` is 0, which asks for all of them."""
-        return self.max_steps if self.tol else None
+        return None if self.takes_all_steps else self.max_steps
 
     @property
     def span(self) -> int:
@@ -78,67 +82,66 @@ def rule(annealed: bool, max_steps: int, tol: float, chunk: int, to_optimum: boo
         annealed,
         max(tol, 0.01) if to_optimum else _NOISE,
         to_optimum,
+        not tol,
     )
 
 
 class Window(NamedTuple):
-    steps: AnyArray
-    moves: AnyArray
-    total: AnyArray
-    variance: AnyArray
+    steps: Array
+    moves: Array
+    total: Array
+    variance: Array
     """The sum of the steps' variances."""
 
 
 class Cycle(NamedTuple):
     """A range of steps over which the learning rate decays to 0. No cycle is running while `end` is 0."""
 
-    start: AnyArray
-    end: AnyArray
-    before: AnyArray
+    start: Array
+    end: Array
+    before: Array
     """The lowest objective at the end of an earlier cycle."""
 
 
 class Progress(NamedTuple):
-    steps: AnyArray
-    first: AnyArray
-    best: AnyArray
-    latest: AnyArray
+    steps: Array
+    first: Array
+    best: Array
+    latest: Array
     """The mean objective over the last chunk."""
-    stalls: AnyArray
-    rate: AnyArray
-    period: AnyArray
+    stalls: Array
+    rate: Array
+    period: Array
     """The number of steps up to the first update, or 0 until then. It exceeds 1 if gradients are accumulated."""
     window: Window
     cycle: Cycle
 
 
 def begin(dtype: DTypeLike) -> Progress:
-    count, zero, inf = np.zeros((), np.int32), np.zeros((), dtype), np.full((), np.inf, dtype)
+    count, zero, inf = jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.full((), jnp.inf, dtype)
     return Progress(
         count, inf, inf, inf, count, zero + 1, count, Window(count, count, zero, zero), Cycle(count, count, inf)
     )
 
 
-def update(
-    progress: Progress, values: AnyArray, moved: AnyArray, count: AnyArray, rule: Rule, sampled: bool
-) -> Progress:
+def update(progress: Progress, values: Array, moved: Array, count: Array, rule: Rule, sampled: bool) -> Progress:
     """Update the progress after a chunk of `count` steps.
 
     `values` holds each step's objective, and `moved` whether it updated the weights. Later entries are ignored.
     """
-    xp, old = namespace(values, progress.steps), progress.window
-    taken = xp.arange(len(values)) < count
-    values, moved = xp.where(taken, values, 0), moved & taken
+    old = progress.window
+    taken = jnp.arange(len(values)) < count
+    values, moved = jnp.where(taken, values, 0), moved & taken
     counted = progress._replace(
         steps=progress.steps + count,
-        first=xp.where(progress.steps == 0, values[0], progress.first),
-        latest=values.sum() / xp.asarray(count, values.dtype),
+        first=jnp.where(progress.steps == 0, values[0], progress.first),
+        latest=values.sum() / jnp.asarray(count, values.dtype),
     )
-    if not rule.tol:  # All the steps will be taken, so there is no plateau to look for.
+    if rule.takes_all_steps:  # Then there is no plateau to look for.
         return counted
-    period = xp.where((progress.period == 0) & moved.any(), progress.steps + moved.argmax() + 1, progress.period)
+    period = jnp.where((progress.period == 0) & moved.any(), progress.steps + moved.argmax() + 1, progress.period)
     # Successive differences measure the noise without the trend.
-    variance = xp.where(taken[1:], xp.diff(values) ** 2, 0).sum() / 2 if sampled else 0
+    variance = jnp.where(taken[1:], jnp.diff(values) ** 2, 0).sum() / 2 if sampled else 0
     progress = counted._replace(
         period=period.astype("int32"),
         window=Window(
@@ -146,40 +149,39 @@ def update(
         ),
     )
     by_plateaus = _by_plateaus(progress, rule)
-    if rule.enough:
+    if rule.enough is not None:
         reached = progress.latest <= rule.enough * progress.first
-        by_plateaus = by_plateaus._replace(stalls=xp.where(reached, rule.stalls, by_plateaus.stalls).astype("int32"))
+        by_plateaus = by_plateaus._replace(stalls=jnp.where(reached, rule.stalls, by_plateaus.stalls).astype("int32"))
     return _by_cycles(progress, by_plateaus, rule) if rule.to_optimum and rule.annealed else by_plateaus
 
 
-def _mean(window: Window) -> AnyArray:
+def _mean(window: Window) -> Array:
     return window.total / window.steps.astype(window.total.dtype)
 
 
 def _emptied(window: Window, closed: Flag) -> Window:
-    xp = namespace(closed, window.total)
-    return Window(*(xp.where(closed, xp.zeros_like(each), each) for each in window))
+    return Window(*(jnp.where(closed, jnp.zeros_like(each), each) for each in window))
 
 
 def _by_plateaus(progress: Progress, rule: Rule) -> Progress:
-    xp, window, value = namespace(progress.latest), progress.window, _mean(progress.window)
-    size = xp.maximum(abs(value), 1e-3 * xp.abs(progress.first))
+    window, value = progress.window, _mean(progress.window)
+    size = jnp.maximum(abs(value), 1e-3 * jnp.abs(progress.first))
     updated = (window.moves >= rule.chunk) | ((progress.period > 0) & (window.steps // rule.chunk >= progress.period))
     if rule.chunk < CHUNK:
-        updated &= window.steps >= xp.minimum(progress.steps // _WINDOW_SHARE, CHUNK)
+        updated &= window.steps >= jnp.minimum(progress.steps // _WINDOW_SHARE, CHUNK)
     # Cap the tolerance by the total improvement so far, so that a tiny learning rate is not mistaken for convergence.
-    no_gain = progress.best - value <= rule.tol * xp.minimum(size, abs(progress.first - value))
-    scale = size if rule.to_optimum else xp.maximum(size, abs(progress.first - value))
-    precise = xp.sqrt(window.variance) <= rule.noise * scale * window.steps.astype(size.dtype)
+    no_gain = progress.best - value <= rule.tol * jnp.minimum(size, abs(progress.first - value))
+    scale = size if rule.to_optimum else jnp.maximum(size, abs(progress.first - value))
+    precise = jnp.sqrt(window.variance) <= rule.noise * scale * window.steps.astype(size.dtype)
     # A window that is too noisy to judge keeps accumulating steps. If the noise persists, the learning rate may be
     # too high, so it is lowered without counting a stall.
-    noise_persists = rule.annealed & (window.steps >= xp.maximum(_NOISY_CHUNKS * rule.span, progress.steps // 2))
+    noise_persists = rule.annealed & (window.steps >= jnp.maximum(_NOISY_CHUNKS * rule.span, progress.steps // 2))
     closed = updated & (~no_gain | precise | noise_persists)
-    stalls = xp.where(closed & ~no_gain & (not rule.annealed), 0, progress.stalls + (closed & no_gain & precise))
+    stalls = jnp.where(closed & ~no_gain & (not rule.annealed), 0, progress.stalls + (closed & no_gain & precise))
     return progress._replace(
-        best=xp.where(closed, xp.minimum(progress.best, value), progress.best),
+        best=jnp.where(closed, jnp.minimum(progress.best, value), progress.best),
         stalls=stalls.astype("int32"),
-        rate=xp.where(closed & no_gain & rule.annealed, ANNEALING * progress.rate, progress.rate),
+        rate=jnp.where(closed & no_gain & rule.annealed, ANNEALING * progress.rate, progress.rate),
         window=_emptied(window, closed),
     )
 
@@ -189,32 +191,32 @@ def _by_cycles(progress: Progress, by_plateaus: Progress, rule: Rule) -> Progres
 
     The learning rate is reset and decayed over ever longer cycles, until a whole cycle barely improves the objective.
     """
-    xp, cycle, value = namespace(progress.latest), progress.cycle, _mean(progress.window)
+    cycle, value = progress.cycle, _mean(progress.window)
     cycling = cycle.end > 0
     ended = cycling & (progress.steps >= cycle.end)
     cycle_gained_little = ended & (cycle.before - value <= _CYCLE_GAIN * value) & (cycle.end < rule.max_steps)
     entered = (
         ~cycling
-        & (by_plateaus.stalls >= min(rule.stalls, 3))
+        & (by_plateaus.stalls >= jnp.minimum(rule.stalls, 3))
         & (value > 0)
-        & (value < _SEPARATED * xp.maximum(progress.first, 1))
+        & (value < _SEPARATED * jnp.maximum(progress.first, 1))
     )
     renewed = entered | (ended & ~cycle_gained_little)
-    end = progress.steps + xp.minimum(
-        xp.maximum(progress.steps, _CYCLE_CHUNKS * rule.span), rule.max_steps - progress.steps
+    end = progress.steps + jnp.minimum(
+        jnp.maximum(progress.steps, _CYCLE_CHUNKS * rule.span), rule.max_steps - progress.steps
     )
     following = Cycle(
-        progress.steps, end, xp.where(entered, xp.inf, xp.minimum(value, cycle.before)).astype(value.dtype)
+        progress.steps, end, jnp.where(entered, jnp.inf, jnp.minimum(value, cycle.before)).astype(value.dtype)
     )
-    cycle = Cycle(*(xp.where(renewed, new, old) for new, old in zip(following, cycle, strict=True)))
-    left, length = cycle.end - progress.steps, xp.maximum(cycle.end - cycle.start, 1)
+    cycle = Cycle(*(jnp.where(renewed, new, old) for new, old in zip(following, cycle, strict=True)))
+    left, length = cycle.end - progress.steps, jnp.maximum(cycle.end - cycle.start, 1)
     within = progress._replace(
-        stalls=xp.where(cycle_gained_little, rule.stalls, 0).astype("int32"),
+        stalls=jnp.where(cycle_gained_little, rule.stalls, 0).astype("int32"),
         rate=_CYCLE_RATE * (left / length).astype(value.dtype) ** 3,
-        window=_emptied(progress.window, left >= xp.maximum(_CYCLE_END * length, rule.chunk)),
+        window=_emptied(progress.window, left >= jnp.maximum(_CYCLE_END * length, rule.chunk)),
         cycle=cycle,
     )
-    return jax.tree.map(lambda a, b: xp.where(cycling | entered, a, b), within, by_plateaus)
+    return jax.tree.map(lambda a, b: jnp.where(cycling | entered, a, b), within, by_plateaus)
 
 
 def is_done(progress: Progress, rule: Rule, baseline: Scalar) -> Flag:
@@ -223,7 +225,7 @@ def is_done(progress: Progress, rule: Rule, baseline: Scalar) -> Flag:
 
 
 def _is_below(factor: float, value: Scalar, first: Scalar, baseline: Scalar) -> Flag:
-    return (value <= factor * namespace(first).abs(first)) | (value <= factor * baseline)
+    return (value <= factor * first) | (value <= -factor * first) | (value <= factor * baseline)
 
 
 def require_stable(value: Scalar, first: Scalar, baseline: Scalar, strict: bool = True) -> Flag:
@@ -232,7 +234,7 @@ def require_stable(value: Scalar, first: Scalar, baseline: Scalar, strict: bool 
     The final `value` may be at most twice the larger of |`first`| and `baseline`, or `_BLOW_UP` times if not `strict`.
     """
     settings.require(
-        namespace(first).isfinite(first),
+        is_finite(first),
         "The objective is not finite at the start: the data overflows its float type, or the loss gives NaN. "
         "Rescale the data or pass standardize=True.",
     )

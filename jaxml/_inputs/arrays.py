@@ -9,17 +9,18 @@ from typing import Any, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxml._inputs import settings
-from jaxml._runtime import placement
+from jaxml._runtime import host, placement
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import A, constant, typical_row
+from jaxml._runtime.numerics import typical_row
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, is_small, is_traced, namespace, to_host, under_transform
-from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._runtime.tracing import is_readable, is_traced, to_host, under_transform
+from jaxml._runtime.types import A, AnyArray, Flag, Scalar
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class _Typed(Protocol):
     def dtype(self) -> np.dtype: ...
 
 
-@compiled()
+@jit()
 def all_finite(x: jax.Array) -> jax.Array:
     return jnp.isfinite(x).all()
 
@@ -173,7 +174,7 @@ def float_type(x: _Typed) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-@compiled(("dtype",), effort="light")
+@jit("dtype")
 def _cast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x.astype(dtype)
 
@@ -182,11 +183,6 @@ def cast(x: A, dtype: DTypeLike) -> A:
     if x.dtype == dtype:
         return x
     return _cast(x, np.dtype(dtype)) if isinstance(x, jax.Array) else x.astype(dtype)
-
-
-def in_row_order(x: AnyArray) -> AnyArray:
-    """NumPy's sums round differently on a frame's column-major values. A large array is left to its blocks."""
-    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) and is_small(x) else x
 
 
 def floats(x: A) -> A:
@@ -251,14 +247,13 @@ def normalized(weights: A) -> A:
     return weights * ((weights > 0).sum().astype(weights.dtype) / weights.sum())
 
 
-def coarse(centre: A, spread: A) -> A:
+def coarse(centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """An offset, rounded to a power of two near its column's `spread`, so that it is not any one row's value.
 
     Offsets are stored, and may come from rows that a traced fit leaves out.
     """
-    xp = namespace(centre, spread)
-    step = xp.ldexp(xp.ones_like(centre), xp.frexp(spread)[1] - 1)
-    return xp.where(spread > 0, xp.round(centre / step) * step, centre)
+    step = np.ldexp(np.ones_like(centre), np.frexp(spread)[1] - 1)
+    return np.where(spread > 0, np.round(centre / step) * step, centre)
 
 
 def large_offset(x: AnyArray) -> np.ndarray | None:
@@ -273,20 +268,20 @@ def large_offset(x: AnyArray) -> np.ndarray | None:
     return coarse(median, spread) * far if (far := np.abs(median) > 16 * spread).any() else None
 
 
+@jit("safe_exponent")
+def _unit(sample: jax.Array, safe_exponent: int) -> jax.Array:
+    sizes = jnp.abs(jnp.diff(lax.stop_gradient(sample).astype(float), axis=0)).max(axis=1)
+    # The geometric mean of the sizes that are not 0, which one wild row hardly moves.
+    logarithms = jnp.log2(jnp.where(sizes > 0, sizes, 1))
+    exponent = jnp.round(logarithms.sum() / jnp.maximum((sizes > 0).sum(), 1)).clip(-126, 126).astype("int32")
+    exponent = jnp.where(abs(exponent) > safe_exponent, exponent, 0)
+    return ((exponent + 127) << 23).astype("int32").view("float32")  # The bits of that power of two.
+
+
 def unit_of(z: AnyArray, safe_exponent: int) -> Scalar:
     """A power of two near the size of the differences between rows, or 1 if its exponent is within the safe one."""
-    spaced = np.arange(0, len(z), max(len(z) // 17, 1))[:17]
-    whole_rows = is_traced(z) and placement.row_sharding(z) is None
-    sample = constant(
-        z[: spaced[-1] + 1 : max(len(z) // 17, 1)] if whole_rows else to_host(placement.take_rows(z, spaced))
-    )
-    xp = namespace(sample)
-    sizes = xp.abs(xp.diff(sample.astype(float), axis=0)).max(axis=1, initial=0)
-    # The geometric mean of the sizes that are not 0, which one wild row hardly moves.
-    logarithms = xp.log2(xp.where(sizes > 0, sizes, 1))
-    exponent = xp.round(logarithms.sum() / xp.maximum((sizes > 0).sum(), 1)).clip(-126, 126).astype("int32")
-    exponent = xp.where(abs(exponent) > safe_exponent, exponent, 0)
-    unit = ((exponent + 127) << 23).astype("int32").view("float32")  # The bits of that power of two.
+    spaced = np.minimum(np.arange(17) * max(len(z) // 17, 1), len(z) - 1)
+    unit = _unit(floats(placement.take_rows(z, spaced)), safe_exponent)
     return unit.astype(float_type(z)) if is_traced(unit) else float(unit)
 
 
@@ -302,7 +297,7 @@ def rounding_noise(x: AnyArray) -> AnyArray:
         eps = np.where(widened & (np.abs(sample).max(axis=0) < 2**10), np.finfo(np.float32).eps, eps)
     # Half precision is a way to store values, which were rounded once. Whole numbers that differ are exact.
     sample = cast(sample, sample.dtype if x.dtype.itemsize > 2 else np.float32)
-    sizes = namespace(sample).abs(sample)
+    sizes = sample.__abs__()
     exact = (sample == sample.round()).all(axis=0) & (sample != sample[0]).any(axis=0) & (sizes.max(axis=0) <= 2 / eps)
     return cast((2 if x.dtype.itemsize > 2 else 0.5) * eps * sizes.min(axis=0) * ~exact, float_type(x))
 
@@ -335,13 +330,21 @@ def about_origin(x: AnyArray) -> tuple[AnyArray, np.ndarray]:
     return subtract_on_host(x, offset, float_type(x)), offset
 
 
+@jit()
+def _traced_offset(sample: jax.Array) -> jax.Array:
+    centre = typical_row(sample := lax.stop_gradient(sample))
+    spread = jnp.abs(sample - centre).mean(axis=0)
+    step = jnp.ldexp(jnp.ones_like(centre), jnp.frexp(spread)[1] - 1)
+    return (jnp.abs(centre) > 16 * spread) * jnp.where(spread > 0, jnp.round(centre / step) * step, centre)
+
+
 def target_offset(points: AnyArray) -> AnyArray:
-    """For each column, a typical value if it lies far from 0, or else 0. It is float64 if the host can read it."""
-    sample = constant(placement.take_rows(points, sample_index(len(points), 256)))
-    sample = np.asarray(sample, np.float64) if is_readable(sample) else floats(sample)
-    xp, centre = namespace(sample), typical_row(sample)
-    spread = xp.abs(sample - centre[None]).mean(axis=0)
-    return xp.where(xp.abs(centre) > 16 * spread, coarse(centre, spread), 0)
+    """For each column, a `coarse` typical value if it lies far from 0, or else 0. On the host it is float64."""
+    if not is_readable(sample := placement.take_rows(points, sample_index(len(points), 256))):
+        return _traced_offset(floats(sample))
+    centre = host.typical_row(sample := np.asarray(sample, np.float64))
+    spread = np.abs(sample - centre).mean(axis=0)
+    return np.where(np.abs(centre) > 16 * spread, coarse(centre, spread), 0)
 
 
 def less_offset(points: AnyArray, offset: AnyArray, dtype: DTypeLike) -> AnyArray:

@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._inputs import arrays, settings
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import A, segment_sum
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import segment_sum
 from jaxml._runtime.placement import gather_shards, place, row_sharding
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, is_traced, namespace, to_host, under_transform
-from jaxml._runtime.types import AnyArray, Flag
+from jaxml._runtime.tracing import is_readable, is_traced, to_host, under_transform
+from jaxml._runtime.types import A, AnyArray, Flag
 
 Y = TypeVar("Y")
 W = TypeVar("W")
+
+
+MISSING = "y is missing: this needs one label a row."
 
 
 class Encoded(NamedTuple):
@@ -63,9 +66,10 @@ def _on_host(y: object, name: str) -> np.ndarray:
     return vector(array, name)
 
 
-def _are_exact(ids: A) -> A:
+def _are_exact(ids: AnyArray) -> AnyArray:
     """Whether floats are so small that no other whole number is rounded to them."""
-    return namespace(ids).abs(ids) < 2 / float(jnp.finfo(ids.dtype).eps)
+    limit = 2 / float(jnp.finfo(ids.dtype).eps)
+    return (ids > -limit) & (ids < limit)
 
 
 def values(y: object, name: str = "y") -> np.ndarray:
@@ -119,7 +123,7 @@ def _unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return classes, codes.astype(np.int32)
 
 
-@compiled(any_order=True)
+@jit(any_order=True)
 def _unique_on_device(y: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether the labels are below their count, which of those values occur, and the codes."""
     y = y.astype(jnp.int32)
@@ -227,10 +231,11 @@ def require_no_mark(found: AnyArray, counts: AnyArray) -> Flag:
         found = np.array([numbered.get(each, -2 if each[:1] == "-" else 2 + place) for place, each in enumerate(text)])
     if found.dtype.kind not in "if":
         return True
-    xp, counted = namespace(found, counts), counts > 0
-    lacking, others = xp.where(found == -1, counts, 0).sum(), counted & (found >= 0)
-    least, most = xp.where(others, found, found.max()).min(), xp.where(others, found, 0).max()
-    lone = (lacking > 0) & ~(counted & (found < -1)).any() & others.any() & (least < most)
+    if isinstance(counts, jax.Array):
+        found = jnp.asarray(found)
+    lacking, others = (counts * (found == -1)).sum(), (counts > 0) & (found >= 0)
+    most = (found * others).max()
+    lone = (lacking > 0) & ~((counts > 0) & (found < -1)).any() & (others & (found < most)).any()
     return settings.require(
         ~(lone & ((most > 1) | (2 * lacking > counts.sum()))),
         "y has -1 beside other classes. If it marks rows with no label, pass unlabeled=-1 or leave those rows out. "
@@ -248,7 +253,7 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
         given: AnyArray = vector(jnp.asarray(y), "y")
         lacking: AnyArray = _are_marked(given, unlabeled)
         # The largest of the real labels. Indexing for the first one would fail on sharded rows.
-        stand_in = jnp.where(lacking, given.min(), given).max()
+        filled: AnyArray = jnp.where(lacking, jnp.where(lacking, given.min(), given).max(), given)
     else:
         given = _as_given(y)
         _require_no_wrapped_mark(given, unlabeled)
@@ -257,11 +262,9 @@ def labelled_only(y: Y, sample_weight: W, unlabeled: object) -> tuple[Y | AnyArr
             raise ValueError(f"Every row of y is unlabeled={unlabeled!r}.")
         if not lacking.any():
             return y, sample_weight
-        stand_in = given[lacking.argmin()]
+        filled = np.where(lacking, given[lacking.argmin()], given)
     weights = arrays.frequencies(sample_weight, lacking, "y")
-    if not is_traced(weights):
-        weights = np.ones(len(given), arrays.float_type(lacking)) if weights is None else np.asarray(weights)
-    return namespace(given).where(lacking, stand_in, given), namespace(lacking, weights).where(lacking, 0, weights)
+    return filled, (np.ones(len(given), arrays.float_type(lacking)) if weights is None else to_host(weights)) * ~lacking
 
 
 def require_no_mark_in(encoded: Encoded, weights: AnyArray | None = None) -> Flag:
@@ -271,10 +274,10 @@ def require_no_mark_in(encoded: Encoded, weights: AnyArray | None = None) -> Fla
         return require_no_mark(codes, np.ones(len(codes), bool) if weights is None else weights > 0)
     if not {-1, "-1", "-1.0", b"-1"} & set(encoded.classes.tolist()):
         return True
-    counted = np.ones(len(encoded.codes), np.int32) if weights is None else (weights > 0).astype(np.int32)
-    return require_no_mark(
-        encoded.classes, segment_sum(counted, to_host(gather_shards(encoded.codes)), len(encoded.classes))
-    )
+    codes, count = np.asarray(gather_shards(encoded.codes)), len(encoded.classes)
+    if weights is not None and is_traced(weights):
+        return require_no_mark(encoded.classes, segment_sum(jnp.greater(weights, 0).astype(int), codes, count))
+    return require_no_mark(encoded.classes, np.bincount(codes if weights is None else codes[weights > 0], None, count))
 
 
 def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | None = None) -> Encoded:
@@ -284,7 +287,7 @@ def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | Non
     encoded = encode(y, x, num_classes=num_classes)
     if known is None:
         return encoded
-    return encoded._replace(codes=namespace(known, encoded.codes).where(known > 0, encoded.codes, -1))
+    return encoded._replace(codes=(encoded.codes + 1) * (known > 0) - 1)
 
 
 def are_flags(y: object) -> bool:
@@ -419,10 +422,10 @@ def numbered(y: object, x: Sized, x_name: str) -> AnyArray:
     return numbers
 
 
-def known_count(encoded: Encoded) -> int:
-    if encoded.num_classes is None:
+def known_count(num_classes: int | None) -> int:
+    if num_classes is None:
         raise ValueError("y is traced or spans hosts, so its classes cannot be counted: pass num_classes=.")
-    return encoded.num_classes
+    return num_classes
 
 
 def encode_together(a: object, a_name: str, b: object, b_name: str) -> tuple[AnyArray, AnyArray]:
@@ -440,15 +443,22 @@ def encode_together(a: object, a_name: str, b: object, b_name: str) -> tuple[Any
     return codes[: len(a)], codes[len(a) :]
 
 
-@compiled(portable=True)
-def _vary(codes: AnyArray) -> Flag:
-    return codes.min() != codes.max()
+@jit()
+def _vary(codes: jax.Array, weights: jax.Array | None) -> jax.Array:
+    counted = True if weights is None else weights > 0
+    return jnp.where(counted, codes, codes.max()).min() < jnp.where(counted, codes, codes.min()).max()
 
 
-def require_two_classes(codes: AnyArray) -> Flag:
-    message = f"y has 1 class in {len(codes)} rows, and at least 2 classes are needed."
-    varied = codes.min() != codes.max() if isinstance(codes, np.ndarray) else _vary(codes)
-    return settings.require(varied, message)
+def require_two_classes(codes: AnyArray, weights: AnyArray | None = None, message: str = "") -> Flag:
+    """Among the rows of positive weight."""
+    if isinstance(codes, np.ndarray) and not is_traced(weights):
+        codes = codes if weights is None else codes[np.asarray(weights) > 0]
+        varied = len(codes) > 0 and codes.min() != codes.max()
+    else:
+        varied = _vary(codes if weights is None else gather_shards(codes), weights)
+    return settings.require(
+        varied, message or f"y has 1 class in {len(codes)} rows, and at least 2 classes are needed."
+    )
 
 
 def require_same_pairs(codes: AnyArray) -> None:
@@ -464,6 +474,6 @@ def same_flags(same: object, x: Sized, x_name: str) -> AnyArray:
     return to_host(flags) > 0
 
 
-def require_both_kinds(same: AnyArray) -> Flag:
+def require_both_kinds(same: AnyArray, counted: Flag = True) -> Flag:
     message = f"same has 1 kind of pair in {len(same)} rows, and 2 are needed: same and different."
-    return settings.require(same.any() & ~same.all(), message)
+    return settings.require((same & counted).any() & (~same & counted).any(), message)

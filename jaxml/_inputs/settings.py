@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxml._runtime.tracing import is_traced, namespace, to_host, under_transform
+from jaxml._runtime.tracing import is_traced, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Margin
 
@@ -43,7 +43,9 @@ def number_or_nan(value: object, name: str, dtype: DTypeLike = float, *, zero_ok
 
 def nan_unless(valid: Flag, values: AnyArray) -> AnyArray:
     """What a function with no status returns where a check failed on a traced value."""
-    return values if valid is True else namespace(valid, values).where(valid, values, np.nan)
+    if is_traced(valid) or (valid is not True and isinstance(values, jax.Array)):
+        return jnp.where(valid, values, np.nan)
+    return values if valid is True else np.where(valid, values, np.nan)
 
 
 def optional_weight(value: object, name: str) -> AnyArray | None:

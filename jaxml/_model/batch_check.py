@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import is_readable, under_transform
@@ -40,7 +40,7 @@ def warn_if_batch_matters(
     Unless `x` is a single row, the trial batch has `block` rows, so that it reuses the program compiled for `x`.
     """
     encoders = _unchecked_encoders(feature_map)
-    if not encoders or not is_readable(x, z):
+    if not encoders:
         return
     _checked.update({id(encoder): encoder for encoder in encoders})
     row, expected = map(np.asarray, take_rows((x, z), np.array([len(x) // 2])))
@@ -60,7 +60,7 @@ def warn_if_batch_matters(
         )
 
 
-@compiled()
+@jit()
 def _first_row(dissimilarity: Function, queries: jax.Array, gallery: jax.Array) -> jax.Array:
     return jnp.atleast_1d(dissimilarity(queries, gallery))[0].astype(float)
 

@@ -1,5 +1,6 @@
 """Feature maps: callable pytrees from a batch of examples to a matrix."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -8,7 +9,6 @@ from jaxml._model import kernel as _kernel
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import dot, safe_sqrt, unit_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray
 from jaxml.typing import Features
 
@@ -18,15 +18,6 @@ class FeatureMap:
 
     def __call__(self, x: Array) -> Array:
         raise TypeError(f"{type(self).__name__} is not callable.")
-
-    def _parts(self) -> tuple[Features, ...] | None:
-        """The maps inside this one, or None if its own arithmetic needs JAX."""
-        return ()
-
-
-def runs_on_numpy(feature_map: Features) -> bool:
-    parts = feature_map._parts() if isinstance(feature_map, FeatureMap) else None
-    return parts is not None and all(map(runs_on_numpy, parts))
 
 
 @pytree
@@ -55,10 +46,7 @@ class Standardize(FeatureMap):
     scale: AnyArray
 
     def __call__(self, x: Array) -> Array:
-        shifted = flat(x) - self.mean
-        if not (isinstance(shifted, np.ndarray) and isinstance(self.scale, np.ndarray) and (self.scale == 1).all()):
-            shifted *= self.scale  # On a large array each pass counts, so NumPy does this in place or not at all.
-        return shifted
+        return (flat(x) - self.mean) * self.scale
 
 
 @pytree
@@ -71,9 +59,6 @@ class KernelColumns(FeatureMap):
 
     def __call__(self, x: AnyArray) -> Array:
         return _kernel.gram(self.kernel, flat(x), self.anchors) * self.scale
-
-    def _parts(self) -> None:
-        return None
 
 
 @pytree
@@ -98,13 +83,8 @@ class Hubs(FeatureMap):
     neighbors: int = static()
 
     def __call__(self, x: Array) -> Array:
-        xp, cosines = namespace(x, self.others), dot(x, self.others.T)
-        nearest: AnyArray
-        if xp is np:
-            nearest = np.partition(cosines, -self.neighbors, axis=1)[:, -self.neighbors :]
-        else:
-            nearest = lax.top_k(cosines, self.neighbors)[0]
-        return xp.hstack([x, safe_sqrt(1 + nearest.mean(axis=1))[:, None] * np.eye(2, dtype=x.dtype)[self.side][None]])
+        nearest = lax.top_k(dot(x, self.others.T), self.neighbors)[0]
+        return jnp.hstack([x, safe_sqrt(1 + nearest.mean(axis=1))[:, None] * np.eye(2, dtype=x.dtype)[self.side][None]])
 
 
 @pytree
@@ -112,8 +92,7 @@ class SideBySide(FeatureMap):
     maps: tuple[Features, ...]
 
     def __call__(self, x: Array) -> Array:
-        outputs = [apply(each, x) for each in self.maps]
-        return namespace(*outputs).concatenate(outputs, axis=1)
+        return jnp.hstack([apply(each, x) for each in self.maps])
 
     def _parts(self) -> tuple[Features, ...]:
         return self.maps

@@ -44,6 +44,3 @@ class Forest(FeatureMap):
 
         trees = Tree(self.columns, self.thresholds, self.leaves)
         return lax.scan(add, varying_like(dot(jnp.asarray(x), self.linear), trees), trees)[0]
-
-    def _parts(self) -> None:
-        return None

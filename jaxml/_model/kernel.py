@@ -12,10 +12,9 @@ from jax.typing import DTypeLike
 
 from jaxml import _widths, kernels
 from jaxml._inputs import settings
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray, Flag
 
 
@@ -121,7 +120,7 @@ def lacks_width(kernel: Kernel | None) -> bool:
     return traits(kernel).default_gamma is not None and "gamma" not in getattr(kernel, "parameters", ())
 
 
-@compiled()
+@jit()
 def with_width(kernel: BuiltInKernel, scaler: Callable[[Array], Array], x: Array, weights: Array) -> BuiltInKernel:
     default_gamma = _TRAITS[kernel.name].default_gamma
     assert default_gamma is not None
@@ -145,12 +144,12 @@ def gram(kernel: Kernel, a: AnyArray, b: AnyArray) -> Array:
     return matrix
 
 
-def numbered(gram: AnyArray) -> AnyArray:
+@jit()
+def numbered(gram: Array) -> Array:
     """The training rows of a precomputed kernel, from their Gram matrix."""
-    xp = namespace(gram)
-    return xp.column_stack([gram, xp.arange(len(gram), dtype=gram.dtype)])
+    return jnp.column_stack([gram, jnp.arange(len(gram), dtype=gram.dtype)])
 
 
-@compiled()
+@jit()
 def diagonal(kernel: Kernel, x: Array) -> Array:
     return jax.vmap(lambda row: gram(kernel, row[None], row[None])[0, 0])(x)

@@ -3,12 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxml._inputs import arrays
-from jaxml._model.metric import Metric
+from jaxml._model.metric import Metric, row_by_row, table_of
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.numerics import dot, safe_sqrt, typical_row
-from jaxml._runtime.padding import pad_rows, size_for, trim
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.tracing import as_jax, to_host
@@ -31,32 +28,29 @@ class LocalMetric:
 
     def weights(self, x: Rows) -> Array:
         """wᵢ(x) = (⟨slopeᵢ, z(x)⟩ + interceptᵢ)², for each basis."""
-        return as_jax(_weights(self.location._embed(x, "x"), self.slopes, self.intercepts))
+        z = self.location._embed(x, "x")
+        found = map_rows(_weights, (self.slopes, self.intercepts), z.reshape(-1, z.shape[-1]), width=self.slopes.size)
+        return as_jax(found if z.ndim == 2 else found[0])
 
     def distance(self, a: Rows, b: Rows) -> Array:
         """The dissimilarity from each `a[i]` to `b[i]`."""
-        pa, pb = self.projection(a), self.projection(b)
-        arrays.paired(pa, pb)
-        return as_jax(_within_pairs(self.weights(a), pa, pb))
+        return row_by_row(_within_pairs, *to_host((self.projection(a), self.projection(b), self.weights(a))))
 
     def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of dissimilarities from every row of `a` to every row of `b`, or of `a`."""
         pa, pb = self.projection._both(a, b)
         weights = gather_shards(to_host(self.weights(a))).reshape(pa.shape)
-        table = map_rows(_from_rows, pad_rows(pb, size_for(pb)), pa, weights, width=len(pb), least=256)
-        return as_jax(trim(table, len(pa), len(pb)))
+        return table_of(_from_rows, pa, pb, weights, least=256)
 
     def __repr__(self) -> str:
         return describe("LocalMetric", slopes=self.slopes)
 
 
-@compiled(portable=True)
-def _weights(z: Array, slopes: Array, intercepts: Array) -> Array:
-    return (dot(z, slopes) + intercepts) ** 2
+def _weights(affine: tuple[Array, Array], z: Array) -> Array:
+    return (dot(z, affine[0]) + affine[1]) ** 2
 
 
-@compiled(portable=True)
-def _within_pairs(weights: Array, pa: Array, pb: Array) -> Array:
+def _within_pairs(_: None, pa: Array, pb: Array, weights: Array) -> Array:
     return safe_sqrt((weights * (pa - pb) ** 2).sum(axis=-1))
 
 

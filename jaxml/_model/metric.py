@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -19,15 +20,15 @@ from jaxml._model.features import Chain, FeatureMap, KernelColumns, Normalize, S
 from jaxml._model.kernel import BuiltInKernel
 from jaxml._model.spectrum import Spectrum, leading_directions, spectrum_of
 from jaxml._runtime.blocks import block_rows, map_rows
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
-from jaxml._runtime.padding import pad_rows, pad_zeros, size_for, trim
+from jaxml._runtime.padding import joined, pad_rows, pad_zeros, padded_batch, padded_size, trim
 from jaxml._runtime.placement import gather_shards, row_sharding
 from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.tracing import as_jax, is_small, is_traced, namespace, to_device, to_host, under_transform
+from jaxml._runtime.tracing import as_jax, in_float64, is_readable, is_traced, to_device, to_host, under_transform
 from jaxml._runtime.types import AnyArray
 from jaxml.typing import Features, Rows
 
@@ -119,7 +120,7 @@ class Metric(FeatureMap):
         x = frames.matched(x, column_names(self), name)
         if sparse.is_large(x) and takes_sparse(self):
             return _embed_sparse(self, sparse.rows(x, name), name)
-        rows, single = as_batch(arrays.numbers(x, name), self.input_shape, name)
+        rows, single = as_rows(arrays.numbers(x, name), self.input_shape, name)
         if (size := len(rows) * self.weights.shape[1] * self.weights.dtype.itemsize) > _UNCHECKED_BYTES:
             job = f"Embedding {len(rows)} rows in {self.weights.shape[1]} columns"
             require_memory(
@@ -141,18 +142,15 @@ class Metric(FeatureMap):
     def distance(self, a: Rows, b: Rows) -> Array:
         """The distance from each `a[i]` to `b[i]`. Either side may be a single example."""
         za, zb = self._embed(a, "a"), self.documents._embed(b, "b")
-        arrays.paired(za, zb)
-        return as_jax(_norm_of_difference(za, zb))
+        return row_by_row(_distances, za, zb)
 
     def pairwise(self, a: Rows, b: Rows | None = None) -> Array:
         """The matrix of distances from every row of `a` to every row of `b`, or of `a`."""
-        za, zb = self._both(a, b)
-        table = map_rows(_distances_to, pad_rows(zb, size_for(zb)), za, width=zb.size)
-        return as_jax(trim(table, len(za), len(zb)))
+        return table_of(_distances_to, *self._both(a, b))
 
     def kernel(self, a: Rows, b: Rows | None = None) -> Array:
         """The induced kernel ⟨Ta, Tb⟩: the Gram matrix of the embeddings."""
-        return as_jax(_products(*self._both(a, b)))
+        return table_of(_products_with, *self._both(a, b), least=256)
 
     def _both(self, a: Rows, b: Rows | None) -> tuple[AnyArray, AnyArray]:
         za = gather_shards(self._embed(a, "a"))
@@ -167,7 +165,7 @@ class Metric(FeatureMap):
 
     def same(self, a: Rows, b: Rows) -> Array:
         """Whether each pair is closer than `threshold`."""
-        return as_jax(_below(self.distance(a, b), self.threshold))
+        return as_jax(to_host(self.distance(a, b)) < to_host(self.threshold))
 
     def with_threshold(self, threshold: ArrayLike) -> "Metric":
         """The same metric with another threshold, such as one from `evaluate.calibrate_threshold`."""
@@ -218,16 +216,12 @@ class Metric(FeatureMap):
         share = settings.nan_unless(
             settings.require(share <= 1, f"share must lie between 0 and 1, got {share}."), share
         )
-        xp, widths = namespace(share), (self.weights.shape[1], other.weights.shape[1])
-        weights = xp.diag(xp.concatenate([xp.full(widths[0], 1 - share), xp.full(widths[1], share)]))
-        squares = to_host((self.threshold, other.threshold))
-        threshold = safe_sqrt((1 - share) * squares[0] ** 2 + share * squares[1] ** 2)
+        widths = self.weights.shape[1], other.weights.shape[1]
+        weights, threshold = _blended(share, self.threshold, other.threshold, widths)
         shape = max(shapes, key=len, default=None)
         documents = (self._documents or other._documents) and self.documents.blend(other.documents, share)
         features = SideBySide((self._queries, other._queries))
-        return Metric(
-            features, *to_device((safe_sqrt(weights), threshold)), shape, _documents=documents, _columns=names
-        )
+        return Metric(features, weights, threshold, shape, _documents=documents, _columns=names)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """A linear metric as plain arrays, for serving without JAX.
@@ -243,18 +237,18 @@ class Metric(FeatureMap):
             >>> matrix.item(), offset.item()
             (2.0, 0.0)
         """
-        if is_traced(self):
+        if under_transform(self):
             raise ValueError(
                 "affine returns NumPy arrays, so it cannot run under jit, vmap or grad. "
                 "Return the metric, and call affine outside."
             )
-        linear, matrix, offset = linear_part(arrays.cast_floats(self, np.float64))
-        if not linear:
+        if not is_linear_map(self):
             raise ValueError(
                 f"affine needs a linear metric, and this one's features are {_path(self)}. "
                 "Fit without a kernel or an encoder or, with adapt, pass linear=True."
             )
-        return np.array(matrix), np.array(offset)
+        matrix, offset = in_float64(_linear_part, arrays.cast_floats(self, np.float64))
+        return np.array(matrix, np.float64), np.array(offset, np.float64)
 
     def matrix(self) -> Array:
         """The Mahalanobis matrix M, so that the squared distance is (a - b)ᵀ M (a - b).
@@ -263,7 +257,7 @@ class Metric(FeatureMap):
         nonlinear map: an encoder's features, or a kernel's columns.
         """
         require_one_side(self, "matrix")
-        factor = linear_part(to_host(self))[1]
+        factor = _linear_part(self)[0]
         size = len(factor) ** 2 * factor.dtype.itemsize
         require_memory(size, f"A {len(factor)} × {len(factor)} matrix", "Call the metric for embeddings instead.")
         return as_jax(_products(factor, factor))
@@ -328,15 +322,19 @@ def _operator(metric: Metric, caller: str) -> tuple[Features, AnyArray]:
     last = maps.stages(metric.features)[-1:]
     if not last or not isinstance(last[0], SideBySide):
         return metric.features, metric.weights
-    linear, factor, _ = linear_part(to_host(metric))
-    if not linear:
+    if not is_linear_map(metric):
         raise ValueError(f"{caller} needs one operator, and a blend has one only if both parts are linear. {_BY_PCA}")
+    factor = _linear_part(metric)[0]
     ends = [maps.stages(getattr(part, "features", part))[-1:] for part in last[0].maps]
-    scales = [to_host(end[0].scale) for end in ends if end and isinstance(end[0], Standardize)]
+    scales = [end[0].scale for end in ends if end and isinstance(end[0], Standardize)]
     if len(scales) == len(ends) and all(scale.shape == factor.shape[:1] for scale in scales):
-        xp = namespace(factor, *scales)
-        factor = factor / xp.where((xp.stack(scales) == scales[0]).all(), nonzero(scales[0]), 1)[:, None]
+        factor = _on_shared_scale(factor, scales)
     return Chain(()), factor
+
+
+@jit()
+def _on_shared_scale(factor: Array, scales: list[Array]) -> Array:
+    return factor / jnp.where((jnp.stack(scales) == scales[0]).all(), nonzero(scales[0]), 1)[:, None]
 
 
 def require_matrix_room(za: AnyArray, zb: AnyArray) -> None:
@@ -355,7 +353,7 @@ def _path(feature_map: Features) -> str:
     return feature_map.name if isinstance(feature_map, Function) else type(feature_map).__name__.lower()
 
 
-def as_batch(x: AnyArray, shape: tuple[int, ...] | None, name: str) -> tuple[AnyArray, bool]:
+def as_rows(x: AnyArray, shape: tuple[int, ...] | None, name: str) -> tuple[AnyArray, bool]:
     """`x` with shape (n, *shape), and whether it was a single example."""
     if shape is None:
         return (x[None], True) if x.ndim == 1 else (x, False)
@@ -394,9 +392,9 @@ def _with_padded_anchors(metric: Features) -> Features:
     before, columns = maps.around_kernel(getattr(metric, "features", Chain(())))
     if not isinstance(metric, Metric) or columns is None:
         return metric
-    if not isinstance(columns.kernel, BuiltInKernel) or not is_small(metric):
+    if not isinstance(columns.kernel, BuiltInKernel) or not is_readable(metric):
         return metric
-    size = size_for(anchors := np.asarray(columns.anchors))
+    size = padded_size(len(anchors := columns.anchors))
     if size * (anchors.shape[1] + metric.weights.shape[1]) > _PADDED_NUMBERS:
         return metric
     after = pad_zeros(maps.stages(metric.features)[len(before.stages) + 1 :], size)
@@ -415,22 +413,20 @@ def embed(feature_map: Features, x: AnyArray, progress: bool | None = False) -> 
             x, feature_map = arrays.subtract_on_host(x, shift.offset, dtype), rest
     feature_map = _with_padded_anchors(feature_map)
     width = max([math.prod(x.shape[1:]), *(len(leaf) for leaf in jax.tree.leaves(feature_map) if np.ndim(leaf))])
-    x, portable = arrays.in_row_order(arrays.cast(x, dtype)), maps.runs_on_numpy(feature_map)
+    x = arrays.cast(x, dtype)
 
     def in_blocks(rows: AnyArray, progress: bool | None = False) -> Array:
-        return map_rows(
-            maps.apply, feature_map, rows, width=width, least=_LEAST_BLOCK, progress=progress, portable=portable
-        )
+        return map_rows(maps.apply, feature_map, rows, width=width, least=_LEAST_BLOCK, progress=progress)
 
     z = in_blocks(x, progress)
-    if not portable:
+    if is_readable(x, z):
         warn_if_batch_matters(feature_map, in_blocks, x, z, block_rows(len(x), width, _LEAST_BLOCK))
     return z
 
 
-def _is_linear(feature_map: Features) -> bool:
+def is_linear_map(feature_map: Features) -> bool:
     if isinstance(feature_map, Metric | Chain | SideBySide):
-        return all(map(_is_linear, feature_map._parts()))
+        return all(map(is_linear_map, feature_map._parts()))
     return isinstance(feature_map, Standardize | Shift)
 
 
@@ -438,7 +434,7 @@ def takes_sparse(feature_map: Features | None) -> bool:
     """Whether it is a metric that is linear, or that starts with such metrics."""
     if not isinstance(feature_map, Metric):
         return False
-    return _is_linear(feature_map) or all(map(takes_sparse, _first_maps(feature_map)))
+    return is_linear_map(feature_map) or all(map(takes_sparse, _first_maps(feature_map)))
 
 
 def _first_maps(metric: Metric) -> tuple[Features, ...]:
@@ -453,12 +449,12 @@ def rows_for(features: Features | None, x: object, name: str = "x") -> Any:
 
 
 def _embed_sparse(metric: Any, x: SparseRows, name: str) -> AnyArray:
-    if not _is_linear(metric):
+    if not is_linear_map(metric):
         parts = [_embed_sparse(first, x, name) for first in _first_maps(metric)]
         rest = Metric(chain(*maps.stages(metric.features)[1:]), metric.weights)
-        return embed(rest, namespace(*parts).hstack(parts))
-    traced = is_traced(metric, x)
-    matrix, offset = linear_part(metric)[1:] if traced else metric.affine()
+        return embed(rest, joined([part.T for part in parts]).T)
+    traced = under_transform(metric, x)
+    matrix, offset = in_float64(_linear_part, metric if traced else arrays.cast_floats(metric, np.float64))
     if x.shape[1] != len(matrix):
         raise ValueError(f"{name} has {x.shape[1]} features but the metric takes {len(matrix)}.")
     job = f"Embedding {len(x)} rows in {matrix.shape[1]} columns"
@@ -467,43 +463,60 @@ def _embed_sparse(metric: Any, x: SparseRows, name: str) -> AnyArray:
     return ((x.in_jax().astype(matrix.dtype) if traced else x.matrix) @ matrix + offset).astype(dtype)
 
 
-def linear_part(metric: Metric) -> tuple[bool, AnyArray, AnyArray]:
-    """Whether the metric is linear in its input, and the matrix and offset that follow its last nonlinear map."""
-    factor = metric.weights
-    offset: AnyArray = np.zeros(factor.shape[1], factor.dtype)
+@jit()
+def _linear_part(metric: Metric) -> tuple[Array, Array]:
+    """The matrix and the offset that follow the metric's last nonlinear map."""
+    factor, offset = jnp.asarray(metric.weights), jnp.zeros(metric.weights.shape[1], metric.weights.dtype)
     for stage in reversed(maps.stages(metric.features)):
         if isinstance(stage, Standardize):
-            factor = stage.scale[:, None] * factor
+            factor = factor * stage.scale[:, None]
             offset = offset - dot(stage.mean, factor)
         elif isinstance(stage, Shift):
             offset = offset - dot(stage.high + stage.low, factor)
-        elif isinstance(stage, Metric | SideBySide):
-            linear, inner, shifts = zip(*map(linear_part, getattr(stage, "maps", [stage])), strict=True)
-            if len(linear) > 1 and not all(linear):
-                return False, factor, offset
-            xp = namespace(*inner)
-            factor, offset = dot(xp.hstack(inner), factor), offset + dot(xp.hstack(shifts), factor)
-            if not all(linear):
-                return False, factor, offset
-        else:
-            return False, factor, offset
-    return True, factor, offset
+        elif isinstance(stage, Metric) or (isinstance(stage, SideBySide) and is_linear_map(stage)):
+            inner, shifts = zip(*map(_linear_part, getattr(stage, "maps", [stage])), strict=True)
+            factor, offset = dot(jnp.hstack(inner), factor), offset + dot(jnp.hstack(shifts), factor)
+        if not is_linear_map(stage):
+            break
+    return factor, offset
 
 
-@compiled(portable=True)
-def _norm_of_difference(za: Array, zb: Array) -> Array:
+@jit("widths")
+def _blended(share: Array, first: Array, second: Array, widths: tuple[int, int]) -> tuple[Array, Array]:
+    """A blend's matrix and its threshold, from the thresholds and widths of its parts."""
+    shares = jnp.concatenate([jnp.full(widths[0], 1 - share), jnp.full(widths[1], share)])
+    return jnp.diag(safe_sqrt(shares)), safe_sqrt((1 - share) * first**2 + share * second**2)
+
+
+def row_by_row(function: Callable[..., Array], *sides: AnyArray) -> Array:
+    """`function(None, *sides)` on embeddings that go together row by row. A side may be a single one."""
+    arrays.paired(sides[0], sides[1])
+    if len({side.shape for side in sides}) > 1 or sides[0].ndim == 1:
+        count = max(len(side) if side.ndim == 2 else 1 for side in sides)
+        rows = [side.reshape(-1, side.shape[-1]) for side in sides]
+        found = row_by_row(function, *(each.repeat(count, axis=0) if len(each) < count else each for each in rows))
+        return found if any(side.ndim == 2 for side in sides) else as_jax(to_host(found)[0])
+    return as_jax(map_rows(function, None, *sides, width=sides[0].shape[1]))
+
+
+def table_of(function: Callable[..., Array], za: AnyArray, zb: AnyArray, *by_row: AnyArray, least: int = 16) -> Array:
+    """`function(zb, za, *by_row)`, with a row for each of `za` and a column for each of `zb`."""
+    table = map_rows(function, padded_batch(zb).x, za, *by_row, width=zb.size, least=least)
+    return as_jax(trim(table, len(za), len(zb)))
+
+
+def _distances(_: None, za: Array, zb: Array) -> Array:
     return safe_sqrt(((za - zb) ** 2).sum(axis=-1))
-
-
-@compiled(portable=True)
-def _below(values: Array, threshold: Array) -> Array:
-    return values < threshold
-
-
-@compiled(portable=True)
-def _products(a: Array, b: Array) -> Array:
-    return dot(a, b.T)
 
 
 def _distances_to(gallery: Array, queries: Array) -> Array:
     return distances.euclidean(queries, gallery)
+
+
+def _products_with(gallery: Array, queries: Array) -> Array:
+    return dot(queries, gallery.T)
+
+
+@jit()
+def _products(a: Array, b: Array) -> Array:
+    return dot(a, b.T)

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxml._model.metric import Metric
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import as_jax, namespace, to_host
+from jaxml._runtime.status import Status, status_where
+from jaxml._runtime.tracing import as_jax, to_host
 from jaxml._runtime.types import Flag
 
 F = TypeVar("F", bound="Fit")
@@ -38,8 +38,16 @@ class Fit:
     @property
     def status(self) -> Status | Array:
         """Why the fit ended. Under `jit` or for a `vmap` batch, integers that compare with the members of `Status`."""
-        code = unless(self.converged, Status.OUT_OF_STEPS) if self._status is None else self._status
-        return Status(int(code)) if namespace(to_host(code)) is np and not np.ndim(code) else jnp.asarray(code)
+        code = (
+            status_where(self.converged, Status.CONVERGED, Status.OUT_OF_STEPS)
+            if self._status is None
+            else self._status
+        )
+        return (
+            Status(int(code))
+            if isinstance(to_host(code), np.ndarray | np.integer) and not np.ndim(code)
+            else jnp.asarray(code)
+        )
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in ("objective", "status", "lam", *self._shown, "steps", "metric")}
@@ -53,5 +61,5 @@ def shared_fields(fit: Fit) -> dict[str, Any]:
 
 def failed_unless(holds: Flag, failure: Status, fit: F) -> F:
     """`fit`, with the status `failure` where `holds` is false."""
-    status = unless(holds, failure, to_host(fit.status))
+    status = status_where(holds, to_host(fit.status), failure)
     return dataclasses.replace(fit, converged=as_jax(status == int(Status.CONVERGED)), _status=as_jax(status))

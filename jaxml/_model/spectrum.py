@@ -6,10 +6,10 @@ from jax import Array
 from jaxml._model.features import KernelColumns, around_kernel
 from jaxml._ridge.weighting import differentiated_as
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, dot, eigh, safe_sqrt
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import dot, eigh, safe_sqrt
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.tracing import namespace, to_device, to_host
+from jaxml._runtime.tracing import constant, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml.typing import Features
 
@@ -40,7 +40,6 @@ def _operator_gram(columns: KernelColumns, weights: Array) -> Array:
     return sum_rows(_operator_gram_term, (columns, weights), columns.anchors, weights, width=len(weights))
 
 
-@compiled()
 def _singular_values(features: Features, weights: Array) -> AnyArray:
     columns = around_kernel(features)[1]
     if columns is None:
@@ -57,7 +56,7 @@ def _signed_like(directions: AnyArray, like: Array) -> AnyArray:
     return directions * jnp.where((directions * like).sum(axis=0) < 0, -1, 1)
 
 
-@compiled()
+@jit()
 def _directions(features: Features, weights: Array) -> AnyArray:
     columns = around_kernel(features)[1]
     if columns is not None:
@@ -73,8 +72,8 @@ def leading_directions(features: Features, weights: AnyArray, rank: int) -> AnyA
     return to_host(_directions(features, weights))[:, :rank]
 
 
-def spectrum_of(features: Features, weights: AnyArray) -> Spectrum:
-    values = to_host(_singular_values(features, weights))
-    norms = values.sum(), safe_sqrt((values**2).sum()), values[0]
+@jit()
+def spectrum_of(features: Features, weights: Array) -> Spectrum:
+    values = jnp.asarray(_singular_values(features, weights))
     essential = (values > ESSENTIAL_SHARE * values[0]).sum()
-    return Spectrum(*(to_device(namespace(each).asarray(each)) for each in (values, *norms, essential)))
+    return Spectrum(values, values.sum(), safe_sqrt((values**2).sum()), values[0], essential)

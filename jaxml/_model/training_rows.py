@@ -2,7 +2,7 @@
 
 from jaxml._model.features import KernelColumns, around_kernel
 from jaxml._model.kernel import PRECOMPUTED, diagonal, is_named, numbered
-from jaxml._model.metric import Metric, as_batch, embed
+from jaxml._model.metric import Metric, as_rows, embed
 from jaxml._runtime.types import AnyArray
 
 
@@ -14,7 +14,7 @@ def kernel_columns(metric: Metric) -> KernelColumns | None:
 def before_kernel(metric: Metric, x: AnyArray) -> AnyArray:
     """The checked training rows as the metric's kernel sees them or, with no kernel, as its matrix does."""
     before, columns = around_kernel(metric.features)
-    rows = embed(before, as_batch(x, metric.input_shape, "x")[0])
+    rows = embed(before, as_rows(x, metric.input_shape, "x")[0])
     if columns is None or not is_named(columns.kernel, PRECOMPUTED):
         return rows
     if rows.shape[0] != rows.shape[1]:

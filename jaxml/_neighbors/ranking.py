@@ -15,13 +15,11 @@ from jaxml._inputs import settings
 from jaxml._neighbors.host import HostGallery, Ranked
 from jaxml._neighbors.search import dissimilarities, least_dissimilar, nearest
 from jaxml._runtime.blocks import map_rows, with_settings
-from jaxml._runtime.compilation import Traces, reusing_traces
 from jaxml._runtime.functions import Function
-from jaxml._runtime.numerics import constant
-from jaxml._runtime.padding import pad_rows, trim
+from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import bar
-from jaxml._runtime.tracing import accelerator_path, to_device
+from jaxml._runtime.tracing import accelerator_path, constant, to_device
 from jaxml._runtime.types import AnyArray
 
 _BLOCK_NEIGHBOURS = 2**21
@@ -68,18 +66,16 @@ def _in_blocks(
     size = keyed.block_rows if keyed else min(max(_BLOCK_NEIGHBOURS // depth, 1), 8192)
     size *= 16 if accelerator_path() else 1
     gallery = gallery if keyed or len(wanted) <= size else to_device(gallery)
-    traces: Traces = {}
     for start in range(0, len(wanted), size):
         rows = wanted[start : start + size]
         if keyed:
             yield rows, keyed.ranked(np.asarray(queries)[rows], depth, take_rows(excluded, rows))
             continue
-        block, own = take_rows((queries, excluded), pad_rows(rows, min(size, len(wanted))))
-        with reusing_traces(traces):
-            if on_host and dissimilarity is not None and depth > _LONG_SHARE * len(gallery):
-                found = _sorted_on_host(block, gallery, depth, own, dissimilarity)
-            else:
-                found = _search(block, gallery, depth, own, dissimilarity)
+        block, own = take_rows((queries, excluded), np.resize(rows, min(size, len(wanted))))
+        if on_host and dissimilarity is not None and depth > _LONG_SHARE * len(gallery):
+            found = _sorted_on_host(block, gallery, depth, own, dissimilarity)
+        else:
+            found = _search(block, gallery, depth, own, dissimilarity)
         yield rows, trim(found, len(rows))
 
 

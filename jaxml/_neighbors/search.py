@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxml import distances
 from jaxml._inputs import settings
 from jaxml._runtime.blocks import block_rows, map_rows, with_settings
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import FEW_COLUMNS, dot, typical_row
-from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
-from jaxml._runtime.tracing import namespace, varying_like
+from jaxml._runtime.padding import padded_batch, trim
+from jaxml._runtime.tracing import varying_like
 from jaxml._runtime.types import AnyArray
 
 # XLA's CPU `max` is several times faster than its `top_k`, so whole groups are ruled out first.
@@ -266,16 +267,13 @@ def nearest(
     """
     count, n = len(queries), len(gallery)
     require_room(gallery, count)
-    size = size_for(queries, gallery, excluded, allowed, classes)
-    room = size_for(gallery, queries, excluded, allowed, classes)
-    if classes is not None:
-        classes = pad_rows(classes[0], size), pad_rows(classes[1], room), classes[2]
-    queries, excluded = pad_rows((queries, excluded), size)
-    allowed = pad_weights(allowed, n, room, bool)
-    return trim(_nearest(queries, pad_rows(gallery, room), k, excluded, allowed, classes, n), count)
+    wanted, codes, same = classes or (None, None, None)
+    queries, (excluded, wanted), _ = padded_batch(queries, (excluded, wanted))
+    gallery, codes, allowed = padded_batch(gallery, codes, np.ones(n, bool) if allowed is None else allowed)
+    return trim(_nearest(queries, gallery, k, excluded, allowed, classes and (wanted, codes, same), n), count)
 
 
-@compiled(("k",), any_order=True)
+@jit("k", any_order=True)
 def _nearest(
     queries: Array,
     gallery: Array,
@@ -357,5 +355,5 @@ def least_dissimilar(
     shared = (dissimilarity, gallery, allowed)
     block = with_settings(_dissimilar_block, (k,))
     values, index = map_rows(block, shared, queries, excluded, width=len(gallery), least=256)
-    settings.require(~namespace(values).isnan(values).any(), "dissimilarity returned NaN.")
+    settings.require((values == values).all(), "dissimilarity returned NaN.")
     return values, index

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxml._neighbors.search import nearest
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.placement import row_sharding, rows_of_shards
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray
@@ -15,7 +15,7 @@ from jaxml._runtime.types import AnyArray
 _QUERIES_PER_BLOCK = 1024
 
 
-@compiled(("k", "shardings"), any_order=True)
+@jit("k", "shardings", any_order=True)
 def _search(
     queries: Array, gallery: Array, excluded: Array, allowed: Array, k: int,
     shardings: tuple[NamedSharding | None, NamedSharding | None],

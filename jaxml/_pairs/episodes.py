@@ -6,19 +6,9 @@ from jax import Array
 from jaxml._pairs.classes import ClassIndex
 from jaxml._pairs.sweeps import shuffled
 from jaxml._runtime.numerics import hashed
-from jaxml._runtime.tracing import namespace
-from jaxml._runtime.types import AnyArray
 
 # A draw takes only a shuffle's first places. Their chance of staying put, 2 ** -rounds, must be far below 1 / classes.
 _ROUNDS = 32
-
-
-def drawable(classes: ClassIndex, least_rows: int) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """All the rows, led by one from each class of `least_rows` or more. Then the count of those, and of the others."""
-    xp = namespace(classes.order)
-    sizes = classes.size[classes.order] * (classes.first[classes.order] == xp.arange(len(classes.order)))
-    usable = (sizes >= least_rows).sum()
-    return classes.order[xp.argsort(sizes < least_rows, stable=True)], usable, (sizes > 0).sum() - usable
 
 
 def draw(
@@ -26,7 +16,7 @@ def draw(
 ) -> tuple[Array, Array]:
     """Row numbers of shape (episodes, ways, slots), and the sizes of their classes. A small class's rows repeat.
 
-    `leaders` and `usable` come from `drawable`. An episode's rows follow from the key and its number alone.
+    `leaders` and `usable` come from `ClassIndex.leaders`. An episode's rows follow from the key and its number alone.
     """
     seeds = hashed(hashed(episodes[:, None] + hashed(key_bits[0])) ^ key_bits[-1])
     way, slot = jnp.arange(ways, dtype=jnp.uint32), jnp.arange(slots, dtype=jnp.uint32)

@@ -12,8 +12,8 @@ from jax import Array
 
 from jaxml._inputs import labels
 from jaxml._runtime.blocks import block_rows, sum_rows, with_settings
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.numerics import as_float
 from jaxml._runtime.placement import gather_shards
@@ -95,7 +95,7 @@ def weighted_sum(arguments: Arguments, rows: Array, block: int) -> Array:
     return _in_one_pass(block, arguments, rows)
 
 
-@compiled()
+@jit()
 def mean_over_rows(function: Function, z: Array, codes: Array, weights: Array) -> Array:
     return (
         _sum_blocks(_summed, _ROWS_PER_BLOCK, Arguments(function, z, codes, weights), jnp.arange(len(z)))

@@ -1,7 +1,6 @@
 """Weighted sets of same and different pairs, listed or implied by labels, and their means."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +12,11 @@ from jaxml import distances
 from jaxml._pairs.classes import ClassIndex
 from jaxml._papers.maurer import Cost
 from jaxml._runtime.blocks import sum_rows
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import nonzero, ones_where
-from jaxml._runtime.padding import pad_zeros
+from jaxml._runtime.padding import pad_zeros, size_for
 from jaxml._runtime.placement import gather
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import namespace, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 
 
@@ -46,8 +45,8 @@ class ListedPairs:
     def __len__(self) -> int:
         return len(self.same)
 
-    def padded(self, size: int) -> "ListedPairs":
-        return dataclasses.replace(pad_zeros(self, size), listed=np.int32(len(self)))
+    def padded(self) -> "ListedPairs":
+        return dataclasses.replace(pad_zeros(self, size_for(self.left, self)), listed=np.int32(len(self)))
 
     @property
     def has_different(self) -> bool:
@@ -56,15 +55,10 @@ class ListedPairs:
     def mean(self, cost: Cost, z: AnyArray) -> Array:
         return Differences(self.same, self.weights).mean(cost, z[self.left] - z[self.right])
 
-    def batch(self, embed: Callable[[Array], Array], chosen: Array) -> tuple[Array, Differences]:
-        """The embedded differences of the `chosen` pairs, and those pairs at weights that keep their mean unbiased.
-
-        The embeddings are split and not indexed, since the gradient of an index is a scatter, which is slow on a GPU.
-        """
+    def batch(self, chosen: Array) -> Differences:
+        """The `chosen` pairs, at weights that keep their mean unbiased."""
         count = jnp.asarray(len(self) if self.listed is None else self.listed)
-        weights = self.weights[chosen] * count.astype(self.weights.dtype) / len(chosen)
-        a, b = jnp.split(embed(jnp.concatenate([self.left[chosen], self.right[chosen]])), 2)
-        return a - b, Differences(self.same[chosen], weights)
+        return Differences(self.same[chosen], self.weights[chosen] * count.astype(self.weights.dtype) / len(chosen))
 
 
 @pytree
@@ -80,9 +74,6 @@ class AllPairs:
 
     def __len__(self) -> int:
         return len(self.labels)
-
-    def padded(self, size: int) -> "AllPairs":
-        return pad_zeros(self, size)
 
     def against(self, other: "AllPairs") -> tuple[Array, Array]:
         """The same flags and weights of the pairs from these points to `other`'s."""
@@ -102,52 +93,52 @@ def _block_cost(shared: tuple[Cost, Array, AllPairs], counted: Array, z: Array, 
     return jnp.sum(counted[:, None] * weights * cost(distances.squared_euclidean(z, all_z), same))
 
 
-def all_pairs(
-    labels: AnyArray, weights: AnyArray | None, dtype: DTypeLike, classes: ClassIndex | None = None
-) -> AllPairs:
-    """Same and different pairs weigh half each, and each pair in proportion to its points' weights."""
-    xp = namespace(*to_host((labels, weights)))
-    labels, classes = xp.asarray(labels), classes or ClassIndex.of(labels)
-    wide = dtype if xp is jnp else np.float64
-    weights = xp.ones(len(labels), wide) if weights is None else xp.asarray(weights, wide)
-    class_weights = classes.totals(weights)
-    totals = xp.sum(weights * (class_weights - weights)), xp.sum(weights * (weights.sum() - class_weights))
-    same, different = (weights / (2 * xp.where(total > 0, total, xp.inf)) for total in totals)
-    factors = (array.astype(dtype) for array in (weights, same, different))
-    return AllPairs(labels, xp.arange(len(labels), dtype="int32"), *factors)
-
-
 @pytree
 class LabelledPairs:
-    """All the pairs of a labelled set."""
+    """All the pairs of a labelled set. Same and different ones weigh half each, and each by its rows' weights."""
 
-    points: AllPairs
+    labels: AnyArray
+    weights: AnyArray
     classes: ClassIndex
-    masses: AnyArray
-    """The weight of the pairs that each row's class is in, shared among its rows."""
 
     @staticmethod
     def of(labels: AnyArray, weights: AnyArray | None, dtype: DTypeLike) -> "LabelledPairs":
-        classes = ClassIndex.of(labels)
-        points = all_pairs(labels, weights, dtype, classes)
-        own = classes.totals(points.weights)
-        masses = points.same_factors * (own - points.weights) + points.different_factors * (points.weights.sum() - own)
-        return LabelledPairs(points, classes, classes.totals(masses) / classes.size.astype(dtype))
+        weights = np.ones(len(labels), dtype) if weights is None else weights.astype(dtype)
+        return LabelledPairs(labels, weights, ClassIndex.of(labels))
 
     def __len__(self) -> int:
-        return len(self.points)
+        return len(self.labels)
 
-    def row_weights(self) -> AnyArray:
-        """Each class's mass, shared among its rows of positive weight."""
-        counted = (self.points.weights > 0).astype(self.masses.dtype)
-        return self.masses * counted * (self.classes.size.astype(counted.dtype) / nonzero(self.classes.totals(counted)))
+    def padded(self) -> "LabelledPairs":
+        return pad_zeros(self, size_for(self.labels, self))
 
     @property
     def has_different(self) -> bool:
         return bool(self.classes.size[0] < len(self))
 
     def mean(self, cost: Cost, z: AnyArray) -> Array:
-        return self.points.mean(cost, z)
+        return all_pairs(self).mean(cost, z)
+
+    def masses(self) -> Array:
+        """The weight of the pairs that each row's class is in, shared among its rows."""
+        points, own = all_pairs(self), self.classes.totals(self.weights)
+        masses = points.same_factors * (own - self.weights) + points.different_factors * (self.weights.sum() - own)
+        return self.classes.totals(masses) / nonzero(self.classes.size).astype(own.dtype)
+
+    def row_weights(self) -> Array:
+        """Each class's mass, shared among its rows of positive weight."""
+        counted = (self.weights > 0).astype(self.weights.dtype)
+        return (
+            self.masses() * counted * (self.classes.size.astype(counted.dtype) / nonzero(self.classes.totals(counted)))
+        )
+
+
+@jit()
+def all_pairs(pairs: LabelledPairs) -> AllPairs:
+    weights, own = pairs.weights, pairs.classes.totals(pairs.weights)
+    totals = jnp.sum(weights * (own - weights)), jnp.sum(weights * (weights.sum() - own))
+    same, different = (weights / (2 * jnp.where(total > 0, total, jnp.inf)) for total in totals)
+    return AllPairs(pairs.labels, jnp.arange(len(weights), dtype="int32"), weights, same, different)
 
 
 Pairs = ListedPairs | LabelledPairs

@@ -23,7 +23,7 @@ from jax.typing import ArrayLike
 
 from jaxml._runtime.numerics import ones_where
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.types import AnyArray
 from jaxml.typing import Loss, Regularizer
 
 Cost = Callable[[Array, Array], Array]
@@ -89,11 +89,8 @@ def step(
     embed: Callable[[Array], AnyArray],
     pairs: Pairs,
     terms: Terms,
-    rate: Scalar = 1,
 ) -> tuple[Array, optax.OptState, Array]:
     """One step on a batch of pairs, whose embeddings are `embed(operator)`. It also returns the objective before it.
-
-    `rate` multiplies the optimiser's update, for a schedule that the caller keeps.
 
     The paper's algorithm is plain gradient descent at rate θ, on one pair at a time. Let vᵢ be the rows of T,
     aᵢ = ⟨vᵢ, x - x'⟩ and wᵢ = 2 Σⱼ ⟨vᵢ, vⱼ⟩ vⱼ / ‖T*T‖_F. The step is
@@ -101,7 +98,7 @@ def step(
         vᵢ ← vᵢ - θ (λ / √m) wᵢ - 2θ (r / γ) aᵢ (x - x'),  with the last term only if t < γ.
 
     The paper prints the last vⱼ as vᵢ, and has θ for 2θ in the last term. Its step is thus ours at θ / 2, with 2λ.
-    `maurer.fit` descends the same objective in the library's shared loop, which whitens its steps.
+    `maurer.fit` is a loop over this step, with an optimiser that whitens the gradient.
     """
 
     def on_batch(operator: Array) -> Array:
@@ -109,7 +106,7 @@ def step(
 
     value, gradient = jax.value_and_grad(on_batch)(operator)
     updates, opt_state = optimizer.update(gradient, opt_state, operator, value=value, grad=gradient, value_fn=on_batch)
-    return optax.apply_updates(operator, rate * updates), opt_state, value
+    return optax.apply_updates(operator, updates), opt_state, value
 
 
 def risk_bound(mean_hinge: float, norm: float, margin: float, m: int, delta: float, form: str) -> dict[str, float]:

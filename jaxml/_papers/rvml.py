@@ -6,10 +6,10 @@ their points, and the Mahalanobis matrix is M = LLᵀ. There is no intercept, so
 
 import math
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.typing import DTypeLike
@@ -17,8 +17,11 @@ from jax.typing import DTypeLike
 from jaxml._runtime.numerics import add_diagonal, dot
 from jaxml._runtime.types import AnyArray, Scalar
 
-Solve = Callable[[Array, Array], Array]
-"""From a matrix and right-hand sides, the solution."""
+S = TypeVar("S")
+Matrix = Array | Callable[[Array], Array]
+"""A matrix or, for an iterative solver, the function that multiplies by it."""
+Solve = Callable[[Any, Array], S]
+"""From a `Matrix` and right-hand sides, the solution."""
 
 
 def objective(operator: Array, residuals: Array, shares: Scalar, lam: Scalar) -> Array:
@@ -26,9 +29,17 @@ def objective(operator: Array, residuals: Array, shares: Scalar, lam: Scalar) ->
     return jnp.sum(shares * jnp.sum(residuals**2, axis=1)) + lam * jnp.sum(operator**2)
 
 
-def primal_solution(covariance: Array, cross: Array, lam: Array, solve: Solve = jnp.linalg.solve) -> Array:
-    """L = (XᵀX + λnI)⁻¹ XᵀV, from the `covariance` XᵀX / n and from `cross`, which is XᵀV / n."""
-    return solve(add_diagonal(covariance, lam), cross)
+def with_ridge(matrix: Matrix, ridge: Scalar) -> Matrix:
+    """matrix + ridge I."""
+    return (lambda u: matrix(u) + ridge * u) if callable(matrix) else add_diagonal(matrix, ridge)
+
+
+def primal_solution(covariance: Matrix, cross: Array, lam: Scalar, solve: Solve[S]) -> S:
+    """L = (XᵀX + λnI)⁻¹ XᵀV, from the `covariance` XᵀX / n and from `cross`, which is XᵀV / n.
+
+    The usual `solve` is `jnp.linalg.solve`.
+    """
+    return solve(with_ridge(covariance, lam), cross)
 
 
 def primal_minimum(operator: Array, cross: Array, target_square: Scalar) -> Array:
@@ -36,12 +47,12 @@ def primal_minimum(operator: Array, cross: Array, target_square: Scalar) -> Arra
     return jnp.maximum(target_square - jnp.sum(operator * cross), 0)
 
 
-def kernel_solution(gram: Array, v: Array, lam: Array, n: Scalar, solve: Solve = jnp.linalg.solve) -> Array:
+def kernel_solution(gram: Matrix, v: Array, lam: Scalar, n: Scalar, solve: Solve[S]) -> S:
     """The coefficients A = (K + λnI)⁻¹ V. A new example x is then embedded as k(x, X) A.
 
     With K = XXᵀ this is the linear problem again, as L = XᵀA. That is the smaller system when X is wide.
     """
-    return solve(add_diagonal(gram, lam * n), v)
+    return solve(with_ridge(gram, lam * n), v)
 
 
 def kernel_minimum(coefficients: Array, v: AnyArray, lam: Array) -> Array:
@@ -53,17 +64,17 @@ def step(
     operator: Array,
     opt_state: optax.OptState,
     optimizer: optax.GradientTransformationExtraArgs,
-    embed: Callable[[Array], Array],
-    v: Array,
-    lam: Array,
+    residuals: Callable[[Array], Array],
+    shares: Scalar,
+    lam: Scalar,
 ) -> tuple[Array, optax.OptState, Array]:
-    """One step on a batch whose rows embed as `embed(operator)`. It also returns the objective before the step.
+    """One step on a batch, whose XL - V is `residuals(operator)`. It also returns the objective before the step.
 
-    The paper needs no descent. This serves your own loop, on data that comes in batches.
+    The paper needs no descent. This serves `rvml.fit(optimizer=)`, and your own loop.
     """
 
     def on_batch(operator: Array) -> Array:
-        return objective(operator, embed(operator) - v, 1 / len(v), lam)
+        return objective(operator, residuals(operator), shares, lam)
 
     value, gradient = jax.value_and_grad(on_batch)(operator)
     updates, opt_state = optimizer.update(gradient, opt_state, operator, value=value, grad=gradient, value_fn=on_batch)
@@ -78,9 +89,9 @@ def rbf_gamma(sigma: Array) -> Array:
     return 0.5 / sigma**2
 
 
-def class_points(codes: AnyArray, num_classes: int, dtype: DTypeLike) -> AnyArray:
+def class_points(codes: AnyArray, num_classes: int, dtype: DTypeLike) -> Array:
     """The first kind of virtual point: the unit vector of the example's class."""
-    return (codes[:, None] == np.arange(num_classes, dtype=np.int32)[None]).astype(dtype)
+    return jax.nn.one_hot(codes, num_classes, dtype=dtype)
 
 
 def transport_points(plan: Array, landmarks: Array) -> Array:

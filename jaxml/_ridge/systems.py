@@ -9,20 +9,8 @@ from jax.scipy.linalg import cho_solve
 
 from jaxml._papers import rvml as paper
 from jaxml._ridge.weighting import differentiated_as
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import (
-    A,
-    add_diagonal,
-    cholesky,
-    constant,
-    dot,
-    eigh,
-    nonzero,
-    outer_gram,
-    safe_sqrt,
-    sum_error,
-)
-from jaxml._runtime.tracing import namespace
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt, sum_error
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 
 # A fit is not the one asked for if its ridge was multiplied by this much, and that moved its values by this share.
@@ -48,7 +36,7 @@ class Probed(NamedTuple):
     """Some rows of a primal system, centred as it is, with their virtual points and their probes' targets."""
 
     rows: Any
-    points: AnyArray
+    points: Any
     probes: AnyArray
     shares: AnyArray
     """Of the total weight."""
@@ -92,11 +80,11 @@ def solve_system(
     scale = lax.stop_gradient(jnp.sqrt(jnp.abs(diagonal + ridge)))
     probe = jnp.where(counted, np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype), 0)
     right = jnp.column_stack([right, probe * scale])
-    solve = {"solve": _by_cholesky} if solver == "cholesky" else {}
+    solve = _by_cholesky if solver == "cholesky" else jnp.linalg.solve
     if rows is None:
-        solved = paper.primal_solution(gram, right, ridge, **solve)
+        solved = paper.primal_solution(gram, right, ridge, solve)
     else:
-        solved = paper.kernel_solution(gram, right, ridge / rows.sum(), rows.sum(), **solve)
+        solved = paper.kernel_solution(gram, right, ridge / rows.sum(), rows.sum(), solve)
     response = lax.stop_gradient(solved[:, -1] * scale)
     least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
     regular = jnp.abs(least_eigenvalue) > 2 * _rounding(diagonal)
@@ -107,13 +95,13 @@ def _is_finite(diagonal: Array, right: AnyArray) -> Array:
     return jnp.isfinite(diagonal.sum()) & jnp.isfinite(right).all()
 
 
-def narrowed(matrix: A, like: A | None = None) -> A:
+def narrowed(matrix: AnyArray, like: AnyArray | None = None) -> Array:
     """A matrix with the same `matrix @ matrix.T`, and no more columns than rows. Or its columns turned as `like`'s."""
     like = matrix if like is None else like
     if like.shape[1] <= len(like):
-        return matrix
+        return jnp.asarray(matrix)
     # Holding the basis fixed gives that product its true derivative, without the imprecise products in QR's own.
-    return dot(matrix, namespace(matrix).linalg.qr(constant(like).T)[0])
+    return dot(matrix, jnp.linalg.qr(lax.stop_gradient(like).T)[0])
 
 
 def at_rank(solution: Solution, explained: AnyArray, rank: int) -> Solution:
@@ -127,8 +115,8 @@ def at_rank(solution: Solution, explained: AnyArray, rank: int) -> Solution:
 def _linear_dual(gram: Array, v: Array, weights: Array, ridge: Array, lam: Array) -> tuple[AnyArray, ...]:
     """The coefficients, the objective and what is explained, from a system that is linear in the weights."""
     weighted = weights[:, None] * v
-    system = add_diagonal(weights[:, None] * gram, jnp.where((weights > 0) | (ridge > 0), ridge, 1))
-    found = jnp.linalg.solve(system, weighted)
+    ridges = jnp.where((weights > 0) | (ridge > 0), ridge, 1)
+    found = paper.kernel_solution(weights[:, None] * gram, weighted, ridges, 1, jnp.linalg.solve)
     return found, paper.kernel_minimum(found, v, lam), dot(v.T, weighted - ridge * found) / weights.sum()
 
 
@@ -199,7 +187,7 @@ def solve_primal(
     return solution if rank is None else at_rank(solution, dot(cross.T, weights), rank)
 
 
-@compiled(("solver", "wide", "traced_weights"))
+@jit("solver", "wide", "traced_weights")
 def solve_rows(
     x: Array, v: Array, weights: Array, lam: Array, solver: str, wide: bool | None = None, traced_weights: bool = False,
     probes: Array | None = None,

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-import numpy as np
 from jax import Array, lax
 
 from jaxml._runtime.numerics import dot, outer_gram, safe_sqrt
-from jaxml._runtime.tracing import own_trace
+from jaxml._runtime.tracing import broadcasting
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ def _as_value_of(formula: Callable[..., T], value: T, arguments: _Arguments) -> 
 def _formula_jvp(
     formula: Callable[..., T], primals: tuple[T, _Arguments], tangents: tuple[T, _Arguments]
 ) -> tuple[T, T]:
-    with own_trace():
+    with broadcasting():
         return _as_value_of(formula, *primals), jax.jvp(formula, primals[1], tangents[1])[1]
 
 
@@ -45,4 +44,4 @@ def _linear_gram(columns: Array, weights: Array) -> Array:
 def weighted_gram(columns: Array, weights: Array) -> Array:
     """The sum of each column's outer product with itself, times its weight."""
     gram = outer_gram(columns * safe_sqrt(weights))
-    return gram if isinstance(gram, np.ndarray) else differentiated_as(_linear_gram, gram, columns, weights)
+    return differentiated_as(_linear_gram, gram, columns, weights)

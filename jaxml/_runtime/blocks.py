@@ -17,18 +17,11 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxml._runtime.compilation import compiled, in_numpy, reusing_traces, without_waiting
+from jaxml._runtime.jit import jit
 from jaxml._runtime.padding import pad_rows, padded_size
 from jaxml._runtime.placement import row_sharding, shard_like, split
 from jaxml._runtime.progress import bar
-from jaxml._runtime.tracing import (
-    accelerator_path,
-    is_small,
-    is_traced,
-    to_device,
-    under_transform,
-    varying_like,
-)
+from jaxml._runtime.tracing import accelerator_path, is_traced, to_device, under_transform, varying_like
 
 T = TypeVar("T")
 Blocks = tuple[object, ...]
@@ -97,8 +90,8 @@ def _window(rows: Blocks, index: Array, size: int) -> tuple[Array, Blocks]:
     return start, jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows)
 
 
-@compiled(("function",))
-def _call(function: Callable[..., T], shared: object, rows: Blocks, total: T | None = None) -> T:
+@jit("function")
+def _on_block(function: Callable[..., T], shared: object, rows: Blocks, total: T | None = None) -> T:
     result = function(shared, *rows)
     return result if total is None else _added(total, result)
 
@@ -128,7 +121,7 @@ def _scan_sum(function: Callable[..., T], size: int, shared: object, rows: Block
     return lax.scan(lambda total, i: (_added(total, term(i)), None), varying_like(zero, shared, rows), indices)[0]
 
 
-@compiled(("function", "size", "sharding", "summed"))
+@jit("function", "size", "sharding", "summed")
 def _on_devices(
     function: Callable[..., T], shared: object, rows: Blocks, size: int, sharding: NamedSharding | None, summed: bool
 ) -> T:
@@ -159,27 +152,21 @@ def map_rows(
     least: int = 16,
     sharding: NamedSharding | None = None,
     progress: bool | None = False,
-    portable: bool = False,
 ) -> T:
-    """Concatenate `function(shared, *blocks)` over all blocks. The result is on the host if the rows were.
-
-    A `portable` function takes its array module from `namespace`, so small inputs can be run in NumPy.
-    """
+    """Concatenate `function(shared, *blocks)` over all blocks. The result is on the host if the rows were."""
     size, sharding = block_rows(_length(rows), width, least), sharding or row_sharding(rows[0])
-    if portable and sharding is None and size == _length(rows) and is_small(shared, rows):
-        return in_numpy(function, shared, *rows)
     if not _on_host(shared, rows):
         return _on_devices(function, shared, shard_like(rows, sharding), size, sharding, summed=False)
     joined, start, shared = None, 0, shared if size == _length(rows) else to_device(shared)
-    with reusing_traces():
-        for count, block in _host_blocks(rows, size, progress):
-            parts, structure = jax.tree.flatten(_call(function, shared, block))
-            if is_traced(parts):  # A user's function closes over a tracer.
-                return _on_devices(function, shared, rows, size, None, summed=False)
-            joined = joined or [np.empty((_length(rows), *part.shape[1:]), part.dtype) for part in parts]
-            for table, part in zip(joined, parts, strict=True):
-                table[start : start + count] = np.asarray(part)[:count]
-            start += count
+    on_block = _on_block.for_a_loop()
+    for count, block in _host_blocks(rows, size, progress):
+        parts, structure = jax.tree.flatten(on_block(function, shared, block))
+        if is_traced(parts):  # A user's function closes over a tracer.
+            return _on_devices(function, shared, rows, size, None, summed=False)
+        joined = joined or [np.empty((_length(rows), *part.shape[1:]), part.dtype) for part in parts]
+        for table, part in zip(joined, parts, strict=True):
+            table[start : start + count] = np.asarray(part)[:count]
+        start += count
     return jax.tree.unflatten(structure, joined or [])
 
 
@@ -191,26 +178,25 @@ def sum_rows(
     least: int = 16,
     sharding: NamedSharding | None = None,
     progress: bool | None = False,
-    portable: bool = False,
 ) -> T:
     """Sum `function(shared, counted, *blocks)` over all blocks.
 
     `counted` is a mask that is False for padding and for rows seen in an earlier block. `function` must ignore those.
     """
     size, sharding = block_rows(_length(rows), width, least), sharding or row_sharding(rows[0])
-    if portable and sharding is None and size == _length(rows) and is_small(shared, rows):
-        return in_numpy(function, shared, np.ones(size, bool), *rows)
     if not _on_host(shared, rows):
         return _on_devices(function, shared, shard_like(rows, sharding), size, sharding, summed=True)
-    total, shared = None, shared if size == _length(rows) else to_device(shared)
-    with reusing_traces(), without_waiting():
-        for count, block in _host_blocks(rows, size, progress):
-            block = (np.arange(_length(block)) < count, *block)
-            if total is None and count < _length(rows):  # Starting from zeros lets all the blocks share one program.
-                shapes = jax.eval_shape(functools.partial(_call, function), shared, block)
-                total = to_device(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes))
-            previous, total = total, _call(function, shared, block, total)
-            _wait_for(previous)  # Without the wait, queued blocks would fill the device's memory.
+    total, on_block = None, _on_block.for_a_loop()
+    for count, block in _host_blocks(rows, size, progress):
+        block = (np.arange(_length(block)) < count, *block)
+        if count == _length(rows):
+            return on_block(function, shared, block)
+        if total is None:  # Starting from zeros lets all the blocks share one program.
+            shapes, shared = jax.eval_shape(functools.partial(_on_block, function), shared, block), to_device(shared)
+            total = to_device(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes))
+        # Each block crosses while the one before is summed. Without the wait, they would fill the device's memory.
+        previous, total = total, on_block(function, shared, jax.device_put(block), total)
+        _wait_for(previous)
     assert total is not None
     return _wait_for(total)
 

@@ -3,7 +3,6 @@
 import functools
 import os
 from pathlib import Path
-from typing import Literal
 
 import jax
 import platformdirs
@@ -11,18 +10,17 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxml._runtime import devices
 
-Effort = Literal["light", "normal"]
-Options = dict[str, bool | int]
+Options = tuple[tuple[str, bool | int], ...]
 
-# The matrix products that fill a run on a CPU are not XLA's code, so more effort buys little.
-_CPU: Options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
-# Tuning Triton's products is nearly all of a first call. Scatters must add in a fixed order, so that fits repeat.
-_GPU: Options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_exclude_nondeterministic_ops": True}
-_OPTIONS: dict[tuple[str, Effort], Options] = {
-    ("cpu", "light"): _CPU | {"xla_backend_optimization_level": 0},
-    ("cpu", "normal"): _CPU | {"xla_backend_optimization_level": 1},
-    ("gpu", "light"): _GPU | {"xla_gpu_autotune_level": 0},
-    ("gpu", "normal"): _GPU,
+_OPTIONS: dict[str, dict[str, bool | int]] = {
+    # The matrix products that fill a run on a CPU are not XLA's code, so more effort buys little.
+    "cpu": {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_backend_optimization_level": 1,
+    },
+    # Tuning Triton's products is nearly all of a first call. Scatters must add in a fixed order, so that fits repeat.
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_exclude_nondeterministic_ops": True},
 }
 
 
@@ -36,12 +34,14 @@ def _xla_knows(name: str, value: bool | int) -> bool:
     return True
 
 
-def options(effort: Effort, any_order: bool = False) -> Options:
+def options(small: bool = False, any_order: bool = False) -> Options:
     """The options for one program. One that the user has set in XLA_FLAGS stands."""
-    wanted, flags = dict(_OPTIONS.get((devices.platform(), effort), {})), os.environ.get("XLA_FLAGS", "")
+    wanted, flags = dict(_OPTIONS.get(platform := devices.platform(), {})), os.environ.get("XLA_FLAGS", "")
+    if small and platform == "gpu":  # Tuning would take longer than all its runs.
+        wanted["xla_gpu_autotune_level"] = 0
     if any_order:
         wanted.pop("xla_gpu_exclude_nondeterministic_ops", None)
-    return {name: value for name, value in wanted.items() if name not in flags and _xla_knows(name, value)}
+    return tuple((name, value) for name, value in wanted.items() if name not in flags and _xla_knows(name, value))
 
 
 def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path:

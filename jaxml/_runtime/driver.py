@@ -5,9 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxml._runtime.progress import bar, warn_unless
-from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import is_traced
+from jaxml._runtime.progress import bar
+from jaxml._runtime.status import Status, warn_unless
 from jaxml._runtime.types import AnyArray, Scalar
 
 S = TypeVar("S")
@@ -77,8 +76,6 @@ def drive(
             return stop.args[0]
         except _Carried as carried:
             raise carried.args[0] from None
-    if callback is not None and is_traced(last):
-        raise ValueError("callback= runs on the host between steps, so it cannot run under jit, vmap or grad.")
     if max_steps is not None:
         advice = f"{name} did not converge in {max_steps} steps: raise max_steps or tol."
         warn_unless(last.status != int(Status.OUT_OF_STEPS), advice)

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxml._runtime import versions
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import is_traced, own_trace
+from jaxml._runtime.tracing import broadcasting, is_traced
 from jaxml._runtime.types import AnyArray
 
 
@@ -118,7 +118,7 @@ class Function:
         """
 
         def call(arrays: list[AnyArray | None], inputs: list[Array]) -> Array:
-            with own_trace():
+            with broadcasting():
                 return dataclasses.replace(self, arrays=arrays)(*inputs)
 
         jaxpr = jax.make_jaxpr(call)(self.arrays, list(examples))

@@ -1,6 +1,7 @@
 """A few sizes for all row counts, so that data sets share programs. The padding has weight 0."""
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.tracing import accelerator_path, is_readable, is_small, is_traced, to_host
+from jaxml._runtime.jit import jit
+from jaxml._runtime.tracing import is_readable, stays_on_host, to_host
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -34,22 +35,23 @@ def size_for(x: AnyArray, *others: object, cubic: bool = False) -> int:
     return padded_size(len(x), cubic) if at_hand else len(x)
 
 
-def _joined(x: AnyArray, padding: AnyArray) -> AnyArray:
-    return jnp.concatenate([x, padding]) if is_traced(x) else np.concatenate([x, padding])
+def joined(parts: Sequence[AnyArray]) -> AnyArray:
+    """The parts' rows, one after another. They stay on the host if all are there."""
+    return jnp.concatenate(parts) if any(isinstance(part, jax.Array) for part in parts) else np.concatenate(parts)
 
 
 def pad_rows(tree: T, size: int) -> T:
     """Repeat the last row, which unlike zeros is valid input for any function."""
 
     def pad(x: AnyArray) -> AnyArray:
-        return x if len(x) == size else _joined(x, to_host(x)[-1:].repeat(size - len(x), axis=0))
+        return x if len(x) == size else joined([x := to_host(x), x[-1:].repeat(size - len(x), axis=0)])
 
     return jax.tree.map(pad, tree)
 
 
 def pad_zeros(tree: T, size: int) -> T:
     def pad(x: AnyArray) -> AnyArray:
-        return x if len(x) == size else _joined(x, np.zeros((size - len(x), *x.shape[1:]), x.dtype))
+        return x if len(x) == size else joined([to_host(x), np.zeros((size - len(x), *x.shape[1:]), x.dtype)])
 
     return jax.tree.map(pad, tree)
 
@@ -59,7 +61,22 @@ def pad_weights(weights: AnyArray | None, n: int, size: int, dtype: DTypeLike) -
     return pad_zeros(np.ones(n, dtype) if weights is None else weights, size)
 
 
-@compiled(("shape",), effort="light")
+class Batch(NamedTuple):
+    """Rows as a core takes them. Padding repeats the last row and its codes, at weight 0."""
+
+    x: AnyArray
+    codes: Any
+    """Any arrays with an entry for each row, or None."""
+    weights: AnyArray
+
+
+def padded_batch(x: AnyArray, codes: object = None, weights: AnyArray | None = None, cubic: bool = False) -> Batch:
+    """The rows at a size that other sets share. The weights are 1 by default."""
+    size = size_for(x, codes, weights, cubic=cubic)
+    return Batch(*pad_rows((x, codes), size), pad_weights(weights, len(x), size, x.dtype))
+
+
+@jit("shape")
 def _corner(x: Array, shape: tuple[int, ...]) -> Array:
     return x[tuple(map(slice, shape))]
 
@@ -70,7 +87,7 @@ def trim(tree: T, *shape: int) -> T:
     def cut(x: AnyArray) -> AnyArray:
         if x.shape[: len(shape)] == shape:
             return x
-        on_host = isinstance(x, np.ndarray) or (is_small(x) if accelerator_path() else is_readable(x))
+        on_host = isinstance(x, np.ndarray) or stays_on_host(x)
         return np.asarray(x)[tuple(map(slice, shape))] if on_host else _corner(x, shape)
 
     return jax.tree.map(cut, tree)

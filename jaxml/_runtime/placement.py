@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxml._runtime import devices
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import memory_limit
-from jaxml._runtime.tracing import accelerator_path, is_small, is_traced, to_host, under_transform
+from jaxml._runtime.tracing import is_traced, stays_on_host, to_host, under_transform
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _RESIDENT_SHARE = 0.25
 
 def row_sharding(x: object) -> NamedSharding | None:
     """How the rows of `x` are split over devices, or None if they are not."""
-    sharding = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     if isinstance(sharding, NamedSharding) and len(sharding.spec) and sharding.spec[0] is not None:
         return NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
     return None
@@ -33,7 +33,7 @@ def place(x: AnyArray) -> AnyArray:
     """`x` where work on it is cheapest. On a CPU that is NumPy, which shares its memory and needs no programs."""
     if is_traced(x) or row_sharding(x) is not None:
         return x
-    if not accelerator_path() or is_small(x):
+    if stays_on_host(x):
         return to_host(x)
     # A wider type would be rounded on its way, before its offset is taken off.
     fits = isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 and x.nbytes <= _RESIDENT_SHARE * memory_limit()
@@ -79,7 +79,7 @@ def rows_of_shards(shard: Array, index: Array, sharding: NamedSharding) -> Array
     return lax.psum(jnp.where(here, shard[local], 0), sharding.spec[0]).astype(shard.dtype)
 
 
-@compiled(("sharding",), effort="light")
+@jit("sharding")
 def _take(x: Array, index: Array, sharding: NamedSharding | None) -> Array:
     if sharding is None:
         return jnp.asarray(x)[index]
@@ -119,7 +119,7 @@ def take_rows(tree: T, index: AnyArray, sharding: NamedSharding | None = None) -
     return jax.tree.map(take, tree)
 
 
-@compiled(("sharding",), effort="light")
+@jit("sharding")
 def gather(x: T, sharding: NamedSharding | None) -> T:
     """All the rows of narrow arrays, such as embeddings or labels, on every device."""
     if sharding is None:

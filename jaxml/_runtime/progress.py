@@ -13,9 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._runtime.tracing import is_traced
-from jaxml._runtime.types import Flag
-
 _QUIET_SECONDS = 1.0
 
 _silenced: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("silenced", default=())
@@ -63,13 +60,6 @@ def silenced(*beginnings: str) -> Iterator[None]:
             yield
     finally:
         _silenced.reset(token)
-
-
-def warn_unless(holds: Flag, message: str) -> Flag:
-    """Warn if a condition is known to fail. It is returned, for the caller's status."""
-    if not is_traced(holds) and not holds:
-        warn(message)
-    return holds
 
 
 def warn(message: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from jaxml._runtime.tracing import is_traced
+from jaxml._runtime.tracing import to_host
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def describe(name: str, /, **fields: object) -> str:
     def short(value: object) -> str:
         if not isinstance(value, jax.Array | np.ndarray | np.generic | float):
             return str(value)
-        if np.ndim(value) or is_traced(value):
+        if np.ndim(value) or isinstance(to_host(value), jax.Array):
             return f"<{'×'.join(map(str, np.shape(value))) or 'traced'}>"
         scalar = np.asarray(value).item()
         return f"{scalar:.4g}" if isinstance(scalar, float) else str(scalar)

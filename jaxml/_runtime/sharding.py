@@ -14,8 +14,6 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxml._runtime.tracing import is_traced
-
 P = ParamSpec("P")
 
 
@@ -38,7 +36,7 @@ def _explicit_sharding(x: object) -> NamedSharding | None:
 
 def _separate(x: Array) -> Array:
     """JAX 0.7 cannot add up the gradients of an array that enters `auto_axes` twice, as in `rbf(x, x)`."""
-    return x.copy() if is_traced(x) else x
+    return x.copy()
 
 
 def _on_automatic_axes(function: Callable[P, Array], keep_rows: bool) -> Callable[P, Array]:

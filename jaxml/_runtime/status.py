@@ -2,10 +2,11 @@
 
 import enum
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.progress import warn_unless
-from jaxml._runtime.tracing import namespace, to_host
+from jaxml._runtime.progress import warn
+from jaxml._runtime.tracing import is_traced, to_host
 from jaxml._runtime.types import AnyArray, Flag
 
 
@@ -32,13 +33,22 @@ class Status(enum.IntEnum):
         return self.name.lower().replace("_", " ")
 
 
-def unless(holds: Flag, failure: Status, otherwise: Status | AnyArray = Status.CONVERGED) -> AnyArray:
-    """The code of `failure` where `holds` is false."""
-    holds, otherwise = to_host((holds, otherwise))
-    otherwise = np.asarray(otherwise, np.int32) if isinstance(otherwise, Status) else otherwise
-    return namespace(holds, otherwise).where(holds, otherwise, np.int32(failure))
+def status_where(holds: Flag, status: Status | AnyArray, otherwise: Status | AnyArray) -> AnyArray:
+    """`jnp.where` for a door, which needs no program if the host can read the condition."""
+    codes = to_host([np.asarray(each, np.int32) if isinstance(each, Status) else each for each in (status, otherwise)])
+    holds = to_host(holds)
+    if is_traced(holds, codes) or np.ndim(holds):
+        return jnp.where(holds, codes[0], codes[1])
+    return np.asarray(codes[0] if holds else codes[1])
+
+
+def warn_unless(holds: Flag, message: str) -> Flag:
+    """Warn if a condition is known to fail. It is returned, for the caller's status."""
+    if not is_traced(holds) and not holds:
+        warn(message)
+    return holds
 
 
 def short_of(status: Status | AnyArray, holds: Flag, failure: Status, warning: str) -> AnyArray:
     """A converged `status` becomes `failure` where `holds` is false, and that is warned of."""
-    return unless(warn_unless(to_host(holds) | (status != int(Status.CONVERGED)), warning), failure, status)
+    return status_where(warn_unless(to_host(holds) | (status != int(Status.CONVERGED)), warning), status, failure)

@@ -1,15 +1,13 @@
 """Where a value is: on the host, on a device, or in a trace."""
 
 import contextlib
-import contextvars
 import os
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxml._runtime import devices, versions
@@ -17,11 +15,8 @@ from jaxml._runtime.types import AnyArray, Flag, Scalar
 
 T = TypeVar("T")
 
-# Up to this many numbers, NumPy is done before a program would have compiled, or the numbers have crossed to a GPU.
-_SMALL_ON_CPU = 2**23
-_SMALL_ON_ACCELERATOR = 2**17
-
-_in_own_trace = contextvars.ContextVar("in_own_trace", default=False)
+# Beside an accelerator, so few numbers are checked and padded on the host before they cross.
+_SMALL_NUMBERS = 2**17
 
 
 def is_traced(*trees: object) -> bool:
@@ -33,7 +28,7 @@ def under_transform(*trees: object) -> bool:
 
     Inside `jit`, any operation gives a tracer, even on a constant. Naming a value is the cheapest such operation.
     """
-    return in_own_trace() or is_traced(trees) or is_traced(checkpoint_name(np.float32(0), "probe"))
+    return is_traced(trees) or is_traced(checkpoint_name(np.float32(0), "probe"))
 
 
 def known_true(holds: Flag) -> bool:
@@ -46,9 +41,9 @@ def upper_bound(count: Scalar, most: int) -> int:
     return most if is_traced(count) else int(count)
 
 
-def in_own_trace() -> bool:
-    """Whether one of the library's programs is being traced."""
-    return _in_own_trace.get()
+def constant(tree: T) -> T:
+    """`stop_gradient`, which leaves NumPy's arrays on the host."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree)
 
 
 @contextlib.contextmanager
@@ -56,16 +51,6 @@ def broadcasting() -> Iterator[None]:
     """The library broadcasts on purpose, whatever checks its caller has turned on."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
-
-
-@contextlib.contextmanager
-def own_trace() -> Iterator[None]:
-    token = _in_own_trace.set(True)
-    try:
-        with broadcasting():
-            yield
-    finally:
-        _in_own_trace.reset(token)
 
 
 def accelerator_path() -> bool:
@@ -85,15 +70,9 @@ def is_readable(*trees: object) -> bool:
     )
 
 
-def is_small(*trees: object) -> bool:
-    """Whether NumPy is the quicker way to work on these arrays."""
-    size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(trees))
-    return size <= (_SMALL_ON_ACCELERATOR if accelerator_path() else _SMALL_ON_CPU) and is_readable(trees)
-
-
-def namespace(*arrays: object) -> ModuleType:
-    """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+def stays_on_host(x: AnyArray) -> bool:
+    """Whether the host is the place to check, pad and trim `x`. A CPU's arrays share their memory with NumPy."""
+    return (not accelerator_path() or x.size <= _SMALL_NUMBERS) and is_readable(x)
 
 
 def as_jax(result: Scalar | Flag) -> jax.Array:
@@ -115,6 +94,17 @@ def to_device(tree: object) -> object:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(np.array(leaf)), tree)
 
 
+def in_float64(core: Callable[..., T], *arguments: object) -> T:
+    """Call a core in float64, with its result on the host. Under a transformation, the caller's precision stands."""
+    if under_transform(arguments):
+        return core(*arguments)
+    if devices.platform() == "tpu":  # It has no linear algebra in float64.
+        with jax.default_device("cpu"):
+            return in_float64(core, *to_host(arguments))
+    with versions.float64_allowed():
+        return to_host(core(*arguments))
+
+
 def in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
@@ -129,3 +119,8 @@ def varying_like(start: T, *inputs: object) -> T:
         return start
     axes = frozenset().union(*map(versions.varying_axes, jax.tree.leaves((start, inputs))))
     return jax.tree.map(lambda x: versions.as_varying(x, tuple(sorted(axes - versions.varying_axes(x)))), start)
+
+
+def is_finite(x: Scalar) -> Flag:
+    """Whether all of `x` is. The host needs no program to tell."""
+    return np.isfinite(x).all() if is_readable(x) else jax.numpy.isfinite(x).all()

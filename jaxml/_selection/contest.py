@@ -5,8 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxml._runtime.numerics import typical_row
-from jaxml._runtime.tracing import namespace
+from jaxml._runtime import host
 from jaxml._runtime.types import AnyArray
 
 N = TypeVar("N", bound=Hashable)
@@ -15,7 +14,7 @@ _CONFIDENCE = 0.975
 # What a candidate may lose on one kind of query counts so many times.
 _HARM = 4.0
 # Scores that differ by no more than rounding are equal.
-_TIE = 1e-6
+TIE = 1e-6
 
 
 class Scores(NamedTuple):
@@ -44,13 +43,13 @@ class Scores(NamedTuple):
 def closeness(a: AnyArray, b: AnyArray) -> np.ndarray:
     """Minus half the squared distances, up to a constant in each row. It is additive over the parts of a blend."""
     a, b = np.asarray(a, float), np.asarray(b, float)
-    a, b = a - typical_row(b), b - typical_row(b)
+    a, b = a - host.typical_row(b), b - host.typical_row(b)
     return a @ b.T - np.sum(b * b, axis=1) / 2
 
 
-def best(scores: AnyArray, costs: AnyArray) -> AnyArray:
-    """The place of the highest score and, among equal ones, of the least cost. It suits a traced search too."""
-    return namespace(scores, costs).where(scores >= scores.max() - _TIE, costs, np.inf).argmin()
+def best(scores: np.ndarray, costs: np.ndarray) -> int:
+    """The place of the highest score and, among equal ones, of the least cost."""
+    return int(np.where(scores >= scores.max() - TIE, costs, np.inf).argmin())
 
 
 class Contest(Generic[N, T]):

@@ -6,28 +6,34 @@ Levina and Bickel's estimate of dimension (NIPS 2004). A gap must be far wider t
 """
 
 import contextlib
+import functools
 import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxml._inputs import arrays
 from jaxml._neighbors.host import HostGallery
 from jaxml._neighbors.search import nearest
-from jaxml._pairs.classes import ClassIndex
-from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.numerics import constant, dot, nonzero, typical_row
-from jaxml._runtime.progress import silenced, warn
-from jaxml._runtime.tracing import is_traced, known_true, namespace, to_host
+from jaxml._runtime.blocks import map_rows, sample_index
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import as_float, dot, hashed, nonzero, segment_sum, typical_row
+from jaxml._runtime.padding import padded_batch
+from jaxml._runtime.placement import take_rows
+from jaxml._runtime.progress import silenced
+from jaxml._runtime.status import warn_unless
+from jaxml._runtime.tracing import constant, known_true, to_host
 from jaxml._runtime.types import AnyArray
+from jaxml._space import samples
 
 _NEIGHBOURS = 40
 # A copy lies within this share of the next row's distance, and chance leaves such a gap with probability e⁻⁹.
 _RATIO, _EVIDENCE = 0.6, 9.0
 # Fewer tight clusters than this are the structure of the data, not copies.
 _LEAST_ORIGINALS = 16
-_PROBES, _COLUMNS, _BLOCK_NUMBERS = 512, 64, 2**21
-_TABLE_ROWS, _MOST_ROWS = 4096, 2**17
+_PROBES, _SCALE_ROWS, _COLUMNS, _BLOCK_NUMBERS = 512, 32, 64, 2**21
+_SEARCHED_AT_ONCE, _MOST_ROWS = 2048, 2**17
 # A few rows are compared with far more neighbours, to tell whether there are more copies than the search finds.
 _WIDE_PROBES, _MOST_COPIES = 16, 2048
 _NAME_THEM = "Held-out scores may then be too high. Name the copies with groups=, in adapt, cross_validate or a search."
@@ -45,70 +51,81 @@ def hashes(x: AnyArray) -> np.ndarray:
     return np.concatenate([each.astype(np.uint64) @ odd for each in words])
 
 
-def _sketch(x: AnyArray) -> AnyArray:
-    """Centred float32 rows of a typical size near 1. Wide ones are projected at random, which keeps their gaps."""
-    xp, sample = namespace(x), arrays.flat(x[sample_index(len(x), 32)]).astype(float)
-    centre, width = typical_row(sample), sample.shape[1]
-    unit = nonzero(xp.median(abs(sample - centre).max(axis=1)))
-    blocks = (((block - centre) / unit).clip(-1e12, 1e12).astype("float32") for block in _blocks(x))
-    if width > _COLUMNS:
-        projection = np.random.default_rng(0).standard_normal((width, _COLUMNS), np.float32)
-        blocks = (dot(block, projection) for block in blocks)
-    return xp.concatenate(list(blocks))
+def _sketch(sample: Array, rows: Array) -> tuple[Array, Array]:
+    """Centred float32 rows of a typical size near 1, and two hashes of each.
 
-
-def _neighbours(z: AnyArray, rows: np.ndarray, allowed: AnyArray, k: int) -> tuple[AnyArray, AnyArray]:
-    """The squared distances and numbers of the `allowed` rows nearest to each of `rows`, in order."""
-    k = min(k, len(z) - 1)
-    if is_traced(z, allowed) or len(rows) > _TABLE_ROWS:
-        return nearest(z[rows], z, k, rows.astype(np.int32), allowed)
-    gallery, found = HostGallery(np.asarray(z)), []  # NumPy is done before a search has compiled.
-    for block in np.split(rows, range(gallery.block_rows, len(rows), gallery.block_rows)):
-        values, index = gallery.ranked(np.asarray(z)[block], k, block, np.asarray(allowed))
-        squares = np.where(np.isfinite(values), ((z[block, None] - z[index]) ** 2).sum(axis=2), np.inf)
-        order = np.argsort(squares, axis=1)
-        found.append([np.take_along_axis(each, order, axis=1) for each in (squares, index)])
-    squares, index = map(np.concatenate, zip(*found, strict=True))
-    return squares, index
-
-
-def _first_near_copy(
-    z: AnyArray, rows: np.ndarray, distinct: AnyArray, most: AnyArray, k: int = _NEIGHBOURS
-) -> tuple[AnyArray, AnyArray]:
-    """For each of `rows`, the least number among it and its near copies, and their count, if that is below `k`.
-
-    Row i and its copies may be at most `most[i]` rows.
+    Wide rows are projected at random, which keeps their gaps.
     """
-    squares, index = _neighbours(z, rows, distinct, k)
-    xp, places = namespace(z, distinct, most), np.arange(1, squares.shape[1])
-    squares, index = xp.asarray(squares), xp.asarray(index)
-    steps, real = xp.diff(xp.log(xp.clip(squares, 1e-30, 1e30)), axis=1) / 2, xp.isfinite(squares[:, 1:])
-    wide, real = steps > -math.log(_RATIO), real & distinct[rows, None]
+    centre, width = typical_row(sample := as_float(sample)), sample.shape[1]
+    z = ((as_float(rows) - centre) / nonzero(jnp.median(abs(sample - centre).max(axis=1)))).astype("float32")
+    salts = np.random.default_rng(0).integers(2**32, size=(2, 1, width), dtype=np.uint32)
+    keys = hashed(jnp.where(z == 0, 0, z).view("uint32") ^ salts).sum(axis=2, dtype="uint32").T
+    z = z.clip(-1e12, 1e12)
+    return dot(
+        z, np.random.default_rng(0).standard_normal((width, _COLUMNS), np.float32)
+    ) if width > _COLUMNS else z, keys
+
+
+def _first_equal(keys: list[Array]) -> Array:
+    """For each row, the first one that has the same keys."""
+    own = jnp.arange(len(keys[0]), dtype="int32")
+    *ordered, order = lax.sort((*keys, own), num_keys=len(keys) + 1)
+    changes = functools.reduce(jnp.logical_or, (each != jnp.roll(each, 1) for each in ordered))
+    return own.at[order].set(order[lax.cummax(own * changes)], unique_indices=True)
+
+
+@jit(any_order=True)
+def _exact_copies(keys: Array, codes: Array | None, counted: Array) -> tuple[Array, Array, Array]:
+    """Each row's first exact copy, which rows are distinct, and how many rows a cluster of near copies may have."""
+    own = jnp.arange(len(keys), dtype="int32")
+    equal = _first_equal([*keys.T, jnp.where(counted, -1, own)])
+    distinct = counted & (equal == own)
+    most = jnp.full(len(keys), distinct.sum() / _LEAST_ORIGINALS)
+    if codes is not None:
+        classes = _first_equal([codes])
+        most = jnp.minimum(most, segment_sum(distinct.astype("int32"), classes, len(keys))[classes] / 2)
+    return equal, distinct, most
+
+
+@jit()
+def _count_copies(squares: Array, distinct: Array, most: Array) -> Array:
+    """How many of each row's nearest neighbours, at these squared distances, are its near copies."""
+    places = jnp.arange(1, squares.shape[1])
+    steps, real = jnp.diff(jnp.log(squares.clip(1e-30, 1e30)), axis=1) / 2, jnp.isfinite(squares[:, 1:])
+    wide, real = steps > -math.log(_RATIO), real & distinct[:, None]
     by_chance = (steps * places).sum(where=real & ~wide) / nonzero((real & ~wide).sum())
-    gaps = real & wide & (steps * places > _EVIDENCE * by_chance) & (places < most[rows, None])
+    gaps = real & wide & (steps * places > _EVIDENCE * by_chance) & (places < most[:, None])
     # Past the first gap, the neighbours come in clusters, each of which is evidence only once.
-    size = xp.where(gaps, places, places[-1]).min(axis=1, keepdims=True) + 1
-    gaps &= (places < size) | (steps * xp.maximum((places + 1) / size - 1, 1) > _EVIDENCE * by_chance)
-    count = (gaps * places).max(axis=1, keepdims=True)
-    linked = xp.where(places <= count, index[:, :-1], rows[:, None])
-    first = xp.minimum(linked.min(axis=1), rows)
+    size = jnp.where(gaps, places, places[-1]).min(axis=1, keepdims=True) + 1
+    gaps &= (places < size) | (steps * jnp.maximum((places + 1) / size - 1, 1) > _EVIDENCE * by_chance)
+    return (gaps * places).max(axis=1)
+
+
+@jit(any_order=True)
+def _first_near_copy(z: Array, rows: Array, distinct: Array, most: Array) -> tuple[Array, Array]:
+    """For each of `rows`, the least number among it and its near copies. Then whether any has a near copy."""
+    squares, index = nearest(z[rows], z, min(_NEIGHBOURS, len(z) - 1), rows, distinct)
+    counts = _count_copies(squares, distinct[rows], most[rows])
+    linked = jnp.where(jnp.arange(index.shape[1]) < counts[:, None], index, rows[:, None])
+    first = jnp.minimum(linked.min(axis=1), rows)
     if len(rows) == len(z):  # One row of a cluster may see a wider cluster than the others do. They must follow it.
-        first = xp.minimum(first[linked].min(axis=1), first)
-    return first, count[:, 0]
-
-
-def _first_equal(x: AnyArray, z: AnyArray, counted: AnyArray) -> AnyArray:
-    own = np.arange(len(x))
-    if is_traced(x, counted):
-        return jnp.where(counted, nearest(z, z, 1, allowed=counted)[1][:, 0], own)
-    _, first, place = np.unique(hashes(x)[counted], return_index=True, return_inverse=True)
-    own[counted] = own[counted][first[place]]
-    return own
+        first = jnp.minimum(first[linked].min(axis=1), first)
+    return first, counts.any()
 
 
 def already_named(groups: object) -> contextlib.AbstractContextManager[None]:
     """A user who passes `groups` needs no advice to do so."""
     return contextlib.nullcontext() if groups is None else silenced("Some rows")
+
+
+def _largest_cluster(z: np.ndarray, distinct: np.ndarray, most: np.ndarray) -> int:
+    """The most near copies that any of a few rows has, among far more neighbours than the search lists."""
+    rows = np.flatnonzero(distinct)
+    probes = sample_index(len(rows), _WIDE_PROBES)
+    depth = min(len(z) // _LEAST_ORIGINALS, _MOST_COPIES, len(rows) - 2) + 1
+    index = HostGallery(z[rows]).ranked(z[rows[probes]], depth, probes).rows
+    squares = np.sort(((z[rows[probes], None] - z[rows[index]]) ** 2).sum(axis=2), axis=1)
+    return int(np.max(to_host(_count_copies(squares, distinct[rows[probes]], most[rows[probes]]))))
 
 
 def _in_large_clusters(z: np.ndarray, codes: AnyArray | None, distinct: np.ndarray, size: int) -> np.ndarray:
@@ -132,40 +149,35 @@ def originals(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | No
 
     With `codes`, a tight cluster that holds over half of a class is that class, and not copies.
     """
-    own, x = np.arange(len(x)), constant(x)
-    counted = np.ones(len(x), bool) if counted is None else counted
-    if len(x) < 3:
-        return own
-    xp, z = namespace(x, codes, counted), _sketch(x)
-    z, counted = xp.asarray(z), xp.asarray(counted)
-    equal = _first_equal(x, z, counted)
-    distinct = counted & (equal == own)
-    most = xp.full(len(x), distinct.sum() / _LEAST_ORIGINALS)
-    if codes is not None:
-        most = xp.minimum(most, ClassIndex.of(codes).totals(distinct.astype("int32")) / 2)
-    # Comparing all the rows takes quadratic time, so a sample first shows whether that is needed.
-    probes = sample_index(len(x), _PROBES)
-    near, counts = _first_near_copy(z, probes, distinct, most)
-    if len(probes) < len(x):
-        wanted = (counts > 0).any()
-        if len(x) > _MOST_ROWS and known_true(wanted):
-            warn(f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
-        searched = len(x) <= _MOST_ROWS and not known_true(~wanted)
-        near = xp.where(wanted, _first_near_copy(z, own, distinct, most)[0], own) if searched else own
-    if not is_traced(z, most) and (reach := min(int(most.max()), _MOST_COPIES)) > _NEIGHBOURS:
-        counts = _first_near_copy(z, sample_index(len(x), _WIDE_PROBES), distinct, most, reach + 1)[1]
-        if counts.max() >= _NEIGHBOURS:
-            near = np.minimum(
-                near, _in_large_clusters(np.asarray(z), to_host(codes), np.asarray(distinct), int(counts.max()))
-            )
-    first = xp.asarray(near)[equal]
+    if (n := len(x)) < 3:
+        return np.arange(n)
+    x, counted = arrays.flat(constant(x)), np.ones(n, bool) if counted is None else counted
+    x = arrays.about_origin(x)[0] if x.dtype.kind != "f" or arrays.large_offset(x) is not None else x
+    sample = take_rows(x, samples.draw(n, _SCALE_ROWS, counted * np.float32(1), np.float32).numbers)
+    sketches, keys = map_rows(_sketch, sample, x, width=2 * x.shape[1])
+    z, (keys, codes), counted = padded_batch(sketches, (keys, codes), counted)
+    equal, distinct, most = to_host(_exact_copies(keys, codes, counted))
+    own = np.arange(len(z), dtype=np.int32)
+    near: AnyArray = own
+    wanted: AnyArray = np.array(True)
+    if n > _SEARCHED_AT_ONCE:  # Comparing all the rows takes quadratic time, so a sample shows whether that is needed.
+        wanted = to_host(_first_near_copy(z, own[sample_index(n, _PROBES)], distinct, most)[1])
+    if n > _MOST_ROWS:
+        warn_unless(~wanted, f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
+    elif not known_true(~wanted):
+        near = own + wanted * (to_host(_first_near_copy(z, own, distinct, most)[0]) - own)
+    if isinstance(most, np.ndarray) and most.max() >= _NEIGHBOURS + 1:
+        z, distinct = np.asarray(z), np.asarray(distinct)
+        if (size := _largest_cluster(z, distinct, most)) >= _NEIGHBOURS:
+            near = np.minimum(near, _in_large_clusters(z, to_host(codes), distinct, size))
+    first = take_rows(near, equal)
     for _ in range(3):  # A copy of a copy goes with the original.
         first = first[first]
-    return first
+    return first[:n]
 
 
 def to_hold_out(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | None = None) -> AnyArray:
     """`originals`, unless there are so few that they are the structure of the data, and new rows will repeat them."""
     first, own = originals(x, codes, counted), np.arange(len(x))
     enough = ((first == own) & (True if counted is None else counted)).sum() >= _LEAST_ORIGINALS
-    return namespace(first, counted).where(enough, first, own)
+    return own + enough * (first - own)

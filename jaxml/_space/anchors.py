@@ -1,5 +1,6 @@
 """Choosing the rows on which a low-rank (Nyström) kernel rests."""
 
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -10,12 +11,10 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
 from jaxml._model import kernel as _kernel
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot
-from jaxml._runtime.padding import pad_rows
 from jaxml._runtime.progress import bar
-from jaxml._runtime.tracing import accelerator_path
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml.typing import Features
 
@@ -23,6 +22,8 @@ from jaxml.typing import Features
 NOMINAL_LAM = 1e-4
 _CANDIDATES = 384
 _PIVOTS = 128
+# The factor has room for so many anchors at first, and doubles when it is full.
+_FIRST_ROOM = 1024
 # The residual's RMS entry must be within both multiples: of λ, and of the kernel's own deviation.
 _RESIDUAL_PER_LAM = 6.0
 _RESIDUAL_PER_DEVIATION = 1e-3
@@ -43,7 +44,7 @@ def require_room_for(count: int, dtype: DTypeLike) -> None:
     require_memory(2 * exact_bytes(count, dtype), f"A kernel on {count} anchors", "Pass a smaller count as anchors=.")
 
 
-@compiled(("count",), effort="light")
+@jit("count")
 def one_from_each(key: Array, n: Array, count: int) -> Array:
     """Draw one row from each of `count` equal ranges of the n rows. This covers ordered data, and needs no sort.
 
@@ -54,20 +55,6 @@ def one_from_each(key: Array, n: Array, count: int) -> Array:
     edges = steps * whole_part + steps * rest // count  # This is steps * n // count, which would overflow.
     sizes = jnp.maximum(edges[1:] - edges[:-1], 1)
     return (edges[:-1] + jax.random.bits(key, sizes.shape, "uint32") % sizes).astype("int32")
-
-
-@compiled()
-def _scaled_gram(kernel: _kernel.Kernel, scaler: Features, a: Array, b: Array) -> Array:
-    return _kernel.gram(kernel, scaler(a), scaler(b))
-
-
-def pivoted_cholesky(gram: np.ndarray, floor: Scalar) -> tuple[np.ndarray, np.ndarray]:
-    """`order` and `factor` such that `factor @ factor.T` is `gram[order][:, order]` up to `floor`."""
-    import scipy.linalg
-
-    (factorize,) = scipy.linalg.get_lapack_funcs(("pstrf",), (gram,))
-    factor, order, rank, _ = factorize(gram.T, tol=floor, lower=True)
-    return order - 1, np.tril(factor[:, :rank])
 
 
 def rounding_level(gram: AnyArray) -> AnyArray:
@@ -84,41 +71,8 @@ def _is_enough(gram: AnyArray, residual: AnyArray, count: Scalar, n: Scalar, lam
     return small | (residual.diagonal().max() <= rounding_level(gram))
 
 
-class _HostFactor:
-    """The Cholesky factor of the anchors' Gram matrix, grown with LAPACK."""
-
-    def __init__(self, kernel: _kernel.Kernel, scaler: Features, n: int, lam: float) -> None:
-        self._kernel, self._scaler, self._n, self._lam = kernel, scaler, n, lam
-        self._blocks: list[np.ndarray] = []
-
-    def _gram(self, a: np.ndarray, b: np.ndarray, columns: int) -> np.ndarray:
-        padded = _scaled_gram(self._kernel, self._scaler, pad_rows(a, _CANDIDATES), pad_rows(b, columns))
-        return np.asarray(padded)[: len(a), : len(b)]
-
-    def grow(self, rows: AnyArray, count: int) -> np.ndarray:
-        """Which of the first `count` rows become anchors: none if there are enough."""
-        import scipy.linalg
-
-        rows = np.asarray(rows)[:count]
-        residual = gram = self._gram(rows, rows, _CANDIDATES)
-        if not self._blocks:
-            self._factor, known = np.zeros((0, 0), rows.dtype), np.zeros((0, count), rows.dtype)
-        else:
-            cross = np.hstack([self._gram(rows, block, _PIVOTS) for block in self._blocks])
-            known = scipy.linalg.solve_triangular(self._factor, cross.T, lower=True, check_finite=False)
-            residual = gram - known.T @ known
-            if _is_enough(gram, residual, count, self._n, self._lam):
-                return np.zeros(0, int)
-        order, part = pivoted_cholesky(residual, rounding_level(gram))
-        best = order[: min(part.shape[1], _PIVOTS)]
-        above = np.zeros((len(self._factor), len(best)), rows.dtype)
-        self._factor = np.block([[self._factor, above], [known[:, best].T, part[: len(best), : len(best)]]])
-        self._blocks.append(rows[best])
-        return best
-
-
-@compiled()
-def _grow_on_device(
+@jit()
+def _grow(
     kernel: _kernel.Kernel,
     scaler: Features,
     state: _State,
@@ -150,31 +104,12 @@ def _grow_on_device(
     return grown, best
 
 
-@compiled(("room",), effort="light")
+@jit("room")
 def _with_room(state: _State | None, scaler: Features, rows: Array, room: int) -> _State:
     empty = jnp.eye(room, dtype=rows.dtype), jnp.repeat(scaler(rows[:1]), room, axis=0), jnp.zeros(room, bool)
     if state is None:
         return empty
     return jax.tree.map(lambda new, old: lax.dynamic_update_slice(new, old, (0,) * old.ndim), empty, state)
-
-
-class _DeviceFactor:
-    """`_HostFactor` for an accelerator. Its arrays have a fixed size, and only row numbers return to the host."""
-
-    def __init__(self, kernel: _kernel.Kernel, scaler: Features, n: int, lam: float) -> None:
-        self._kernel, self._scaler, self._goal = kernel, scaler, (n, lam)
-        self._state: _State | None = None
-        self._used, self._room = 0, 0
-
-    def grow(self, rows: AnyArray, count: int) -> np.ndarray:
-        if self._used == self._room:
-            self._room = 2 * self._room or 16 * _PIVOTS
-            self._state = _with_room(self._state, self._scaler, rows, self._room)
-        self._state, best = _grow_on_device(
-            self._kernel, self._scaler, self._state, self._used, rows, count, self._goal
-        )
-        self._used += _PIVOTS
-        return np.asarray(best)[np.asarray(best) >= 0]
 
 
 def pivots(
@@ -192,14 +127,19 @@ def pivots(
     Fresh rows give an unbiased estimate of the residual kernel's Frobenius norm, divided by n. That norm is spread
     over hundreds of similar eigenvalues, so each is then below λ, where regularisation makes it unimportant.
     """
-    factor, chosen = (_DeviceFactor if accelerator_path() else _HostFactor)(kernel, scaler, n, lam), np.zeros(0, int)
+    state, chosen, grow = None, np.zeros(0, int), _grow.for_a_loop()
     with bar("anchors", progress, unit=" anchors") as shown:
-        while len(chosen) < most:
+        for used in itertools.count(0, _PIVOTS):
+            if len(chosen) >= most:
+                break
             index = random.choice(n, min(n, _CANDIDATES + len(chosen)), replace=False)
             index = index[~np.isin(index, chosen)][:_CANDIDATES]
-            rows = rows_at(pad_rows(index, _CANDIDATES))
+            rows = rows_at(np.resize(index, _CANDIDATES))
             require_room_for(len(chosen), rows.dtype)
-            if not len(best := factor.grow(rows, len(index))):
+            if state is None or used == len(state[0]):
+                state = _with_room(state, scaler, rows, 2 * used or _FIRST_ROOM)
+            state, picks = grow(kernel, scaler, state, used, rows, len(index), (n, lam))
+            if not len(best := np.asarray(picks)[np.asarray(picks) >= 0]):
                 break
             chosen = np.concatenate([chosen, index[best]])
             shown.update(len(best))

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,23 +10,15 @@ from jax.sharding import NamedSharding
 
 from jaxml._inputs import settings
 from jaxml._model import kernel as _kernel
-from jaxml._model.features import Chain, KernelColumns, Standardize, apply, chain
+from jaxml._model.features import Chain, KernelColumns, Standardize, chain
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled, in_numpy
-from jaxml._runtime.numerics import (
-    constant,
-    dot,
-    jittered_cholesky,
-    lower_dot,
-    nonzero,
-    ones_where,
-    solve_lower_transposed,
-)
-from jaxml._runtime.placement import gather, gather_shards, row_sharding, take_rows
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import dot, jittered_cholesky, lower_dot, nonzero, ones_where, solve_lower_transposed
+from jaxml._runtime.placement import gather, row_sharding, take_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import accelerator_path, is_readable, namespace, to_device, to_host, under_transform
+from jaxml._runtime.tracing import as_jax, constant, is_finite, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._space.host_factor import gaussian_factor
+from jaxml._space import samples
 from jaxml.typing import Features
 
 # Anchored coordinates up to this size are kept, as one block. Larger ones are recomputed.
@@ -66,17 +57,21 @@ class Basis:
         return max(x.shape[1], 0 if self.whitener is None else len(self.whitener))
 
 
-@compiled()
-def columns_at(kernel: _kernel.Kernel, scaler: Standardize | Chain, rows: Array) -> KernelColumns:
+def _columns_at(kernel: _kernel.Kernel, scaler: Standardize | Chain, rows: Array) -> KernelColumns:
     return KernelColumns(kernel, scaler(rows), jnp.ones((), rows.dtype))
 
 
-@compiled()
+@jit()
 def whitened(basis: Basis) -> Basis:
     scaler, columns = basis.scaler, basis.columns
     assert columns is not None
     factor, _ = jittered_cholesky(columns(columns.anchors))
     return Basis(scaler, columns, solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True))
+
+
+@jit()
+def at_anchors(kernel: _kernel.Kernel, scaler: Standardize | Chain, rows: Array) -> Basis:
+    return whitened(Basis(scaler, _columns_at(kernel, scaler, rows)))
 
 
 @pytree
@@ -105,7 +100,7 @@ class Coordinates:
     def at(self, index: AnyArray | None = None) -> AnyArray:
         """The coordinates themselves, of a few rows."""
         rows = self.rows if index is None else take_rows(self.rows, index, self.sharding)
-        return self.scale * rows if self.cached else _scaled_coordinates((self.basis, self.scale), rows)
+        return self.scale * rows if self.cached else self.scale * self.basis(jnp.asarray(rows))
 
     def embed(self, operator: AnyArray, index: AnyArray | None = None) -> AnyArray:
         if index is None and self.sharding is not None:
@@ -116,7 +111,8 @@ class Coordinates:
         rows = self.rows if index is None else take_rows(self.rows, index, self.sharding)
         if self.cached:
             return self.scale * dot(rows, operator)
-        return _embed_afresh(self.basis, rows, self.scale * operator)
+        weights = self.basis.weights(self.scale * operator)
+        return map_rows(_embed_block, (self.basis, weights), jnp.asarray(rows), width=self.basis.width(rows), least=512)
 
     def model(self, operator: AnyArray) -> tuple[Features, AnyArray]:
         """The feature map and matrix of the metric that `operator` defines."""
@@ -139,49 +135,30 @@ def _embed_own(shared: tuple[Coordinates, Array], rows: Array) -> AnyArray:
     return dataclasses.replace(shared[0], rows=rows).embed(shared[1])
 
 
-@compiled()
-def _embed_afresh(basis: Basis, rows: Array, operator: Array) -> Array:
-    return map_rows(_embed_block, (basis, basis.weights(operator)), rows, width=basis.width(rows), least=512)
-
-
 def _embed_block(shared: tuple[Basis, Array], rows: Array) -> Array:
     basis, weights = shared
     return dot(basis.features(rows), weights)
-
-
-@compiled()
-def _scaled_coordinates(shared: tuple[Basis, Array], rows: Array) -> Array:
-    return shared[1] * shared[0](rows)
 
 
 def _to_coordinates(basis: Basis, rows: Array) -> Array:
     return basis(rows)
 
 
-@compiled()
-def _exact(kernel: _kernel.Kernel, scaler: Standardize | Chain, x: Array, counted: Array) -> Coordinates:
-    columns = columns_at(kernel, scaler, x)
+@jit()
+def exact(kernel: _kernel.Kernel, scaler: Standardize | Chain, x: Array, counted: Array) -> Coordinates:
+    """Coordinates for an exact kernel. Rows that are not `counted` are made orthogonal to all the others."""
+    columns = _columns_at(kernel, scaler, x)
     gram = _kernel.gram(kernel, columns.anchors, columns.anchors)
     factor, jitter = jittered_cholesky(gram * ones_where(counted)[:, None] * ones_where(counted))
     return Coordinates(Basis(scaler, columns), factor, columns.scale, jitter)
-
-
-def exact(kernel: _kernel.Kernel, scaler: Standardize | Chain, x: AnyArray, counted: AnyArray) -> Coordinates:
-    """Coordinates for an exact kernel. Rows that are not `counted` are made orthogonal to all the others."""
-    if not (accelerator_path() or under_transform(kernel, scaler, x, counted)) and is_readable(x, counted):
-        rows = in_numpy(apply, scaler, x)
-        if found := gaussian_factor(to_host(kernel), rows, np.asarray(counted)):
-            (factor, jitter), (anchors, one) = jax.device_put(found), to_device((rows, rows.dtype.type(1)))
-            return Coordinates(to_device(Basis(scaler, KernelColumns(kernel, anchors, one))), factor, one, jitter)
-    return _exact(kernel, scaler, to_device(x), counted)
 
 
 def in_basis(basis: Basis, x: AnyArray) -> Coordinates:
     one = x.dtype.type(1)
     if basis.whitener is not None and len(x) * len(basis.whitener) > _CACHE_ELEMENTS:
         return Coordinates(basis, to_device(x), one, cached=False, sharding=row_sharding(x))
-    rows = map_rows(_to_coordinates, basis, x, width=basis.width(x), least=512, portable=basis.columns is None)
-    return Coordinates(basis, rows, one, sharding=row_sharding(x))
+    rows = map_rows(_to_coordinates, basis, x, width=basis.width(x), least=512)
+    return Coordinates(basis, as_jax(rows), one, sharding=row_sharding(x))
 
 
 def require_definite(kernel: _kernel.Kernel | None, factor: AnyArray) -> Flag:
@@ -189,23 +166,20 @@ def require_definite(kernel: _kernel.Kernel | None, factor: AnyArray) -> Flag:
     if _kernel.traits(kernel).squared_diameter is not None:
         return True
     last = take_rows(factor, np.array([len(factor) - 1]))
-    return settings.require(
-        namespace(last).isfinite(last).all(), "kernel gives a Gram matrix that is not finite and semidefinite."
-    )
+    return settings.require(is_finite(last), "kernel gives a Gram matrix that is not finite and semidefinite.")
 
 
-@compiled(portable=True)
-def _centre_and_fence(sample: Array, weights: Array) -> tuple[Array, Array]:
+def _centre_and_fence(sample: Array, weights: AnyArray) -> tuple[Array, Array]:
     """The mean of the rows that are not outliers, and the squared radius beyond which a row is an outlier."""
-    xp, counted = namespace(sample, weights), weights > 0
+    counted = weights > 0
     count = counted.sum()
 
     def fenced(centre: Array) -> tuple[Array, Array]:
-        radii = xp.where(counted, ((sample - centre) ** 2).sum(axis=1), xp.inf)
-        usual = xp.sort(radii)[9 * count // 10]
-        return radii, xp.where(usual > 0, _FENCE**2 * usual, xp.inf)
+        radii = jnp.where(counted, ((sample - centre) ** 2).sum(axis=1), jnp.inf)
+        usual = jnp.sort(radii)[9 * count // 10]
+        return radii, jnp.where(usual > 0, _FENCE**2 * usual, jnp.inf)
 
-    ordered = xp.sort(xp.where(counted[:, None], constant(sample), xp.inf), axis=0)
+    ordered = jnp.sort(jnp.where(counted[:, None], constant(sample), jnp.inf), axis=0)
     radii, fence = fenced((ordered[(count - 1) // 2] + ordered[count // 2]) / 2)
     centre = sample.mean(axis=0, where=(counted & (radii <= fence))[:, None])
     return centre, fenced(centre)[1]
@@ -214,15 +188,18 @@ def _centre_and_fence(sample: Array, weights: Array) -> tuple[Array, Array]:
 def _squared_radius(shared: tuple[Coordinates, Array, Array], rows: Array, weights: Array) -> Array:
     coordinates, centre, fence = shared
     radii = ((dataclasses.replace(coordinates, rows=rows).at() - centre) ** 2).sum(axis=1)
-    return namespace(radii).where((radii <= fence) & (weights > 0), radii, 0)
+    return jnp.where((radii <= fence) & (weights > 0), radii, 0)
 
 
-@compiled(portable=True)
-def _inverse_diameter(radii: Array) -> Array:
+@jit()
+def _inverse_diameter(coordinates: Coordinates, weights: Array, sample: samples.Sample) -> Array:
+    shared = coordinates.without_rows(), *_centre_and_fence(jnp.asarray(coordinates.at(sample.numbers)), sample.weights)
+    rows, width, sharding = coordinates.rows, coordinates.dimension, coordinates.sharding
+    radii = map_rows(_squared_radius, shared, rows, weights, width=width, least=512, sharding=sharding)
     return 0.5 / nonzero(radii.max()) ** 0.5
 
 
-def to_unit_diameter(coordinates: Coordinates, weights: AnyArray, sample: AnyArray) -> Coordinates:
+def to_unit_diameter(coordinates: Coordinates, weights: AnyArray, sample: samples.Sample) -> Coordinates:
     """Scale the space so that no two points, except outliers, are more than 1 apart.
 
     A ball around the points takes one pass, where the true diameter would take all pairs.
@@ -231,8 +208,9 @@ def to_unit_diameter(coordinates: Coordinates, weights: AnyArray, sample: AnyArr
     bound = _kernel.traits(None if columns is None else columns.kernel).squared_diameter
     if bound is not None:
         return dataclasses.replace(coordinates, scale=rows.dtype.type(bound**-0.5))
-    centre, fence = _centre_and_fence(coordinates.at(sample), take_rows(weights, sample))
-    shared = coordinates.without_rows(), centre, fence
-    width, portable = coordinates.dimension, coordinates.cached
-    radii = map_rows(_squared_radius, shared, rows, weights, width=width, least=512, portable=portable)
-    return dataclasses.replace(coordinates, scale=_inverse_diameter(gather_shards(radii)))
+    return dataclasses.replace(coordinates, scale=to_host(_inverse_diameter(coordinates, weights, sample)))
+
+
+@jit()
+def model_of(coordinates: Coordinates, operator: Array) -> tuple[Features, AnyArray]:
+    return coordinates.model(operator)

@@ -3,28 +3,39 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._inputs.frames import Names
 from jaxml._model.features import Chain, KernelColumns, chain
-from jaxml._model.metric import Metric
+from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
-from jaxml._runtime.compilation import compiled
+from jaxml._ridge.systems import narrowed
 from jaxml._runtime.functions import Function
-from jaxml._runtime.progress import warn_unless
+from jaxml._runtime.jit import jit
+from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status, status_where, warn_unless
 from jaxml._runtime.tracing import as_jax, is_traced, known_true, to_device, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._space import supervision
+from jaxml._space.examples import Examples
+from jaxml._space.supervision import Supervision
 from jaxml._space.thresholds import midway, midway_of_pairs
 from jaxml.typing import Features
 
+ROWS = 256
 
-@compiled(portable=True)
-def _is_spread(z: Array, floor: Array) -> Array:
+
+@jit()
+def _judged(z: Array, codes: Array | None, same: Array | None, weights: Array, floor: Array) -> tuple[Array, Array]:
+    """The default threshold, and whether the embeddings spread beyond `floor`."""
     extent = abs(z - z[0]).max()
-    return ~((extent <= floor) | (extent <= 8 * np.finfo(z.dtype).eps * abs(z).max()))
+    spread = ~((extent <= floor) | (extent <= 8 * jnp.finfo(z.dtype).eps * abs(z).max()))
+    if codes is not None:
+        return midway(z, codes, weights), spread
+    return jnp.ones((), z.dtype) if same is None else midway_of_pairs(z, same, weights), spread
 
 
 def _without_closures(feature_map: Chain, example: jax.ShapeDtypeStruct) -> Chain:
@@ -57,12 +68,13 @@ class Frame:
     same: AnyArray | None = None
     """Set for listed pairs, which `index` and `weights` then describe as in `Compared`."""
 
+    def _judge(self, z: AnyArray, threshold: Scalar | None, floor: Scalar = 0.0) -> tuple[Scalar, Flag]:
+        codes, same = (self.codes, self.same) if threshold is None else (None, None)
+        found, spread = to_host(_judged(z, codes, same, self.weights, floor))
+        return found if threshold is None else threshold, spread
+
     def metric(self, features: Features, weights: AnyArray, z: AnyArray, threshold: Scalar | None = None) -> Metric:
-        if threshold is None and self.codes is not None:
-            threshold = midway(z, self.codes, self.weights)
-        elif threshold is None and self.same is not None:
-            threshold = midway_of_pairs(z, self.same, self.weights)
-        threshold = 1.0 if threshold is None else threshold
+        threshold = self._judge(z, None)[0] if threshold is None else threshold
         threshold = threshold if isinstance(threshold, jax.Array) else np.asarray(threshold, weights.dtype)
         whole = chain(self.front, features)
         if is_traced(weights):
@@ -89,11 +101,30 @@ class Frame:
 
         `cure` names the setting that can collapse this learner's metric.
         """
+        threshold, spread = self._judge(z, threshold, least_extent)
         if not known_true(status == int(Status.STOPPED)):
             causes = f"{cure}{', or ' * bool(cure)}check that the rows, and the kernel's values, differ."
-            spread = warn_unless(_is_spread(z, least_extent), f"The metric maps every row to one point: {causes}")
-            status = unless(spread, Status.COLLAPSED, status)
-        status = unless(to_host(self.valid) & to_host(valid), Status.BAD_INPUT, status)
+            warn_unless(spread, f"The metric maps every row to one point: {causes}")
+            status = status_where(spread, status, Status.COLLAPSED)
+        status = status_where(to_host(self.valid) & to_host(valid), status, Status.BAD_INPUT)
         numbers = {"objective": objective, "converged": status == int(Status.CONVERGED), "lam": lam, "history": history}
         numbers |= {"steps": steps, "_status": status}
         return Fit(self.metric(features, weights, z, threshold), **jax.tree.map(as_jax, to_device(numbers)))
+
+
+def of_rows(known: Supervision, front: Chain, input_shape: tuple[int, ...], names: Names | None) -> Frame:
+    index, weights = supervision.sample(known, ROWS, paired=True)
+    return Frame(front, input_shape, known.valid, index, take_rows(known.codes, index), weights, names)
+
+
+def frame_of(examples: Examples) -> Frame:
+    if examples.compared is None:
+        return of_rows(examples, examples.front, examples.raw.shape[1:], examples.names)
+    rows, same, weights = examples.compared
+    return Frame(examples.front, examples.raw.shape[1:], examples.valid, rows, None, weights, examples.names, same)
+
+
+def embedded(rows: AnyArray, features: Features, weights: AnyArray, narrow: bool = True) -> AnyArray:
+    """The frame's checked `rows`, by the metric that is `features` and then `weights`."""
+    # Distances need no more columns than there are features, however many classes there are.
+    return embed(Metric(features, narrowed(weights) if narrow and weights.shape[1] > ROWS else weights), rows)

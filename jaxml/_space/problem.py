@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxml._descent import loop
+from jaxml._descent import loop, optimizers
 from jaxml._descent.preconditioner import Preconditioner
 from jaxml._runtime.functions import Function, is_built_in
 from jaxml._runtime.pytree import pytree, static
@@ -30,7 +29,7 @@ def as_pytree(function: F, role: str) -> F | Function:
 class SpaceProblem(loop.Problem[optax.Params]):
     """Its weights are the operator or, if the loss has parameters, the pair of both.
 
-    Its loss is an `Objective`'s plus the penalty. The two papers replace that sum by their own `objective`.
+    Its loss is an `Objective`'s plus the penalty. The two papers replace that sum, and the step, by their own.
     """
 
     coordinates: Coordinates
@@ -65,12 +64,11 @@ class SpaceProblem(loop.Problem[optax.Params]):
             raise ValueError(f"loss must return one number for a batch, got shape {jnp.shape(value)}. Take the mean.")
         return value + (0 if self.lam is None else self.lam * self.regularizer(operator[: self.dimension]))
 
-    def precondition(self, tree: optax.Params) -> optax.Params:
-        if self.preconditioner is None:
-            return tree
+    def _whiten(self, tree: optax.Params) -> optax.Params:
+        assert self.preconditioner is not None
         operator, params = self.split(tree)
         return (self.preconditioner(operator), params) if self.has_params else self.preconditioner(operator)
 
-    def move(self, weights: optax.Params, updates: optax.Params, rate: Array) -> optax.Params:
-        scaled = updates if self.step_sizes is None else jax.tree.map(jnp.multiply, self.step_sizes, updates)
-        return super().move(weights, scaled, rate)
+    def steered(self, optimizer: optimizers.Transformation) -> optimizers.Transformation:
+        optimizer = optimizer if self.preconditioner is None else optimizers.whitened(optimizer, self._whiten)
+        return optimizer if self.step_sizes is None else optimizers.scaled(optimizer, self.step_sizes)

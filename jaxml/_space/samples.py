@@ -1,19 +1,48 @@
 """Which rows stand for a training set when a width, a λ or a threshold is estimated."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from jaxml._inputs import arrays
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
+from jaxml._runtime.padding import pad_rows, pad_weights
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.tracing import is_traced
 from jaxml._runtime.types import AnyArray
-from jaxml._space import weightless
 
 SAMPLE_ROWS = 2048
 _GROUP = 4
 _LEAST_OUTSIDERS = 8
+
+
+class Sample(NamedTuple):
+    """Row numbers, and weights that sum to their count. Padding repeats the last number, at weight 0."""
+
+    numbers: AnyArray
+    weights: AnyArray
+
+
+def of_rows(index: AnyArray, size: int, weights: AnyArray | None, dtype: DTypeLike) -> Sample:
+    """The rows `index` of a set with these `weights`, as a sample of `size`."""
+    own = None if weights is None else arrays.normalized(take_rows(weights, index))
+    return Sample(pad_rows(index, size), pad_weights(own, len(index), size, dtype))
+
+
+def draw(n: int, size: int, weights: AnyArray | None, dtype: DTypeLike, codes: AnyArray | None = None) -> Sample:
+    """A sample of `size` rows out of n, or of all. With `codes`, it holds same and different pairs."""
+    index = scattered(n, size, weights)
+    if codes is not None and n > size and is_traced(weights, codes):
+        counted = np.ones(n, bool) if weights is None else weights > 0
+        index = _with_traced_pairs(index, ClassIndex.of(gather_shards(codes)), counted)
+    elif codes is not None and n > size:
+        index = with_pairs(np.asarray(index), np.asarray(gather_shards(codes)), weights)
+    return of_rows(index, min(n, size), weights, dtype)
 
 
 def scattered(n: int, size: int, weights: AnyArray | None) -> AnyArray:
@@ -33,13 +62,8 @@ def scattered(n: int, size: int, weights: AnyArray | None) -> AnyArray:
     return jnp.sort(preferred[jnp.argsort(weights[preferred] == 0, stable=True)[:size]])
 
 
-def counted_only(index: AnyArray, weights: AnyArray | None) -> AnyArray:
-    """For a use that ignores weights: `index` with no row of weight 0, even if the weights are traced."""
-    return weightless.masked(index, weights[index]) if weights is not None and is_traced(weights) else index
-
-
-@compiled()
-def with_traced_pairs(index: Array, classes: ClassIndex, counted: Array) -> Array:
+@jit()
+def _with_traced_pairs(index: Array, classes: ClassIndex, counted: Array) -> Array:
     """`with_pairs` for traced labels or weights. The other rows are runs of classmates, from the smallest class on."""
     codes, among, count = classes.first[index], counted[index], counted.sum()
     classmates = ((codes[:, None] == codes) & among).sum(axis=1) * among

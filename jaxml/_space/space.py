@@ -1,9 +1,10 @@
 """A training set in Euclidean coordinates."""
 
 import dataclasses
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,23 +13,24 @@ from numpy.typing import DTypeLike
 from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model.features import Chain, KernelColumns, chain, stages
-from jaxml._model.metric import Metric, as_batch, embed
+from jaxml._model.metric import Metric, as_rows, embed
 from jaxml._model.result import Fit
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
+from jaxml._runtime.numerics import dot
 from jaxml._runtime.padding import pad_rows, pad_zeros, trim
 from jaxml._runtime.placement import gather_shards, row_sharding, take_rows
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, namespace, to_device, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.status import Status, status_where
+from jaxml._runtime.tracing import as_jax, is_finite, to_device, to_host
+from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._space import bases, samples
 from jaxml._space import coordinates as _coordinates
-from jaxml._space import examples as _examples
-from jaxml._space import samples
+from jaxml._space.anchors import NOMINAL_LAM
 from jaxml._space.coordinates import Coordinates
 from jaxml._space.examples import Examples
-from jaxml._space.frame import Frame
+from jaxml._space.frame import Frame, frame_of
 from jaxml.typing import Features, Rows
 
 T = TypeVar("T")
@@ -37,13 +39,17 @@ T = TypeVar("T")
 LEAST_EXTENT = 0.03
 
 
-def _coordinates_of(coordinates: Coordinates, rows: Array) -> AnyArray:
-    return dataclasses.replace(coordinates, rows=rows).at()
+def _coordinates_at(coordinates: Coordinates, index: Array) -> AnyArray:
+    return coordinates.at(index)
 
 
-@compiled(portable=True)
-def _on_device(coordinates: Coordinates, operator: Array) -> tuple[Features, AnyArray]:
-    return coordinates.model(operator)
+def _embeddings_at(shared: tuple[Coordinates, Array], index: Array) -> AnyArray:
+    return shared[0].embed(shared[1], index)
+
+
+@jit()
+def _model(coordinates: Coordinates, operator: Array, index: Array) -> tuple[Features, AnyArray, AnyArray]:
+    return *coordinates.model(operator), coordinates.embed(operator, index)
 
 
 @pytree
@@ -65,11 +71,6 @@ class Space:
     _frame: Frame
     _raw: tuple[AnyArray, AnyArray]
     """Some row numbers, and those rows as they were given, for a warm start from another metric."""
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        if "_labels" in state:  # Older pickles hold the encoded labels, of which only the count is needed.
-            state["_num_classes"] = getattr(state.pop("_labels"), "num_classes", None)
-        vars(self).update(state)
 
     def __len__(self) -> int:
         return self._rows
@@ -94,7 +95,7 @@ class Space:
         """How many classes the codes run over."""
         if self._codes is None:
             raise ValueError("This space has no classes: pass y to learn.space.")
-        return labels.known_count(labels.Encoded(self._codes, None, self._num_classes))
+        return labels.known_count(self._num_classes)
 
     @property
     def targets(self) -> Array | None:
@@ -124,11 +125,13 @@ class Space:
 
     def coordinates_at(self, index: AnyArray) -> AnyArray:
         """The coordinates of the training rows with these numbers. They are a NumPy array where that is cheaper."""
-        return trim(self._padded_at(index), len(index), self.dimension)
+        found = map_rows(_coordinates_at, self._coordinates, index, width=self._coordinates.dimension, least=512)
+        return trim(found, len(index), self.dimension)
 
     def embed(self, operator: AnyArray, index: AnyArray) -> AnyArray:
         """`coordinates_at(index) @ operator`, without holding those coordinates."""
-        return self._coordinates.embed(self._padded(operator), index)
+        shared = self._coordinates, self._padded(operator)
+        return map_rows(_embeddings_at, shared, index, width=self._coordinates.dimension, least=512)
 
     def pad(self, tree: T) -> T:
         """Arrays with an entry for each training row, filled with zeros to a length that other spaces share.
@@ -178,8 +181,8 @@ class Space:
             A `Fit`, whose status also reports a collapsed metric and, under `jit`, bad input.
         """
         operator = self._admit(operator, "operator")
-        finite = namespace(operator).isfinite(operator).all()
-        status = unless(finite, Status.SINGULAR, unless(_array(converged, bool), Status.OUT_OF_STEPS, status))
+        status = status_where(_array(converged, bool), status, Status.OUT_OF_STEPS)
+        status = status_where(is_finite(operator), status, Status.SINGULAR)
         return self._result(operator, objective, status, lam, history, steps, threshold)
 
     def __repr__(self) -> str:
@@ -188,10 +191,10 @@ class Space:
     def _coordinates_of(self, rows: Rows) -> Array:
         if not is_linear(self):
             return self.metric(np.eye(self.dimension, dtype=self.dtype), 1.0)(rows)
-        batch, single = as_batch(
+        batch, single = as_rows(
             arrays.numbers(frames.matched(rows, self._frame.names, "rows"), "rows"), self._frame.input_shape, "rows"
         )
-        scaler = self._coordinates.model(np.zeros((self.dimension, 0), self.dtype))[0]
+        scaler = _coordinates.model_of(self._coordinates.without_rows(), np.zeros((self.dimension, 0), self.dtype))[0]
         found = embed(chain(self._frame.front, scaler), batch)
         return as_jax(found[0] if single else found)
 
@@ -210,21 +213,10 @@ class Space:
     def _padded(self, operator: AnyArray) -> AnyArray:
         return pad_zeros(operator, self._coordinates.dimension)
 
-    def _padded_at(self, index: AnyArray) -> AnyArray:
-        """The coordinates of some rows. Those of an exact kernel have a column of zeros for each row of padding."""
-        coordinates, rows = self._coordinates, take_rows(self._coordinates.rows, index, self._coordinates.sharding)
-        if coordinates.cached:
-            return to_host(coordinates.scale) * rows
-        return map_rows(_coordinates_of, coordinates.without_rows(), rows, width=self.dimension, least=512)
-
     def _model(self, operator: AnyArray) -> tuple[Features, AnyArray, AnyArray]:
         """The feature map, the matrix, and the embeddings that the frame asks for."""
-        coordinates, operator = self._coordinates, self._padded(to_host(operator))
-        z = to_host(coordinates.embed(operator, self._frame.index))
-        coordinates = coordinates if coordinates.jitter is not None else coordinates.without_rows()
-        on_host = not accelerator_path() and is_readable(coordinates, operator)
-        features, weights = to_host(coordinates).model(operator) if on_host else _on_device(coordinates, operator)
-        if coordinates.basis.columns is None:
+        features, weights, z = _model(self._coordinates, self._padded(operator), self._frame.index)
+        if is_linear(self):
             return features, weights, z
         *before, columns = stages(features)
         assert isinstance(columns, KernelColumns)
@@ -251,36 +243,65 @@ class Space:
 
 def _array(value: ArrayLike, dtype: DTypeLike) -> AnyArray:
     value = to_host(value)
-    return namespace(*jax.tree.leaves(value)).asarray(value, dtype)
+    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    return np.asarray(value, dtype) if on_host else jnp.asarray(value, np.dtype(dtype))
 
 
-def space_of(examples: Examples, targets: AnyArray | None = None) -> Space:
-    """The space of checked examples. It holds no view of the user's arrays."""
-    if examples.given_kernel is None:  # Two copies of the rows, and several of the samples that find a start.
-        (n, d), way_out = examples.x.shape, "Reduce the columns, or use rvml.fit or a stream."
-        n //= 1 if (sharding := row_sharding(examples.x)) is None else sharding.num_devices
-        require_memory((2 * n + 7 * min(n, 512)) * d * examples.x.dtype.itemsize, f"A space of {n} × {d}", way_out)
-    coordinates, codes, weights = examples.coordinates()
+def space_of(
+    examples: Examples, targets: AnyArray | None = None, lam: Scalar = NOMINAL_LAM, may_be_exact: bool = True
+) -> Space:
+    """The space of checked examples, with the arguments of `basis_of`. It holds no view of the user's arrays."""
+    if examples.kernel is None:  # Two copies of the rows, and several of the samples that find a start.
+        d, way_out = examples.x.shape[1], "Reduce the columns, or use rvml.fit or a stream."
+        n = examples.rows // (1 if (sharding := row_sharding(examples.x)) is None else sharding.num_devices)
+        require_memory((2 * n + 7 * min(n, 512)) * d * examples.dtype.itemsize, f"A space of {n} × {d}", way_out)
+    examples = bases.with_width(examples)
+    coordinates = bases.coordinates_of(examples, bases.basis_of(examples, lam, may_be_exact))
+    weights = np.ones(examples.rows, examples.dtype) if examples.weights is None else examples.weights
     targets = None if targets is None else to_device(pad_rows(gather_shards(targets), len(weights)))
-    index = examples.sample(max(_examples.SAMPLE_ROWS, 2 * coordinates.dimension))
+    index = samples.scattered(len(weights), max(samples.SAMPLE_ROWS, 2 * coordinates.dimension), examples.weights)
     given = index if examples.kept is None else take_rows(examples.kept, index)
     raw = examples.raw[given].in_jax() if isinstance(examples.raw, SparseRows) else take_rows(examples.raw, given)
-    classes, weighted = None if examples.labels is None else examples.labels.num_classes, examples.weights is not None
-    return Space(len(examples.x), coordinates, codes, weights, targets, classes, weighted, examples.frame, (index, raw))
+    return Space(
+        examples.rows, coordinates, gather_shards(examples.codes), weights, targets, examples.num_classes,
+        examples.weighted, frame_of(examples), (index, raw),
+    )  # fmt: skip
+
+
+class Sampled(NamedTuple):
+    """A sample of a space's rows, as a core takes it. Spaces of about one size give it one shape."""
+
+    coordinates: Coordinates
+    numbers: AnyArray
+    weights: AnyArray
+
+    def rows(self) -> Array:
+        return jnp.asarray(self.coordinates.at(self.numbers))
+
+    def centred(self) -> Array:
+        """Rows such that `rows.T @ rows` is the sample's weighted covariance."""
+        rows, shares = self.rows(), self.weights / self.weights.sum()
+        return (rows - dot(shares, rows)) * jnp.sqrt(shares + 1e-30)[:, None]
+
+
+def sampled(space: Space, size: int) -> Sampled:
+    return Sampled(space._coordinates, *samples.draw(len(space._weights), size, space._weights, space.dtype))
 
 
 def with_same_pairs(space: Space) -> Space:
     """For a method that needs labels, and two rows that share one."""
     if space._codes is None:
-        raise ValueError("y is missing: this needs one label a row.")
+        raise ValueError(labels.MISSING)
     labels.require_same_pairs(trim(space._codes, len(space)))
     return space
 
 
 def at_unit_diameter(space: Space) -> Space:
     """The space scaled so that no two points, except outliers, are more than 1 apart."""
-    rescaled = _coordinates.to_unit_diameter(space._coordinates, space._weights, space.sample(512))
-    return dataclasses.replace(space, _coordinates=rescaled)
+    sample = samples.Sample(*sampled(space, 512)[1:])
+    return dataclasses.replace(
+        space, _coordinates=_coordinates.to_unit_diameter(space._coordinates, space._weights, sample)
+    )
 
 
 def for_new_rows(space: Space, metric: Metric) -> tuple[Chain, Coordinates]:

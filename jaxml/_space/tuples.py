@@ -4,21 +4,25 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml._inputs import arrays, frames, labels, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._model.metric import rows_for
-from jaxml._runtime.numerics import segment_sum
+from jaxml._runtime.blocks import sample_index
+from jaxml._runtime.padding import joined, padded_batch
 from jaxml._runtime.placement import gather_shards, take_rows
-from jaxml._runtime.tracing import is_traced, known_true, namespace
+from jaxml._runtime.tracing import is_traced, known_true
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
-from jaxml._space import weightless
 from jaxml._space.examples import Examples
 from jaxml._space.thresholds import Compared
 from jaxml.typing import Features, Labels, Numbers, Rows
+
+_PAIRS_OF_A_KIND = 256
 
 
 class Tuples(NamedTuple):
@@ -41,8 +45,18 @@ def stack(named: Mapping[str, object], features: Features | None = None) -> Any:
         arrays.same_layout(first, first_name, x, name)
     if isinstance(first, SparseRows):
         return sparse.stacked([x for _, x in checked])
-    parts = [x.reshape(first.shape) for _, x in checked]
-    return namespace(*parts).concatenate(parts)
+    return joined([x.reshape(first.shape) for _, x in checked])
+
+
+def _compared(members: tuple[np.ndarray, ...], same: AnyArray | None, weights: AnyArray) -> Compared:
+    """A sample of each kind of pair. A triplet or quadruplet is a same pair, and then a different one."""
+    if same is None:
+        same, weights = np.arange(2 * len(weights)) < len(weights), joined([weights, weights])
+        members = np.append(members[0], members[0 if len(members) == 3 else 2]), np.append(members[1], members[-1])
+    kinds = [np.arange(len(same))] if is_traced(same) else [np.flatnonzero(same), np.flatnonzero(~same)]
+    index = np.concatenate([pairs[sample_index(len(pairs), _PAIRS_OF_A_KIND)] for pairs in kinds])
+    rows, same, weights = padded_batch(np.column_stack([side[index] for side in members]), same[index], weights[index])
+    return Compared(rows.T.ravel(), same, weights)
 
 
 def check(
@@ -70,20 +84,19 @@ def check(
     if len(kept) < m:
         x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)
     place = np.arange(len(x), dtype=np.int32)
-    row_weights = None if sample_weight is None else namespace(weights).tile(weights, len(sides))
+    row_weights = None if sample_weight is None else joined([weights] * len(sides))
     if shared.get("kernel") is not None and not is_traced(x):
         # Tuples usually share their points, and a kernel's cost is cubic in the number of points.
         first, place = arrays.distinct_rows(sparse.signatures(x))
         x, origin = take_rows(x, first), origin[first]
-        row_weights = np.bincount(place) if row_weights is None else segment_sum(row_weights, place, len(x))
+        if is_traced(row_weights):
+            row_weights = jax.ops.segment_sum(jnp.asarray(row_weights), place, len(x))
+        else:
+            row_weights = np.bincount(place, row_weights)
     with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {sides[origin[row] // m]}"):
-        examples = _examples.check(x, labelled=False, sample_weight=row_weights, names=names or columns, **shared)
-    valid = (
-        valid
-        & examples.valid
-        & (same is None or not both_kinds or labels.require_both_kinds(weightless.masked(same, weights)))
-    )
+        examples = _examples.check(x, sample_weight=row_weights, names=names or columns, **shared)
+    valid = valid & examples.valid & (same is None or not both_kinds or labels.require_both_kinds(same, weights > 0))
     weights = arrays.cast(weights / weights.sum(), examples.x.dtype)
     members = tuple(place.reshape(len(sides), -1))
-    examples = dataclasses.replace(examples, valid=valid, compared=Compared.of(members, same, weights))
+    examples = dataclasses.replace(examples, valid=valid, compared=_compared(members, same, weights))
     return Tuples(examples, members, same, weights)

@@ -11,44 +11,46 @@ import numpy as np
 from jax import Array
 
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, nonzero
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.placement import gather_shards, take_rows
-from jaxml._runtime.tracing import namespace
+from jaxml._runtime.tracing import constant
 from jaxml._runtime.types import AnyArray
 
 # The relative error in squared distances that a row of weight 0 may cause, if they are centred on it.
 _TOLERATED_ERROR = 1e-5
 
 
-def masked(values: AnyArray, weights: AnyArray) -> AnyArray:
-    """One value a row, such as a label, where rows of weight 0 take that of a row that counts."""
-    values = gather_shards(values)
-    xp = namespace(values, weights)
-    return xp.where(weights > 0, values, xp.asarray(values)[weights.argmax()])
-
-
 @jax.custom_jvp
-def is_differentiated(weights: Array) -> Array:
+def _is_differentiated(weights: Array) -> Array:
     """1 while a derivative is taken in the weights, and otherwise 0. A trace cannot tell, as `grad` may follow."""
     return jnp.zeros(())
 
 
-is_differentiated.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
+_is_differentiated.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
 
 
-def _unless(stand_in: Array, x: Array, replaced: Array) -> Array:
+def _with_stand_in(stand_in: Array, x: Array, replaced: Array) -> Array:
     return jnp.where(replaced[:, None], stand_in, x)
 
 
-def replace(x: AnyArray, weights: AnyArray, replaced: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The rows and weights with a stand-in for each row that is `replaced`. Its weight then has derivative 0."""
-    rows = map_rows(_unless, take_rows(x, weights.argmax(axis=0, keepdims=True)), x, replaced, width=x.shape[1])
-    return rows, namespace(weights).where(replaced, 0, weights)
+def replace(
+    x: AnyArray, weights: AnyArray, linear_in_weights: bool, standardize: bool, exact_kernel: bool
+) -> tuple[AnyArray, AnyArray]:
+    """The rows and weights with a stand-in for each row of weight 0. Its weight then has derivative 0.
+
+    For a learner that is `linear_in_weights`, only the wild ones are replaced while such a derivative is taken.
+    """
+    replaced = weights == 0
+    if linear_in_weights:
+        wild = gather_shards(_wild(x, weights, standardize, exact_kernel))
+        replaced = jnp.where(_is_differentiated(weights) > 0, wild, replaced)
+    stand_in = take_rows(x, weights.argmax(axis=0, keepdims=True))
+    return map_rows(_with_stand_in, stand_in, x, replaced, width=x.shape[1]), weights * ~replaced
 
 
-@compiled(("standardize", "exact_kernel"))
-def wild(x: Array, weights: Array, standardize: bool, exact_kernel: bool) -> Array:
+@jit("standardize", "exact_kernel")
+def _wild(x: Array, weights: Array, standardize: bool, exact_kernel: bool) -> Array:
     """The rows of weight 0 that lie so far outside the others that they could spoil the arithmetic.
 
     An exact kernel may centre its distances on any row. Other fits only have to keep such a row's products finite.

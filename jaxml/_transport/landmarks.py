@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml import _widths
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.padding import pad_rows, pad_weights, size_for, trim
+from jaxml._runtime.jit import jit
+from jaxml._runtime.padding import padded_batch, trim
 from jaxml._runtime.tracing import upper_bound, varying_like
 from jaxml._runtime.types import AnyArray, Scalar
 
@@ -23,7 +23,7 @@ class _Choice(NamedTuple):
     """Each row's distance from its nearest landmark."""
 
 
-@compiled(("method",))
+@jit("method")
 def _greedy(
     x: Array, origin: Array, counted: Array, least: int, most: int, radius: Array | None, method: str
 ) -> tuple[Array, Array]:
@@ -64,9 +64,7 @@ def diverse_rows(
     """
     if least > len(x):
         raise ValueError(f"{least} landmarks were asked for, but x has only {len(x)} rows.")
-    size, most = size_for(x, counted), least if exactly else len(x)
-    mask = pad_weights(None if counted is None else counted.astype(x.dtype), len(x), size, x.dtype)
-    index, found = _greedy(
-        pad_rows(x, size), origin.astype(x.dtype), mask, least, most, x.dtype.type(0) if exactly else radius, method
-    )
+    most, radius = (least, x.dtype.type(0)) if exactly else (len(x), radius)
+    rows, _, mask = padded_batch(x, None, None if counted is None else counted.astype(x.dtype))
+    index, found = _greedy(rows, origin.astype(x.dtype), mask, least, most, radius, method)
     return trim(index, upper_bound(found, most))

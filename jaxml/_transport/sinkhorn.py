@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxml._papers import rvml as paper
 from jaxml._runtime import versions
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import add_diagonal, dot, nonzero
 
 _ROW_ITERATIONS = 6
@@ -128,7 +128,7 @@ def scaled_to(kernel: Array, row_masses: Array, column_masses: Array) -> Array:
     )
 
 
-@compiled(("num_classes", "rounds"), effort="normal")
+@jit("num_classes", "rounds")
 def class_regularized_plan(
     cost: Array,
     codes: Array,

@@ -11,12 +11,13 @@ from jaxml import kernels, losses, maurer, rvml, virtual_points
 from jaxml._inputs import settings
 from jaxml._model.features import Standardize, chain
 from jaxml._model.metric import Metric, embed
+from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.numerics import dot, nonzero, principal_axes, segment_sum
+from jaxml._runtime.numerics import dot
 from jaxml._runtime.tracing import to_device
 from jaxml._selection.folds import by_class
 from jaxml._space import samples
-from jaxml._space.scaling import already_warned
+from jaxml._space.wild_values import already_warned
 from jaxml.adapt._linear_maps import DECAYS, STEPS, LinearMaps, contrastive_changes, principal, whitener
 from jaxml.typing import Features
 
@@ -85,7 +86,7 @@ class Candidates:
     def whitening(self) -> Callable[[float], Metric]:
         rows, codes = self._maps.centred(self._x[self._sample]), self._codes[self._sample]
         sizes = np.bincount(codes, minlength=self.classes).astype(rows.dtype)
-        matrix = whitener(rows - (segment_sum(rows, codes, self.classes) / nonzero(sizes)[:, None])[codes])
+        matrix = whitener(rows - (host.segment_sum(rows, codes, self.classes) / host.nonzero(sizes)[:, None])[codes])
         return functools.cache(lambda weight: self._maps.metric(matrix(weight)))
 
     def contrastive(self, decay: float) -> Metric:
@@ -139,7 +140,7 @@ class Candidates:
                 metric = rvml.fit(u, lam=learner.ridge / n, rank=rank, **shared).metric
         columns = np.asarray(embed(features := chain(front, metric.features), rows[sample_index(n, KERNEL_ROWS)]))
         means, weights = columns.mean(axis=0, dtype=float).astype(u.dtype), np.asarray(metric.weights)
-        axes = principal_axes((columns - means) @ weights, weights.shape[1])[1]
+        axes = host.principal_axes((columns - means) @ weights, weights.shape[1])[1]
         return features, means, weights @ axes
 
     def with_kernel(self, learner: KernelLearner, rank: int | None) -> Metric:

@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model.metric import Metric
+from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.numerics import unit_rows
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.progress import bar, silenced
 from jaxml._selection import copies
@@ -128,7 +128,7 @@ class _Search:
             return second if share == 1 else _linear(partner, candidates).blend(second, share)
 
         def try_rank(rank: int | None, shares: Iterable[float]) -> dict[float, float]:
-            seconds = [closeness(unit := unit_rows(z[:, :rank]), unit).astype(np.float32) for z in embedded]
+            seconds = [closeness(unit := host.unit_rows(z[:, :rank]), unit).astype(np.float32) for z in embedded]
             gains = {}
             for share in shares:
                 name = learner.name(rank) if share == 1 else f"{1 - share:g} {partner} + {share:g} {learner.name(rank)}"

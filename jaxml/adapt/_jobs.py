@@ -14,9 +14,11 @@ from jax import Array
 
 from jaxml import evaluate
 from jaxml._inputs import arrays
+from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
+from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.padding import pad_rows, padded_size
+from jaxml._runtime.tracing import constant
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
 from jaxml._selection.contest import closeness
@@ -172,7 +174,7 @@ class Judgements(Job):
         spared = (self._grades[queries] + self._own_copies[queries])[:, documents].toarray() > 0
         counted[: len(queries), : len(documents)] = ~spared
         a, b = self.queries[pad_rows(queries, shape[0])], self.documents[pad_rows(documents, shape[1])]
-        targets /= nonzero(targets.sum(axis=1, keepdims=True))
+        targets /= host.nonzero(targets.sum(axis=1, keepdims=True))
         return arrays.flat(a), arrays.flat(b), (targets, counted | (targets > 0))
 
     @staticmethod

@@ -10,10 +10,10 @@ from jaxml._descent import optimizers
 from jaxml._inputs import arrays
 from jaxml._model.features import Shift, chain
 from jaxml._model.metric import Metric
+from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import nonzero, principal_axes, unit_rows
 from jaxml._runtime.tracing import to_device
 from jaxml._space.starts import widened
 
@@ -42,14 +42,14 @@ def contrastive_name(decay: float) -> str:
     return f"contrastive({decay:g})"
 
 
-@compiled(("loss",), effort="normal")
+@jit("loss")
 def _step(
     loss: Callable[..., Array], state: optimizers.State, batch: object, decay: Array, rate: Array
 ) -> optimizers.State:
     def objective(changes: list[Array]) -> Array:
         return loss(changes, batch) + decay * sum((change**2).sum() for change in changes)
 
-    return optimizers.advance(objective, state, optimizers.UNIT_ADAM, rate)[0]
+    return optimizers.advance(objective, state, optimizers.scaled(optimizers.UNIT_ADAM, rate))[0]
 
 
 def contrastive_changes(
@@ -64,7 +64,7 @@ def contrastive_changes(
 
 def whitener(residuals: np.ndarray) -> Callable[[float], np.ndarray]:
     """(w C + (1 - w) I)^-½ as a function of w, where C is their second moment at mean eigenvalue 1."""
-    residuals = residuals / nonzero(np.abs(residuals).max())
+    residuals = residuals / host.nonzero(np.abs(residuals).max())
     values, vectors = np.linalg.eigh((residuals.T @ residuals).astype(float))
     values = np.maximum(values, 0) / (values.mean() or 1)
     return functools.cache(lambda weight: vectors / np.sqrt(weight * values + 1 - weight) @ vectors.T)
@@ -75,7 +75,7 @@ def principal(rows: np.ndarray, rank: int, front: Metric | None = None) -> Metri
     z = rows if front is None else np.asarray(front(rows))
     shift, dtype = Shift.by(z.mean(axis=0, dtype=float)), arrays.float_type(z)
     centred = arrays.subtract_on_host(z, shift.offset, dtype)
-    axes = widened(principal_axes(centred / nonzero(np.abs(centred).max()), rank)[1], rank)
+    axes = widened(host.principal_axes(centred / host.nonzero(np.abs(centred).max()), rank)[1], rank)
     return to_device(Metric(chain(front, shift), axes, 1.0, rows.shape[1:]))
 
 
@@ -88,7 +88,7 @@ class LinearMaps:
         self.shift = Shift.by(sample.mean(axis=0, dtype=float))
         if sample.shape[1] > _MOST_COLUMNS:
             rows = self.centred(sample[sample_index(len(sample), _AXES_ROWS)])
-            values, axes = principal_axes(rows / nonzero(np.abs(rows).max()), _MOST_COLUMNS)
+            values, axes = host.principal_axes(rows / host.nonzero(np.abs(rows).max()), _MOST_COLUMNS)
             self.axes = np.asarray(axes[:, : max(np.sum(values > 1e-5 * values[0]), 1)])
         self.radius = float(np.linalg.norm(self.centred(sample).astype(float))) / len(sample) ** 0.5 or 1.0
         self.width = sample.shape[1] if self.axes is None else self.axes.shape[1]
@@ -98,7 +98,7 @@ class LinearMaps:
         return centred if self.axes is None else centred @ self.axes
 
     def directions(self, rows: np.ndarray) -> np.ndarray:
-        return unit_rows(self.centred(rows))
+        return host.unit_rows(self.centred(rows))
 
     def metric(self, matrix: np.ndarray) -> Metric:
         matrix = (matrix if self.axes is None else self.axes @ matrix).astype(self.dtype)

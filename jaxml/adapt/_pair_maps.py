@@ -12,8 +12,9 @@ from jax import Array
 from jaxml._inputs import arrays, settings
 from jaxml._model.features import Hubs, Shift, chain
 from jaxml._model.metric import Metric
+from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index, with_settings
-from jaxml._runtime.numerics import dot, nonzero, unit_rows
+from jaxml._runtime.numerics import dot, unit_rows
 from jaxml._runtime.tracing import to_device
 from jaxml._space.starts import widened
 from jaxml.adapt import _choice
@@ -166,7 +167,7 @@ class PairMaps:
         """The start, with its columns at mean length 1, plus the change that lowers the job's loss."""
         sides = start.sides
         matrices = [
-            None if m is None else (m / nonzero(np.linalg.norm(m, axis=0).mean())).astype(sides[0].dtype)
+            None if m is None else (m / host.nonzero(np.linalg.norm(m, axis=0).mean())).astype(sides[0].dtype)
             for m in start.matrices
         ]
         filled = [np.eye(side.width) if m is None else m for side, m in zip(sides, matrices, strict=True)]
@@ -191,7 +192,7 @@ class PairMaps:
         if weight is not None:
             matrix = self._across[0](weight) @ self._across[0](weight) @ self._across[2]
             # A regression shrinks its predictions toward the mean, where the nearest documents are the same for all.
-            matrix /= nonzero(np.linalg.norm(own.centred(self._matched[0]) / own.radius @ matrix, axis=1).mean())
+            matrix /= host.nonzero(np.linalg.norm(own.centred(self._matched[0]) / own.radius @ matrix, axis=1).mean())
         start, change = matrix.astype(dtype), np.zeros((inputs.width + 1, other.width))
 
         def prepare(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, ...]:

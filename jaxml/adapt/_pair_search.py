@@ -37,7 +37,6 @@ _WEIGHTS = (0.2, 0.5, 0.8)
 _CALIBRATION_PAIRS, _THRESHOLD_PAIRS = 20_000, 512
 # Rows are taken to recur, in future pairs too, if over this share of the pairs have a row that is in another pair.
 _RECURRING_SHARE = 0.1
-_HUBS = " + hubs"
 
 
 @dataclasses.dataclass
@@ -54,6 +53,7 @@ class PairSearch:
         self._one_width = self.job.queries[0].size == self.job.documents[0].size
         self._fitted: dict[tuple[str, PairMaps], Maps] = {}
         self._scores: dict[tuple[str, int], Scores] = {}
+        self._correcting_hubs: set[str] = set()
 
     def _on(self, pairs: np.ndarray, epochs: int = 1) -> PairMaps:
         return PairMaps(self.job, pairs, self.key, self.linear, self.rank, self.temperature, epochs)
@@ -184,7 +184,8 @@ class PairSearch:
         if not self._can_test_hubs():
             return winner
         plain = whitening_name(0) if winner == INPUT else winner
-        self._enter(plain + _HUBS, functools.partial(self._with_hubs, plain, self._contest.recipes[plain]))
+        self._correcting_hubs.add(name := f"{plain} + hubs")
+        self._enter(name, functools.partial(self._with_hubs, plain, self._contest.recipes[plain]))
         return self._contest.chosen(winner)
 
     def _winner(self, why_not: str) -> str:
@@ -198,7 +199,9 @@ class PairSearch:
     def _midway(self, winner: str, maps: Maps) -> float:
         """Halfway between the RMS distances from a query to its match, and to the other pairs' documents."""
         pairs = sample_index(len(self.job.left), _THRESHOLD_PAIRS)
-        if winner.endswith(_HUBS):  # The rows that a hub correction has stored are farther apart than new ones.
+        if (
+            winner in self._correcting_hubs
+        ):  # The rows that a hub correction has stored are farther apart than new ones.
             pairs, maps = self._first_held[:_THRESHOLD_PAIRS], self._fitted[winner, self._folds[0][0]]
         a, b = (np.asarray(metric(rows), float) for metric, rows in zip(maps, self.job.rows(pairs), strict=True))
         within = np.sum((a - b) ** 2, axis=1).mean()
@@ -219,7 +222,7 @@ class PairSearch:
         return evaluate.calibrate_threshold(distances=np.concatenate(found), same=same, strategy="f_beta")
 
     def _warn_of_hubs(self, winner: str) -> None:
-        if winner.endswith(_HUBS) and self._rows_recur:
+        if winner in self._correcting_hubs and self._rows_recur:
             warn(
                 "The correction for hubs won because records recur from pair to pair. Its gain and its threshold hold "
                 'only for records that are among these. If future pairs bring new ones, pass sides="shared".'

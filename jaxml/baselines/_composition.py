@@ -11,12 +11,11 @@ from jaxml._inputs import settings
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
-from jaxml._ridge.systems import narrowed
 from jaxml._runtime.driver import Callback, Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status, status_where
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml._space import starts
@@ -83,7 +82,7 @@ class Composition:
             yield (last := Iterate(step.weights.astype(self.x.dtype), step.objective, count))
             if (converged := step.gap <= self.tol * step.objective + _NEGLIGIBLE) or count >= self.max_steps:
                 break
-        return last._replace(status=unless(converged, Status.OUT_OF_STEPS))
+        return last._replace(status=status_where(converged, Status.CONVERGED, Status.OUT_OF_STEPS))
 
     def _even_weight(self) -> float:
         """The weight for all bases that puts the first far row at about the margin."""
@@ -121,7 +120,9 @@ class Composition:
     def result(self, last: Iterate) -> SCMLFit:
         weights = np.asarray(last.state)
         used = np.flatnonzero(weights) if weights.any() else [0]
-        fit = self._fit(narrowed(self.bases[:, used] * np.sqrt(weights[used])), last)
+        operator = self.bases[:, used] * np.sqrt(weights[used])
+        # Distances need no more columns than the space has.
+        fit = self._fit(np.transpose(np.linalg.qr(operator.T, "r")) if len(used) > len(operator) else operator, last)
         return SCMLFit(
             **shared_fields(fit), bases=to_device(self.bases[:, used]), basis_weights=to_device(weights[used])
         )

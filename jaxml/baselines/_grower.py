@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxml._model.forest import Tree, leaf_of
+from jaxml._runtime import host
 from jaxml._runtime.extras import needs_extra
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import nonzero, segment_sum
 
 # Splits are chosen on a random projection of wider targets, which keeps their geometry at less cost.
 _SKETCH_COLUMNS = 16
@@ -48,11 +48,11 @@ class Grower:
         options = {"max_depth": self._depth, "max_bin": _BINS, "multi_strategy": "multi_output_tree", "base_score": 0.0}
         model = json.loads(self._xgboost.train(options, self._table, 1).save_raw("json"))
         columns, thresholds = self._complete(model["learner"]["gradient_booster"]["model"]["trees"][0])
-        leaf = leaf_of(columns, thresholds, self._x)
+        leaf = np.asarray(leaf_of(columns, thresholds, self._x))
         sums, masses = (
-            segment_sum(each, leaf, len(columns) + 1) for each in (self._weights[:, None] * targets, self._weights)
+            host.segment_sum(each, leaf, len(columns) + 1) for each in (self._weights[:, None] * targets, self._weights)
         )
-        leaves = sums / nonzero(masses)[:, None]
+        leaves = sums / host.nonzero(masses)[:, None]
         return Tree(columns, thresholds, leaves), np.asarray(leaves[leaf])
 
     def _complete(self, grown: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,10 +10,11 @@ from jaxml._model.metric import embed
 from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml._runtime.functions import Function
 from jaxml._runtime.numerics import gathered, ones_where
+from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._space.examples import Examples
+from jaxml._space import supervision
+from jaxml._space.examples import Examples, scaler_of
 from jaxml.losses._margins import rounded_hinge
 
 
@@ -57,6 +58,7 @@ def row_loss(targets: AnyArray, exist: AnyArray, push: Scalar, smooth: bool = Fa
 
 def target_neighbors(examples: Examples, k: int, points: AnyArray | None = None) -> tuple[AnyArray, AnyArray]:
     """Each row's nearest classmates among `points`, by default the scaled rows, and which of them exist."""
-    assert examples.codes is not None
-    x = gather_shards(embed(examples.scaler, examples.x)) if points is None else points
-    return to_host(neighbors_by_class(x, gather_shards(examples.codes), k, True, examples.weights))
+    codes, weights = supervision.unpadded(examples)
+    assert codes is not None
+    x = trim(gather_shards(embed(scaler_of(examples), examples.x)), examples.rows) if points is None else points
+    return neighbors_by_class(x, codes, k, True, weights)

@@ -1,59 +1,93 @@
-"""What LFDA and RCA share: rows in groups, and whitening by a scatter matrix.
+"""What LFDA and RCA share: rows in groups, and whitening by a scatter matrix. An eager fit runs in float64."""
 
-It is written against `namespace`, so the one body runs on NumPy in float64, and on JAX under a trace.
-"""
-
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit, failed_unless
 from jaxml._pairs.classes import ClassIndex
-from jaxml._runtime.numerics import constant, dot, nonzero
+from jaxml._runtime.numerics import dot, eigh, nonzero, segment_sum, weighted_mean
+from jaxml._runtime.padding import padded_batch, padded_size
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import namespace, to_host
-from jaxml._runtime.types import AnyArray, Flag, Scalar
-from jaxml._space.starts import widened
-from jaxml.baselines._spanned import centred, inverse_root, span
+from jaxml._runtime.tracing import in_float64, under_transform, upper_bound
+from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._space.starts import check_rank, widened
+from jaxml.baselines._spanned import Spanned, least_variance, require_room
 
 
-class Scatter(NamedTuple):
-    """A space's centred rows, on the axes along which they differ."""
+class Groups(NamedTuple):
+    """Centred rows, sorted by group."""
 
-    space: learn.Space
-    axes: AnyArray
     x: AnyArray
+    first: AnyArray
+    """For each row, the number of the first one in its group."""
     weights: AnyArray
+    inside: AnyArray
+    """The projection on the directions in which the rows differ."""
     lam: Scalar
-    valid: Flag
 
-    @staticmethod
-    def of(space: learn.Space, lam: ArrayLike) -> "Scatter":
-        x, weights = centred(space)
-        dtype = float if namespace(x, to_host(lam)) is np else space.dtype
-        shrinkage, valid = settings.number(lam, "lam", dtype, zero_ok=True)
-        axes = span(x * (weights > 0)[:, None], space)
-        return Scatter(space, axes, dot(x, axes), weights, shrinkage, valid)
-
-    def about_groups(self, groups: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    def residuals(self) -> tuple[Array, Array, Array]:
         """Each row less the mean of its group, that group's weight, and its count of rows that have weight."""
-        totals = ClassIndex.of(groups).totals
+
+        def totals(values: AnyArray) -> Array:
+            return segment_sum(values, self.first, len(self.first))[self.first]
+
         masses, counts = totals(self.weights), totals((self.weights > 0).astype("int32"))
-        return self.x - totals(self.weights[:, None] * self.x) / nonzero(masses)[:, None], masses, counts
+        return jnp.subtract(self.x, totals(self.weights[:, None] * self.x) / nonzero(masses)[:, None]), masses, counts
 
-    def whitener(self, scatter: AnyArray) -> AnyArray:
+    def whitener(self, scatter: Array) -> Array:
         """The inverse square root of `scatter`, once the share `lam` of its mean eigenvalue is added."""
-        xp, inside = namespace(scatter, self.lam), dot(self.axes.T, self.axes)
         # The floor is there because a scatter of copies is only rounding noise.
-        floored = scatter + 1e-14 * constant(xp.mean(self.x**2)) * inside
-        # Under a trace, the unused directions are still there. At the mean eigenvalue, they change nothing.
-        outside = (xp.eye(len(inside), dtype=inside.dtype) - inside) * floored.trace() / nonzero(inside.trace())
-        return dot(inside, inverse_root(floored + outside, self.lam))
+        floored = scatter + 1e-14 * lax.stop_gradient(jnp.mean(self.x**2)) * self.inside
+        # At the mean eigenvalue, the unused directions change nothing.
+        outside = jnp.eye(len(scatter), dtype=scatter.dtype) - self.inside
+        values, vectors = eigh(floored + outside * floored.trace() / nonzero(self.inside.trace()))
+        values = jnp.maximum(values, 0)
+        roots = jnp.sqrt(values + jnp.maximum(self.lam, 1e-12) * nonzero(values.mean()))
+        return dot(self.inside, dot(vectors / roots, vectors.T))
 
-    def fit(self, operator: AnyArray, columns: int, objective: Scalar) -> Fit:
-        """The result whose embedding is `self.x @ operator`, filled with zeros to so many `columns`."""
-        whole = widened(dot(self.axes, operator), columns).astype(self.space.dtype)
-        return failed_unless(self.valid, Status.BAD_INPUT, self.space.fit(whole, objective, lam=self.lam))
+
+Method = Callable[[Groups, int, bool], tuple[Array, Array]]
+"""From the rows, a bound on a group's size, and whether only the leading columns will be kept: an operator, and each
+column's part in the objective."""
+
+
+def _spanned(space: learn.Space, lam: ArrayLike) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
+    """The centred rows on the axes along which they differ, their weights, those axes, and `Groups.inside`.
+
+    Under a trace the number of axes cannot set a shape, so there they are the square matrix that projects on them.
+    """
+    if not under_transform(space, lam):
+        data = Spanned.of(space, {})
+        size = padded_size(data.x.shape[1], cubic=True, least=1)
+        return widened(data.x, size), data.weights, data.axes, np.diag(np.arange(size) < data.x.shape[1]) * 1.0
+    require_room(space)
+    x, weights = gather_shards((space.coordinates(), space.weights))
+    x = x - weighted_mean(x, weights)
+    with jax.default_matmul_precision("highest"):
+        counted = x * (weights > 0)[:, None]
+        axes = dot(jnp.linalg.pinv(counted, rtol=least_variance(space) ** 0.5), counted)
+    return dot(x, axes), weights, axes, axes
+
+
+def fit(
+    method: Method, space: learn.Space, groups: AnyArray, rank: int | None, lam: ArrayLike, shares: Scalar = 1
+) -> Fit:
+    """`shares` multiply the rows' weights."""
+    x, weights, axes, inside = _spanned(space, lam)
+    shrinkage, valid = settings.number(lam, "lam", x.dtype, zero_ok=True)
+    (rank, columns), classes = check_rank(rank, axes.shape[1], space), ClassIndex.of(groups)
+    rank, largest = min(rank, axes.shape[1]), padded_size(upper_bound(classes.size.max(), len(x)))
+    batch = padded_batch(*take_rows((x, classes.first, weights * shares), classes.order))
+    operator, parts = in_float64(method, Groups(*batch, inside, shrinkage), largest, rank < axes.shape[1])
+    with jax.default_matmul_precision("highest"):
+        in_space = widened(axes @ operator[: axes.shape[1], :rank], columns).astype(space.dtype)
+    return failed_unless(valid, Status.BAD_INPUT, space.fit(in_space, parts[:rank].sum(), lam=shrinkage))

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,14 +12,11 @@ from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
 from jaxml._pairs.classes import ClassIndex
+from jaxml._runtime import host
 from jaxml._runtime.driver import Iterate, OwnLoop, Solver, drive, wrap_callback
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import A, dot, eigh, nonzero, principal_axes, weighted_mean
-from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.progress import warn
-from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import namespace, to_host
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.status import Status, status_where
 from jaxml._space import starts, tuples
 from jaxml._space.space import is_linear, space_of, with_same_pairs
 from jaxml.baselines._differences import Differences
@@ -43,33 +38,24 @@ class Constraints(NamedTuple):
     weights: np.ndarray
 
 
-def centred(space: learn.Space) -> tuple[AnyArray, AnyArray]:
-    """The centred coordinates and their weights: NumPy's in float64, unless they are traced."""
+def require_room(space: learn.Space) -> None:
     short, long = sorted((len(space), space.dimension))
     job = f"A full matrix on {len(space)} rows in {space.dimension} dimensions"
     require_memory(8 * short * (4 * long + 40 * short), job, "Pass fewer anchors=.", on_host=True)
-    x: AnyArray
-    weights: AnyArray
-    x, weights = to_host(gather_shards((space.coordinates(), space.weights)))
-    if namespace(x, weights) is np:
-        x, weights = np.array(x, float), np.asarray(weights, float)
-    return x - weighted_mean(x, weights), weights
 
 
-def span(x: AnyArray, space: learn.Space) -> AnyArray:
-    """Orthonormal axes for the directions in which centred rows differ by more than the space's rounding.
+def least_variance(space: learn.Space) -> float:
+    """Below this share of the largest, a direction's variance is the space's rounding."""
+    return (64 * np.finfo(space.dtype).eps) ** 2 + 1e-13
 
-    Under a trace their number cannot set a shape, so there it is the square matrix that projects on them.
-    """
-    least = (64 * np.finfo(space.dtype).eps) ** 2 + 1e-13
-    if namespace(x) is jnp:
-        with jax.default_matmul_precision("highest"):
-            return dot(jnp.linalg.pinv(x, rtol=least**0.5), x)
-    values, axes = principal_axes(x, x.shape[1])
-    kept = max(np.sum(values > least * values[0]), 1)
-    sizes = (x**2).sum(axis=0)
-    if is_linear(space) and (lost := (sizes > 0) & (sizes <= least * values[0])).any():
+
+def _span(x: np.ndarray, space: learn.Space) -> np.ndarray:
+    """Orthonormal axes for the directions in which centred rows differ by more than the space's rounding."""
+    values, axes = host.principal_axes(x, x.shape[1])
+    least, sizes = least_variance(space) * values[0], (x**2).sum(axis=0)
+    if is_linear(space) and (lost := (sizes > 0) & (sizes <= least)).any():
         warn(f"Column {lost.argmax()} is so small beside the others that it is left out: pass standardize=True.")
+    kept = max(np.sum(values > least), 1)
     return np.eye(kept) if kept == x.shape[1] else np.linalg.qr(axes[:, :kept])[0]
 
 
@@ -87,8 +73,10 @@ class Spanned:
     @staticmethod
     def of(space: learn.Space, options: Mapping[str, object]) -> "Spanned":
         settings.require_eager("This learner", space)
-        x, weights = map(np.asarray, centred(space))
-        axes = np.asarray(span(x, space))
+        require_room(space)
+        x, weights = (np.array(each, float) for each in (space.coordinates(), space.weights))
+        x -= weights @ x / weights.sum()
+        axes = _span(x * (weights > 0)[:, None], space)
         return Spanned(space, options, axes, x @ axes, weights)
 
     @staticmethod
@@ -204,7 +192,10 @@ class Spanned:
             found = minimize(flat, start.ravel(), jac=True, method="L-BFGS-B", callback=between, options=limits)
             stationary = np.linalg.norm(found.jac) * np.linalg.norm(found.x) <= 1e-4 * max(abs(found.fun), 1 / unit)
             return Iterate(
-                found.x, unit * found.fun, found.nit, unless(found.success or stationary, Status.OUT_OF_STEPS)
+                found.x,
+                unit * found.fun,
+                found.nit,
+                status_where(found.success or stationary, Status.CONVERGED, Status.OUT_OF_STEPS),
             )
 
         def operator_of(entries: np.ndarray) -> np.ndarray:
@@ -214,11 +205,11 @@ class Spanned:
         return self.solved(name, solve, operator_of, lam)
 
 
-def inverse_root(scatter: A, shrinkage: Scalar) -> A:
+def inverse_root(scatter: np.ndarray, shrinkage: float) -> np.ndarray:
     """(scatter + shrinkage × its mean eigenvalue × I)^-½."""
-    xp, (values, vectors) = namespace(scatter, shrinkage), eigh(scatter)
-    values = xp.maximum(values, 0)
-    return dot(vectors / xp.sqrt(values + xp.maximum(shrinkage, 1e-12) * nonzero(values.mean())), vectors.T)
+    values, vectors = np.linalg.eigh(scatter)
+    values = np.maximum(values, 0)
+    return vectors / np.sqrt(values + max(shrinkage, 1e-12) * (values.mean() or 1)) @ vectors.T
 
 
 def log_det_divergence(operator: np.ndarray) -> tuple[float, np.ndarray]:

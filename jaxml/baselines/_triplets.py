@@ -3,15 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
-from jaxml._descent import loop
+from jaxml._descent import loop, optimizers
 from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import A, dot, safe_sqrt
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import dot, safe_sqrt
 from jaxml._runtime.pytree import pytree
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.types import A, AnyArray, Scalar
 
 
 @pytree
@@ -61,9 +62,16 @@ class TripletProblem(loop.Problem[Array]):
         size = parameters.sum() if self.location is None else safe_sqrt(jnp.sum(parameters**2, axis=0)).sum()
         return (risk if batch is None else risk * self.count.astype(risk.dtype) / len(batch)) + self.lam * size
 
-    def move(self, weights: Array, updates: Array, rate: Array) -> Array:
-        moved = super().move(weights, updates, rate * self.size)
-        return jax.nn.relu(moved) if self.location is None else moved * (jnp.sum(moved * weights, axis=0) > 0)
+    def steered(self, optimizer: optimizers.Transformation) -> optimizers.Transformation:
+        return optimizers.scaled(optimizer, self.size)
+
+    def step(
+        self, weights: Array, opt_state: optax.OptState, optimizer: optimizers.Transformation, batch: Array | None
+    ) -> tuple[Array, optax.OptState, Array]:
+        """No weight may change its sign."""
+        moved, opt_state, value = super().step(weights, opt_state, optimizer, batch)
+        kept = jax.nn.relu(moved) if self.location is None else moved * (jnp.sum(moved * weights, axis=0) > 0)
+        return kept, opt_state, value
 
 
 def _hinges(shared: tuple[TripletProblem, Array], counted: Array, places: Array) -> Array:
@@ -76,6 +84,6 @@ def _hinges(shared: tuple[TripletProblem, Array], counted: Array, places: Array)
     return jnp.sum(counted[:, None, None] * chosen.shares * jax.nn.relu(violations))
 
 
-@compiled()
+@jit()
 def total(problem: TripletProblem, parameters: Array) -> Array:
     return problem.loss(parameters, None)

@@ -13,15 +13,17 @@ from jaxml._model.forest import Forest, Tree
 from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
 from jaxml._pairs.row_losses import mean_over_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime import host
 from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.padding import pad_rows, pad_zeros
-from jaxml._runtime.placement import gather_shards
 from jaxml._space import examples as _examples
-from jaxml._space.scaling import already_warned
+from jaxml._space import supervision
+from jaxml._space.examples import in_one_place, scaler_of
+from jaxml._space.frame import frame_of
+from jaxml._space.wild_values import already_warned
 from jaxml.baselines import lmnn
 from jaxml.baselines._grower import Grower, require_room
 from jaxml.baselines._large_margin import row_loss, target_neighbors
@@ -33,7 +35,7 @@ _HALVINGS = 20
 _MAX_DEPTH = 12
 
 
-@compiled(effort="normal")
+@jit()
 def _value_and_slope(z: Array, loss: Function, codes: Array, weights: Array) -> tuple[Array, Array]:
     return jax.value_and_grad(lambda z: mean_over_rows(loss, z, codes, weights))(z)
 
@@ -92,8 +94,10 @@ def fit(
     shared: dict[str, Any] = {"standardize": standardize, "features": features, "sample_weight": sample_weight}
     shared |= {"unlabeled": unlabeled, "num_classes": num_classes}
     examples = _examples.check(x, y, **shared)
-    require_room(len(examples.x), examples.x.shape[1], depth)
-    scaled, (_, codes, weights) = np.asarray(gather_shards(embed(examples.scaler, examples.x))), examples.padded()
+    require_room(examples.rows, examples.x.shape[1], depth)
+    examples = _examples.scaled(examples)
+    scaler, frame, (rows, codes, weights) = scaler_of(examples), frame_of(examples), in_one_place(examples)
+    scaled = np.asarray(embed(scaler, rows))[: examples.rows]
     grower, n = Grower(scaled, depth, settings.host_generator(key), np.asarray(weights[: len(scaled)])), len(scaled)
     with already_warned():
         start = lmnn.fit(
@@ -120,7 +124,9 @@ def fit(
         value, slope = at(z)
         trees: list[Tree] = []
         for _ in range(num_trees):
-            tree, change = grower.grow(-float(examples.count) * slope[:n] / nonzero(np.asarray(weights))[:n, None])
+            tree, change = grower.grow(
+                -float(supervision.count(examples)) * slope[:n] / host.nonzero(np.asarray(weights))[:n, None]
+            )
             for step in [*(rate / 2**attempt for attempt in range(_HALVINGS)), 0.0]:
                 if step and (reached := at(z + step * change))[0] <= value:
                     z, (value, slope), rate = z + step * change, reached, step
@@ -132,11 +138,11 @@ def fit(
     def result(last: Iterate[tuple[list[Tree], np.ndarray]]) -> Fit:
         trees, z = last.state
         forest = Forest(linear, *map(np.stack, zip(*trees, strict=True)))
-        features, identity = chain(examples.scaler, forest), np.eye(z.shape[1], dtype=z.dtype)
-        return examples.frame.fit(
+        features, identity = chain(scaler, forest), np.eye(z.shape[1], dtype=z.dtype)
+        return frame.fit(
             features,
             identity,
-            z[examples.frame.index],
+            z[frame.index],
             last.objective,
             last.status,
             history=last.history,

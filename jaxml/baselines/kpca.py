@@ -13,16 +13,19 @@ from jaxml._model.features import KernelColumns, Standardize, chain
 from jaxml._model.result import Fit
 from jaxml._ridge.weighting import differentiated_as, weighted_gram
 from jaxml._runtime.blocks import counted_weights, sum_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import constant, dot, eigh, jittered_cholesky, nonzero, safe_sqrt
+from jaxml._runtime.numerics import dot, eigh, jittered_cholesky, nonzero, safe_sqrt
 from jaxml._runtime.padding import trim
+from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import namespace, to_host
+from jaxml._runtime.tracing import constant, is_finite, to_host
 from jaxml._runtime.types import AnyArray
+from jaxml._space import bases, supervision
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
-from jaxml._space.examples import Examples
+from jaxml._space.examples import Examples, in_one_place, scaler_of
+from jaxml._space.frame import embedded, frame_of
 from jaxml._space.starts import widened
 from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
@@ -48,7 +51,7 @@ def _linear_in_shares(gram: Array, shares: Array, like: Array) -> tuple[Array, A
     return vectors * jnp.sign((vectors * like).sum(axis=0)), variances, rest
 
 
-@compiled(("rank", "traced_weights"))
+@jit("rank", "traced_weights")
 def _of_gram(
     kernel: _kernel.Kernel, scaler: Features, x: Array, weights: Array, rank: int, traced_weights: bool
 ) -> tuple[tuple[AnyArray, ...], AnyArray, AnyArray]:
@@ -65,13 +68,13 @@ def _of_gram(
 
 
 def _exact(examples: Examples, rank: int) -> _Components:
-    (x, _, weights), n = examples.padded(cubic=True), len(examples.x)
+    (x, _, weights), n = in_one_place(examples), examples.rows
     by_row, variances, rest = _of_gram(examples.kernel, examples.scaler, x, weights, rank, examples.traced_weights)
     rows, means, vectors = trim(by_row, n)
     ones = np.ones(n, x.dtype)
     assert examples.kernel is not None
     return (
-        chain(examples.scaler, KernelColumns(examples.kernel, rows, ones[0]), Standardize(means, ones)),
+        chain(scaler_of(examples), KernelColumns(examples.kernel, rows, ones[0]), Standardize(means, ones)),
         vectors,
         variances,
         rest,
@@ -105,7 +108,7 @@ def _of_uneven_columns(covariance: Array, rank: int) -> tuple[Array, Array, Arra
     return differentiated_as(from_eigenvectors, found, covariance, kept)
 
 
-@compiled(("rank",))
+@jit("rank")
 def _of_covariance(basis: Basis, covariance: Array, rank: int) -> tuple[AnyArray, Array, Array]:
     if basis.columns is None:
         variances, axes, rest = _of_uneven_columns(covariance, rank)
@@ -119,7 +122,7 @@ def _in_basis(examples: Examples, basis: Basis, rank: int) -> _Components:
         total = to_host(
             sum_rows(function, shared, examples.x, examples.weights, width=basis.width(examples.x), least=1024)
         )
-        return total / namespace(examples.count).asarray(examples.count, total.dtype)
+        return (total / supervision.count(examples)).astype(total.dtype)
 
     means = mean(_summed_columns, basis)
     centring = Standardize(means, np.ones(means.shape, means.dtype))
@@ -169,9 +172,9 @@ def fit(
     examples = _examples.check(
         x, y, kernel=None if by_columns else kernel or kernels.linear, anchors=anchors, key=key,
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
-        progress=progress, labelled=y is not None, linear_in_weights=True,
+        progress=progress, linear_in_weights=True,
     )  # fmt: skip
-    (n, d), basis = examples.x.shape, examples.basis
+    n, d, basis = examples.rows, examples.x.shape[1], bases.basis_of(examples := bases.with_width(examples))
     wanted = (4 * d if d < 5 else 3 * d if d <= 100 else d) if rank is None else settings.count(rank, "rank")
     columns = min(wanted, n if basis is None or basis.whitener is None else len(basis.whitener))
     if rank is not None and rank > (most := min(columns, d if linear else n)):
@@ -180,6 +183,7 @@ def fit(
         require_memory(24 * d * d, f"PCA on {d} columns", "Pass kernel=kernels.linear with anchors=.")
     found = _exact(examples, columns) if basis is None else _in_basis(examples, basis, columns)
     feature_map, weights, variances, rest = to_host(found)
-    weights = widened(weights / nonzero(variances) ** 0.5 if whiten else weights, columns)
-    finite = settings.require(namespace(rest).isfinite(rest), "kernel gives a Gram matrix that is not finite.")
-    return examples.frame.fit(feature_map, weights, examples.embedded(feature_map, weights), rest, valid=finite)
+    weights = widened(weights / (variances + (variances == 0)) ** 0.5 if whiten else weights, columns)
+    finite = settings.require(is_finite(rest), "kernel gives a Gram matrix that is not finite.")
+    z = embedded(take_rows(examples.x, (frame := frame_of(examples)).index), feature_map, weights)
+    return frame.fit(feature_map, weights, z, rest, valid=finite)

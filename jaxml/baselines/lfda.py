@@ -1,62 +1,75 @@
 """Local Fisher discriminant analysis."""
 
+import functools
 from typing import Unpack
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.result import Fit
-from jaxml._pairs.classes import ClassIndex
+from jaxml._runtime.blocks import map_rows, with_settings
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, eigh, nonzero, safe_sqrt
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.tracing import broadcasting, namespace, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.tracing import broadcasting
 from jaxml._space.space import is_linear, with_same_pairs
-from jaxml._space.starts import check_rank
+from jaxml.baselines import _scatter
 from jaxml.baselines._options import LabelOptions, for_the_space
-from jaxml.baselines._scatter import Scatter
 from jaxml.typing import Labels, Rows
 
 __all__ = ["fit"]
 
-_BLOCK_NUMBERS = 2**22
+_Rows = tuple[Array, Array, Array]
+"""Rows that are centred on their classes and sorted by them, with their classes and weights."""
 
 
-def _pulls(x: AnyArray, codes: AnyArray, weights: AnyArray, k: int) -> AnyArray:
-    """Σⱼ wᵢ wⱼ Aᵢⱼ (xᵢ - xⱼ) over the classmates j of each row i, in blocks. The rows are centred on their classes."""
-    xp, norms, size = namespace(x, codes, weights), (x**2).sum(axis=1), max(_BLOCK_NUMBERS // len(x), 1)
-    blocks, k = [slice(start, start + size) for start in range(0, len(x), size)], min(k, len(x))
-
-    def table(rows: slice) -> tuple[AnyArray, AnyArray]:
-        squares = xp.maximum(norms[rows, None] + norms - 2 * dot(x[rows], x.T), 0)
-        return squares, (codes[rows, None] == codes) & (weights > 0)
-
-    def kth_square(rows: slice) -> AnyArray:
-        # Copies of a row do not count, or k of them would cut it off from its class.
-        squares, mates = table(rows)
-        distinct = mates & (squares > max(16 * np.finfo(x.dtype).eps, 1e-12) * norms[rows, None])
-        squares = xp.where(distinct, squares, (squares * mates).max(axis=1, keepdims=True))
-        return xp.partition(squares, k - 1, axis=1)[:, k - 1].copy()  # A view would keep every block alive.
-
-    def pulls(rows: slice) -> AnyArray:
-        squares, mates = table(rows)
-        links = mates * weights[rows, None] * weights * xp.exp(-squares / nonzero(reach[rows, None] * reach))
-        return links.sum(axis=1)[:, None] * x[rows] - dot(links, x)
-
-    reach = safe_sqrt(xp.concatenate([kth_square(rows) for rows in blocks]))
-    return xp.concatenate([pulls(rows) for rows in blocks])
+def _table(largest: int, data: _Rows, rows: Array) -> tuple[Array, Array, Array]:
+    """A window of row numbers that holds all the classmates of `rows`, the squares to it, and which are classmates."""
+    x, classes, weights = data
+    size = min(len(rows) + 2 * largest, len(x))
+    window = jnp.clip(rows[0] - largest, 0, len(x) - size) + jnp.arange(size)
+    a, b = x[rows], x[window]
+    squares = jnp.maximum((a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * dot(a, b.T), 0)
+    return window, squares, (classes[rows, None] == classes[window]) & (weights[window] > 0)
 
 
-def _pulls_by_class(x: AnyArray, codes: AnyArray, weights: AnyArray, k: int) -> AnyArray:
-    """Run `_pulls` one class at a time, which skips the pairs across classes. That is not possible when traced."""
-    if namespace(x, codes, weights) is not np:
-        return _pulls(x, codes, weights, k)
-    classes = ClassIndex.of(codes)
-    pulls = [_pulls(x[rows], codes[rows], weights[rows], k) for rows in classes.members()]
-    return np.concatenate(pulls)[np.argsort(classes.order)]
+def _reach(largest: int, k: int, data: _Rows, rows: Array) -> Array:
+    _, squares, mates = _table(largest, data, rows)
+    # Copies of a row do not count, or k of them would cut it off from its class.
+    rounding = max(16 * np.finfo(squares.dtype).eps, 1e-12) * (data[0][rows] ** 2).sum(axis=1, keepdims=True)
+    farthest = (squares * mates).max(axis=1, keepdims=True)
+    squares = jnp.where(mates & (squares > rounding), squares, farthest)
+    order = lax.top_k((-squares / nonzero(farthest)).astype("float32"), min(k, squares.shape[1]))[1]
+    return safe_sqrt(jnp.take_along_axis(squares, lax.optimization_barrier(order)[:, -1:], axis=1)[:, 0])
+
+
+def _pulls(largest: int, shared: tuple[_Rows, Array], rows: Array) -> Array:
+    """Σⱼ wᵢ wⱼ Aᵢⱼ (xᵢ - xⱼ) over the classmates j of each row i."""
+    (x, _, weights), reach = shared
+    window, squares, mates = _table(largest, shared[0], rows)
+    links = (
+        mates * weights[rows, None] * weights[window] * jnp.exp(-squares / nonzero(reach[rows, None] * reach[window]))
+    )
+    return links.sum(axis=1)[:, None] * x[rows] - dot(links, x[window])
+
+
+@jit("k", "largest", "reduced")
+def _discriminants(k: int, data: _scatter.Groups, largest: int, reduced: bool) -> tuple[Array, Array]:
+    (u, classes, weights), n = data[:3], data.weights.sum()
+    residuals, masses, counts = data.residuals()
+    rows, numbers, width = (residuals, classes, weights), jnp.arange(len(u)), max(8 * largest, 2**13)
+    reach = map_rows(with_settings(_reach, (largest, k)), rows, numbers, width=width)
+    pulls = map_rows(with_settings(_pulls, (largest,)), (rows, reach), numbers, width=width)
+    within = dot(residuals.T / nonzero(masses), pulls)
+    # Pairs across classes weigh 1/n. They are all the pairs, less those within a class.
+    across = dot(u.T * weights, u) - dot(residuals.T * (weights * masses * (counts > 1) / n), residuals)
+    between, whitener = across + dot(residuals.T, pulls) / n - within, data.whitener(within / n)
+    values, vectors = eigh(dot(whitener.T, dot(between, whitener)) / n)
+    return dot(whitener, vectors) * safe_sqrt(values), -values
 
 
 @broadcasting()
@@ -93,15 +106,5 @@ def fit(
     space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
     if lam is None:
         lam = 1e-3 if is_linear(space) else 0.1
-    data, codes = Scatter.of(space, lam), to_host(gather_shards(space.codes))
-    assert codes is not None
-    u, weights, n = data.x, data.weights, data.weights.sum()
-    rank, columns = check_rank(rank, u.shape[1], space)
-    residuals, masses, counts = data.about_groups(codes)
-    pulls = _pulls_by_class(residuals, codes, weights, k)
-    within = dot(residuals.T / nonzero(masses), pulls)
-    # Pairs across classes weigh 1/n. They are all the pairs, less those within a class.
-    across = dot(u.T * weights, u) - dot(residuals.T * (weights * masses * (counts > 1) / n), residuals)
-    between, whitener = across + dot(residuals.T, pulls) / n - within, data.whitener(within / n)
-    values, vectors = (each[..., :rank] for each in eigh(dot(whitener.T, dot(between, whitener)) / n))
-    return data.fit(dot(whitener, vectors) * safe_sqrt(values), columns, -values.sum())
+    assert space.codes is not None
+    return _scatter.fit(functools.partial(_discriminants, k), space, gather_shards(space.codes), rank, lam)

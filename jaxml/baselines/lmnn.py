@@ -13,15 +13,17 @@ from jaxml._model.kernel import PRECOMPUTED, is_named
 from jaxml._model.metric import Metric
 from jaxml._model.result import failed_unless
 from jaxml._pairs.row_losses import on_embeddings
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import nonzero
-from jaxml._runtime.placement import gather_shards, take_rows
+from jaxml._runtime.padding import trim
+from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.status import Status
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
 from jaxml._space import starts
-from jaxml._space.space import space_of, with_same_pairs
+from jaxml._space.examples import scaled
+from jaxml._space.space import Sampled, sampled, space_of, with_same_pairs
 from jaxml.baselines._large_margin import row_loss, target_neighbors
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -30,14 +32,15 @@ __all__ = ["fit", "objective"]
 _MOST_VARIANCE = 16.0
 
 
-@compiled(portable=True)
-def _at_working_scale(operator: Array, z: Array, nearest: Array, exist: Array, weights: Array) -> Array:
-    """Put target neighbours near the margin, unless that spreads the rest far beyond it.
+@jit("rank", "full")
+def _start(for_axes: Sampled, sample: Sampled, nearest: Array, exist: Array, rank: int, full: bool) -> Array:
+    """The principal axes, scaled to put target neighbours near the margin unless that spreads the rest far beyond it.
 
     From a much smaller start, descent distorts the metric as it grows and stalls short of the optimum.
     """
-    counted = weights > 0
-    pull = (exist * ((z - nearest) ** 2).sum(axis=1)).mean(where=counted)
+    operator, (coordinates, rows, weights) = starts.principal(for_axes, rank, full), sample
+    z, mates, counted = coordinates.embed(operator, rows), coordinates.embed(operator, nearest[rows]), weights > 0
+    pull = (exist[rows] * ((z - mates) ** 2).sum(axis=1)).mean(where=counted)
     variance = z.var(axis=0, where=counted[:, None]).sum()
     return operator / nonzero(pull.clip(min=variance / _MOST_VARIANCE)) ** 0.5
 
@@ -58,9 +61,8 @@ class _LargeMargin(learn.RowLoss):
         return learn.RowLoss(self.smooth_function).loss(space, None)
 
     def start(self, space: learn.Space, rank: int, key: Array | None) -> AnyArray:
-        operator, rows = starts.principal(space, rank), space.sample(1024)
-        nearest, exist, weights = take_rows((self.nearest, self.exist, space.weights), rows)
-        return _at_working_scale(operator, space.embed(operator, rows), space.embed(operator, nearest), exist, weights)
+        samples = starts.for_axes(space, rank), sampled(space, starts.SAMPLE_ROWS)
+        return trim(_start(*samples, self.nearest, self.exist, rank, rank == space.dimension), space.dimension)
 
 
 def objective(z: Array, y: Labels, neighbors: Array, push: float = 0.5) -> Array:
@@ -136,7 +138,7 @@ def fit(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
         sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
     )  # fmt: skip
-    space = with_same_pairs(space_of(examples))
+    space = with_same_pairs(space_of(examples := scaled(examples)))
     # A precomputed kernel has no input space but its own.
     precomputed = is_named(examples.kernel, PRECOMPUTED)
     targets, exist = space.pad(target_neighbors(examples, k, space.coordinates() if precomputed else None))

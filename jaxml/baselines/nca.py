@@ -11,7 +11,8 @@ from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._pairs.row_losses import on_embeddings
-from jaxml._runtime.numerics import constant, dot, gathered, ones_where, typical_row
+from jaxml._runtime.numerics import dot, gathered, ones_where, typical_row
+from jaxml._runtime.tracing import constant
 from jaxml._space.space import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 

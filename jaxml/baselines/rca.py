@@ -9,30 +9,29 @@ from jax.typing import ArrayLike
 from jaxml import learn
 from jaxml._inputs import arrays, settings
 from jaxml._model.result import Fit
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, eigh
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.tracing import broadcasting, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.tracing import broadcasting
 from jaxml._space import tuples
 from jaxml._space.space import space_of, with_same_pairs
-from jaxml._space.starts import check_rank
+from jaxml.baselines import _scatter
 from jaxml.baselines._options import LabelOptions, TupleOptions, for_the_space
-from jaxml.baselines._scatter import Scatter
 from jaxml.typing import Labels, Rows
 
 __all__ = ["fit", "fit_pairs"]
 
 
-def _whiten(data: Scatter, groups: AnyArray, rank: int | None) -> Fit:
-    rank, columns = check_rank(rank, data.x.shape[1], data.space)
-    residuals, _, counts = data.about_groups(groups)
+@jit("largest", "reduced")
+def _whiten(data: _scatter.Groups, largest: int, reduced: bool) -> tuple[Array, Array]:
+    residuals, _, counts = data.residuals()
     weights = data.weights * (counts > 1)  # A row that is alone in its group says nothing of the spread within groups.
     within = dot(residuals.T * weights, residuals) / weights.sum()
     operator = data.whitener(within)
-    if rank < len(operator):
+    if reduced:
         z = dot(data.x, operator)
-        operator = dot(operator, eigh(dot(z.T * data.weights, z))[1][:, :rank])
-    return data.fit(operator, columns, (operator * dot(within, operator)).sum())
+        operator = dot(operator, eigh(dot(z.T * data.weights, z))[1])
+    return operator, (operator * dot(within, operator)).sum(axis=0)
 
 
 @broadcasting()
@@ -65,7 +64,7 @@ def fit(
     """
     space = with_same_pairs(learn.space(x, y, key=key, **for_the_space(options, LabelOptions)))
     assert space.codes is not None
-    return _whiten(Scatter.of(space, lam), to_host(gather_shards(space.codes)), rank)
+    return _scatter.fit(_whiten, space, gather_shards(space.codes), rank, lam)
 
 
 def fit_pairs(
@@ -96,8 +95,12 @@ def fit_pairs(
     settings.require_eager("rca.fit_pairs", space, pairs.same)
     if pairs.same is None or not pairs.same.any():
         raise ValueError("same has no same pair, and RCA learns from those alone.")
-    data, (first, place) = Scatter.of(space, lam), arrays.distinct_rows(np.asarray(pairs.examples.x))
+    first, place = arrays.distinct_rows(np.asarray(pairs.examples.x)[: len(space)])
     left, right = (place[side[pairs.same]] for side in pairs.members)
     links = coo_array((np.ones(len(left)), (left, right)), shape=(len(first),) * 2)
-    distinct = data._replace(x=data.x[first], weights=np.bincount(place, data.weights) / np.bincount(place))
-    return _whiten(distinct, csgraph.connected_components(links, directed=False)[1], rank)
+    # A row counts once however many pairs it is in, so only one of its copies keeps a weight: their mean.
+    weights, shares = np.asarray(space.weights, float), np.zeros(len(space))
+    shares[first] = np.bincount(place, weights) / np.bincount(place) / weights[first]
+    return _scatter.fit(
+        _whiten, space, csgraph.connected_components(links, directed=False)[1][place], rank, lam, shares
+    )

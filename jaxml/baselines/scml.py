@@ -16,10 +16,10 @@ from jaxml._model.result import Fit
 from jaxml._runtime.driver import wrap_callback
 from jaxml._runtime.tracing import to_device
 from jaxml._space import examples as _examples
-from jaxml._space import tuples
-from jaxml._space.examples import Examples
-from jaxml._space.scaling import already_warned
+from jaxml._space import supervision, tuples
+from jaxml._space.examples import Examples, scaled
 from jaxml._space.space import space_of, with_same_pairs
+from jaxml._space.wild_values import already_warned
 from jaxml.baselines import _bases, _composition, kpca
 from jaxml.baselines._composition import Composition, SCMLFit
 from jaxml.baselines._triplets import Triplets
@@ -216,9 +216,9 @@ def fit_local(
     examples = _examples.check(
         x, y, unlabeled=unlabeled, num_classes=num_classes, **{name: given[name] for name in _SPACE}
     )
-    composition = _compose(examples, given)
+    composition = _compose(examples := scaled(examples), given)
     # On the space's own coordinates, which are checked and scaled already.
-    rank, weights = min(_LOCATION_RANK, len(composition.x)), examples.weights
+    rank, weights = min(_LOCATION_RANK, len(composition.x)), supervision.unpadded(examples)[1]
     with already_warned():
         inner = kpca.fit(
             composition.x, key=key, rank=rank, anchors=_LOCATION_ANCHORS, standardize=False, sample_weight=weights

@@ -130,6 +130,11 @@ def embeddings(
     return Embeddings(sets, all_finite(*sets), dissimilarity=function)
 
 
+def as_array(number: object) -> AnyArray:
+    """On the host, unless it is traced."""
+    return jnp.asarray(number) if is_traced(number) else np.asarray(number)
+
+
 def unsharded(labels: T) -> T:
     """Labels of any kind, gathered if they are split over devices."""
     return gather_shards(labels) if isinstance(labels, jax.Array) else labels

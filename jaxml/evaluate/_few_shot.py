@@ -8,13 +8,12 @@ from jax import Array
 
 from jaxml._inputs import labels, settings
 from jaxml._pairs.classes import ClassIndex
-from jaxml._pairs.episodes import draw, drawable
+from jaxml._pairs.episodes import draw
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import constant
-from jaxml._runtime.padding import pad_rows, size_for
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.pytree import describe
-from jaxml._runtime.tracing import broadcasting, to_host, upper_bound
+from jaxml._runtime.tracing import broadcasting, constant, to_host, upper_bound
 from jaxml.evaluate._embeddings import count_beside, embeddings, mean, unsharded
 from jaxml.typing import Labels, Rows
 
@@ -78,12 +77,13 @@ def few_shot_accuracy(
     key_bits = settings.key_bits(settings.random_key(key))
     require_memory(64 * episodes, f"Drawing {episodes} episodes", "Pass fewer episodes.")
     classes = ClassIndex.of(labels.encode(unsharded(y), z, x_name="z").codes)
-    leaders, usable, skipped = drawable(classes, shots + 1)
+    leaders, usable, skipped = classes.leaders(shots + 1)
     enough = settings.require(
         usable >= ways, f"ways is {ways}, but only {usable} classes have more than shots={shots} rows."
     )
     queries = max(min(queries, upper_bound(classes.size.max(), len(z)) - shots), 1)
-    shared = *pad_rows((constant(z), classes, leaders), size_for(z, classes)), usable.astype("uint32"), key_bits
+    rows, (classes, leaders), _ = padded_batch(constant(z), (classes, leaders))
+    shared = rows, classes, leaders, usable.astype("uint32"), key_bits
     block, width = with_settings(_accuracies, (ways, shots, queries)), ways * (shots + queries) * max(ways, z.shape[1])
     scores = to_host(map_rows(block, shared, np.arange(episodes, dtype=np.uint32), width=width, least=1))
     valid = valid & enough

@@ -14,20 +14,23 @@ from jaxml._inputs.settings import nan_unless
 from jaxml._neighbors.search import least_dissimilar, nearest
 from jaxml._neighbors.sharded import nearest_on_devices
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
-from jaxml._runtime.padding import pad_rows, pad_weights, size_for
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, namespace, to_host
-from jaxml._runtime.types import AnyArray
-from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, embeddings, mean, unsharded
+from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, to_host
+from jaxml._runtime.types import AnyArray, Scalar
+from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, as_array, embeddings, mean, unsharded
 from jaxml.typing import Label, Labels, Rows
 
 
-@compiled(portable=True)
-def _lengths(squares: Array, unit: Array) -> AnyArray:
+def _root(unit: Array, squares: Array) -> Array:
     return safe_sqrt(squares) * unit
+
+
+def _lengths(squares: AnyArray, unit: Scalar) -> AnyArray:
+    return map_rows(_root, unit, squares, width=squares.shape[1])
 
 
 @jax.custom_jvp
@@ -43,7 +46,7 @@ def _squares_to(gallery: Array, queries: Array, index: Array) -> Array:
     return jnp.sum((queries[:, None] - gallery[index]) ** 2, axis=-1)
 
 
-@compiled()
+@jit()
 def _differentiable(squares: Array, index: Array, queries: Array, gallery: Array) -> Array:
     """The search cannot be differentiated, but the distances to the rows that it found can."""
     recomputed = map_rows(_squares_to, gallery, queries, index, width=index.shape[1] * gallery.shape[1], least=1)
@@ -122,7 +125,7 @@ def _vote_block(_: None, votes: Array, within: Array | None) -> Array:
     agree = votes[:, :, None] == votes[:, None, :]
     support = (agree if within is None else agree & within[:, None]).sum(axis=2)
     winners = support == support.max(axis=1, keepdims=True)
-    return namespace(votes).where(winners, votes, votes.max()).min(axis=1)
+    return jnp.where(winners, votes, votes.max()).min(axis=1)
 
 
 def _vote(codes: AnyArray, index: Array, within: AnyArray | None = None) -> AnyArray:
@@ -132,15 +135,13 @@ def _vote(codes: AnyArray, index: Array, within: AnyArray | None = None) -> AnyA
     if k == 1:
         return votes[:, 0]
     require_memory(4 * k * k, f"A vote among {k} neighbours", "Pass a smaller k.")
-    return map_rows(_vote_block, None, votes, within, width=k * k, least=1, portable=True)
+    return map_rows(_vote_block, None, votes, within, width=k * k, least=1)
 
 
 def _within(z: Embeddings, found: Array, threshold: ArrayLike) -> AnyArray:
-    limit = to_host(threshold)
-    xp = namespace(limit)
-    if (limit := xp.asarray(limit)).shape or limit.dtype.kind not in "iuf":
+    if (limit := as_array(threshold)).shape or limit.dtype.kind not in "iuf":
         raise ValueError(f"threshold must be one number, got {threshold!r}.")
-    usable = ~xp.isnan(limit) if z.dissimilarity else limit >= 0
+    usable = limit == limit if z.dissimilarity else limit >= 0
     settings.require(usable, f"threshold must be a distance, got {threshold!r}.")
     return to_host(found if z.dissimilarity else _lengths(found, z.unit)) < limit
 
@@ -210,7 +211,7 @@ def knn_predict(
         return jnp.where(within[:, 0], given.astype(dtype), np.asarray(unknown).astype(dtype))
     if within is not None:
         codes, classes = (
-            namespace(codes, within).where(within[:, 0], codes, len(classes)),
+            codes + ~within[:, 0] * (len(classes) - codes),
             _with_unknown(classes, unknown),
         )
     return jnp.asarray(_as_jax_labels(classes))[codes] if is_traced(codes) else classes[np.asarray(codes)]
@@ -258,7 +259,7 @@ def knn_accuracy(
     return mean((right & scored).sum() / scored.sum(), valid & any_scored)
 
 
-@compiled(("trials",))
+@jit("trials")
 def _one_shot_errors(
     z: Array, codes: Array, counted: Array, order: Array, sizes: Array, key: Array, trials: int
 ) -> Array:
@@ -296,9 +297,8 @@ def one_shot_error(z: Rows, y: Labels, *, key: Array, trials: int = 100) -> floa
     codes = np.asarray(labels.encode(y, z, x_name="z").codes)
     labels.require_two_classes(codes)
     labels.require_same_pairs(codes)
-    sizes, size, trials = np.bincount(codes), size_for(z), settings.count(trials, "trials")
+    sizes, trials = np.bincount(codes), settings.count(trials, "trials")
     require_memory(16 * trials * len(sizes), f"Drawing {trials} trials", "Pass fewer trials.")
-    rows, codes, order = pad_rows((z, codes, np.argsort(codes, kind="stable")), size)
-    counted = pad_weights(None, len(z), size, bool)
+    rows, (codes, order), counted = padded_batch(z, (codes, np.argsort(codes, kind="stable")), np.ones(len(z), bool))
     errors = _one_shot_errors(rows, codes, counted, order, sizes, settings.random_key(key), trials)
     return mean(errors, valid) / (len(z) - len(sizes))

@@ -1,20 +1,21 @@
 """Retrieval scores (MRR, recall and nDCG), which measure how high each query's relevant documents are ranked."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxml._inputs import arrays, judgements, settings
 from jaxml._inputs.settings import nan_unless
 from jaxml._neighbors import ranking
-from jaxml._runtime.blocks import with_settings
+from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.numerics import dot, nonzero
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.tracing import broadcasting, is_traced, namespace, under_transform
+from jaxml._runtime.tracing import broadcasting, in_float64, is_traced, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.evaluate import _results, _ties
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, count_beside, embeddings, mean
@@ -63,10 +64,9 @@ def _discounted(gains: AnyArray) -> AnyArray:
     return dot(gains, (1 / np.log2(np.arange(gains.shape[-1]) + 2)).astype(gains.dtype))
 
 
-def _moved_last(excluded: AnyArray, values: AnyArray, gains: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    xp = namespace(excluded, values, gains)
-    order = xp.argsort(excluded, axis=1, stable=True)
-    return tuple(xp.take_along_axis(each, order, axis=1) for each in (excluded, values, gains))
+def _moved_last(excluded: Array, values: AnyArray, gains: Array) -> tuple[Array, ...]:
+    order = jnp.argsort(excluded, axis=1, stable=True)
+    return tuple(jnp.take_along_axis(each, order, axis=1) for each in (excluded, values, gains))
 
 
 def _by_query(at: _ties.Expected, counts: AnyArray, best: AnyArray, cuts: tuple[int, ...]) -> AnyArray:
@@ -81,7 +81,7 @@ def _by_query(at: _ties.Expected, counts: AnyArray, best: AnyArray, cuts: tuple[
     precisions = [at.hit[:, :k].sum(axis=1) / k for k in cuts]
     maps = [(at.hits_so_far[:, :k] / places[:k]).sum(axis=1) / nonzero(counts) for k in cuts]
     mrrs = [(at.first_hit[:, :k] / places[:k]).sum(axis=1) for k in cuts]
-    return namespace(at.gain).column_stack([reciprocal_rank, *recalls, *ndcgs, *precisions, *maps, *mrrs, counts > 0])
+    return jnp.column_stack([reciprocal_rank, *recalls, *ndcgs, *precisions, *maps, *mrrs, counts > 0])
 
 
 def _of_whole_ranking(
@@ -90,13 +90,29 @@ def _of_whole_ranking(
     # Without the barrier, XLA would sort constant judgements while it compiles, and very slowly.
     (relevant, exclude), (values, rows), excluded = lax.optimization_barrier(asked), ranked, None
     grades = relevant.dense(rows.shape) * (1 if exclude is None else exclude.dense(rows.shape) == 0)
-    gains: AnyArray = jnp.take_along_axis(grades, rows, axis=1)
+    gains = jnp.take_along_axis(grades, rows, axis=1)
     if exclude is not None:
         excluded, values, gains = _moved_last(
             jnp.take_along_axis(exclude.dense(rows.shape), rows, 1) > 0, values, gains
         )
     best = lax.top_k(grades, min(max(cuts), rows.shape[1]))[0]
     return _by_query(_ties.expected(values, gains, excluded), (grades > 0).sum(axis=1), best, cuts)
+
+
+def _of_lists(
+    cuts: tuple[int, ...], spare: Array, values: Array, gains: Array, excluded: Array | None, counts: Array, best: Array
+) -> tuple[AnyArray, AnyArray]:
+    """The scores from the top of each ranking, and whether a longer list could change them.
+
+    Up to `spare` places of a list may be `excluded`.
+    """
+    if excluded is not None:
+        excluded, values, gains = _moved_last(excluded, values, gains)
+    depth = values.shape[1]
+    needed = jnp.maximum(max(cuts), 1 + jnp.where(gains.any(axis=1), (gains > 0).argmax(axis=1), depth))
+    last = values[:, jnp.maximum(depth - spare - 1, 0), None]
+    is_cut = ((values < last) & (jnp.arange(depth) < depth - spare)).sum(axis=1) < needed
+    return _by_query(_ties.expected(values, gains, excluded), counts, best, cuts), is_cut
 
 
 def _on_host(
@@ -113,13 +129,12 @@ def _on_host(
         highest[: len(row)] = np.sort(row)[::-1][: len(highest)]
 
     def of_block(rows: np.ndarray, ranked: ranking.Ranked) -> tuple[AnyArray, AnyArray]:
-        values, found, excluded = np.asarray(ranked.values), (rows[:, None], np.asarray(ranked.rows)), None
-        gains, depth = grades[found].toarray(), values.shape[1]
-        if exclude is not None:
-            excluded, values, gains = map(np.asarray, _moved_last(exclude[found].toarray() > 0, values, gains))
-        needed = np.maximum(k, 1 + np.where(gains.any(axis=1), (gains > 0).argmax(axis=1), depth))
-        scores = _by_query(_ties.expected(values, gains, excluded), counts[rows], best[rows], cuts)
-        return scores, _ties.is_cut(values[:, : depth - spare], needed)
+        found = rows[:, None], np.asarray(ranked.rows)
+        barred = None if exclude is None else exclude[found].toarray() > 0
+        score = functools.partial(map_rows, with_settings(_of_lists, (cuts,)), width=4 * ranked.rows.shape[1])
+        return in_float64(
+            score, spare, np.asarray(ranked.values), grades[found].toarray(), barred, counts[rows], best[rows]
+        )
 
     # A few depths let calls with different numbers of exclusions share a program.
     depth = min(padded_size(k + 1 + spare, least=_FIRST_DEPTH), len(documents))

@@ -1,21 +1,23 @@
 """How well the nearest gallery rows match each query's class or classes."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._neighbors import ranking
-from jaxml._runtime.blocks import with_settings
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import dot, nonzero, segment_sum
-from jaxml._runtime.padding import padded_size
+from jaxml._pairs.classes import ClassIndex
+from jaxml._runtime.blocks import map_rows, with_settings
+from jaxml._runtime.numerics import dot, nonzero
+from jaxml._runtime.padding import padded_batch, padded_size
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import (
-    accelerator_path,
     broadcasting,
+    in_float64,
     is_traced,
-    namespace,
     to_device,
     to_host,
     under_transform,
@@ -37,30 +39,28 @@ class _Queries(NamedTuple):
     """R. If the labels are traced it is None, and the matches are counted in a ranking of the whole gallery."""
 
 
-def _match(a: AnyArray, b: AnyArray, several: bool) -> AnyArray:
-    return namespace(a, b).any(a & b, axis=-1) if several else a == b
-
-
 def _by_query(k: int, ranked: ranking.Ranked, codes: AnyArray, queries: _Queries) -> AnyArray:
     """Each query's five scores, its average precision, and whether it has any match in the gallery."""
-    xp, index = namespace(ranked.rows), ranked.rows
+    index = ranked.rows
     own = index == queries.own[:, None]
-    matches = _match(codes[index], queries.codes[:, None], codes.ndim > 1) & ~own
+    theirs, wanted = codes[index], queries.codes[:, None]
+    matches = (jnp.any(theirs & wanted, axis=-1) if codes.ndim > 1 else jnp.equal(theirs, wanted)) & ~own
     r = matches.sum(axis=1) if queries.relevant is None else queries.relevant
-    at, ranks = _ties.expected(ranked.values, matches, own), xp.arange(1, index.shape[1] + 1, dtype=float)
+    at, ranks = _ties.expected(ranked.values, matches, own), jnp.arange(1, index.shape[1] + 1, dtype=float)
     found, early, so_far = at.hit[:, :k].sum(axis=1), ranks <= r[:, None], at.hits_so_far.astype(float)
     sums = [found, (at.hit * early).sum(axis=1), dot(so_far * early, 1 / ranks), dot(so_far, 1 / ranks)]
     recall, *rest = (total / nonzero(r) for total in sums)
-    return xp.column_stack([found / k, recall, at.first_hit[:, :k].sum(axis=1), *rest, r > 0])
+    return jnp.column_stack([found / k, recall, at.first_hit[:, :k].sum(axis=1), *rest, r > 0])
 
 
 def _is_unsettled(k: int, ranked: ranking.Ranked, queries: _Queries) -> AnyArray:
     """Whether a query's list ends within a tie that its scores depend on."""
-    return _ties.is_cut(ranked.values, namespace(queries.relevant).maximum(k, queries.relevant))
+    assert queries.relevant is not None
+    return _ties.is_cut(ranked.values, jnp.maximum(k, queries.relevant))
 
 
-@compiled(("k",))
-def _on_device(k: int, ranked: ranking.Ranked, codes: AnyArray, queries: _Queries) -> tuple[AnyArray, AnyArray]:
+def _scored(k: int, codes: AnyArray, rows: Array, values: Array, queries: _Queries) -> tuple[AnyArray, AnyArray]:
+    ranked = ranking.Ranked(values, rows)
     return _by_query(k, ranked, codes, queries), _is_unsettled(k, ranked, queries)
 
 
@@ -69,7 +69,7 @@ def _flag_words(y: Labels, name: str) -> tuple[AnyArray, Flag]:
     if not is_traced(y):
         return np.packbits(labels.flags(y, name), axis=1), True
     table = arrays.rows(y, name)
-    return namespace(table).packbits(table > 0, axis=1), ((table == 0) | (table == 1)).all()
+    return jnp.packbits(table > 0, axis=1), ((table == 0) | (table == 1)).all()
 
 
 def _codes(y_gallery: Labels, y_query: Labels) -> tuple[AnyArray, AnyArray, Flag]:
@@ -94,7 +94,7 @@ def _count_matches(codes: np.ndarray, wanted: np.ndarray, own: np.ndarray) -> np
         kinds, questions = (np.unpackbits(each, axis=1).astype(np.float32) for each in (kinds, questions))
         blocks = np.array_split(questions, 1 + len(questions) * len(kinds) // 2**22)
         found = np.concatenate([(block @ kinds.T > 0) @ counts for block in blocks])[place.ravel()]
-    return found - (own >= 0) * _match(codes[own], wanted, codes.ndim > 1)
+    return found - (own >= 0) * ((codes[own] & wanted).any(axis=-1) if codes.ndim > 1 else codes[own] == wanted)
 
 
 def _own_rows(in_gallery: Numbers, queries: AnyArray, gallery: AnyArray) -> tuple[AnyArray, Flag]:
@@ -117,14 +117,12 @@ def _table(z: Embeddings, codes: AnyArray, asked: _Queries, k: int, full_map: bo
     if asked.relevant is None or under_transform(z):
         score, check = with_settings(_by_query, (k,)), with_settings(_is_unsettled, (k,))
         return ranking.map_ranked(score, codes, asked, queries, gallery, depth, excluded, z.dissimilarity, check)
-    relevant, resident = asked.relevant, to_device(codes) if accelerator_path() else None
+    relevant, padded = asked.relevant, to_device(padded_batch(codes).x)
 
     def of_block(rows: np.ndarray, ranked: ranking.Ranked) -> tuple[AnyArray, AnyArray]:
         block = _Queries(asked.codes[rows], asked.own[rows], relevant[rows])
-        if resident is not None and not isinstance(ranked.rows, np.ndarray):
-            return _on_device(k, ranked, resident, block)
-        ranked = to_host(ranked)
-        return _by_query(k, ranked, codes, block), _is_unsettled(k, ranked, block)
+        score = functools.partial(map_rows, with_settings(_scored, (k,)), width=4 * ranked.rows.shape[1])
+        return in_float64(score, padded, ranked.rows, ranked.values, block)
 
     table, scored = np.zeros((len(queries), 7)), np.flatnonzero(relevant)
     return ranking.in_two_passes(of_block, table, queries, gallery, scored, depth, excluded, z.dissimilarity, progress)
@@ -141,14 +139,16 @@ def _for_each_label(
     table: AnyArray, y: Labels, scored: AnyArray, full_map: bool, valid: Flag
 ) -> dict[Any, _results.Retrieval]:
     """The scores of each label that has a `scored` query."""
-    counted = np.column_stack([scored, ~scored]).astype(float)
     if labels.are_flags(y):
-        members = labels.flags(y, "y_query").T
-        names, sums, counts = list(range(len(members))), dot(members, table), members @ counted
+        members = dict(enumerate(map(np.flatnonzero, labels.flags(y, "y_query").T)))
     else:
         classes, codes = np.unique(labels.values(y), return_inverse=True)
-        names, sums, counts = classes.tolist(), *(segment_sum(each, codes, len(classes)) for each in (table, counted))
-    return {names[i]: _summary(sums[i], counts[i, 1], full_map, valid) for i in np.flatnonzero(counts[:, 0])}
+        members = dict(zip(classes.tolist(), ClassIndex.of(codes).members(), strict=True))
+    return {
+        name: _summary(table[rows].sum(axis=0), (~scored[rows]).sum(), full_map, valid)
+        for name, rows in members.items()
+        if scored[rows].any()
+    }
 
 
 @broadcasting()

@@ -1,23 +1,26 @@
 """Counting same and different pairs at each distance."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, safe_sqrt, typical_row
-from jaxml._runtime.padding import pad_rows, size_for
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import safe_sqrt, typical_row
+from jaxml._runtime.padding import pad_rows, pad_zeros, padded_batch, padded_size
 from jaxml._runtime.progress import bar
-from jaxml._runtime.tracing import is_traced, namespace, to_device, to_host, under_transform, varying_like
+from jaxml._runtime.tracing import constant, in_float64, is_traced, to_device, under_transform, varying_like
 from jaxml._runtime.types import AnyArray
 from jaxml._squares import accurate_squares
 
+T = TypeVar("T")
+
 # Up to this many rows, every distinct distance is its own level.
 _EXACT_ROWS = 2048
-_TILE = 1024
+_TILE, _LEAST_LEVELS = 1024, 4096
 # A float32's leading bits order it, so they make bins 2⁻¹⁴ wide in relative terms over 64 octaves.
 _DROPPED_BITS = 9
 _BINS = 2**20
@@ -26,7 +29,7 @@ _BINS = 2**20
 class Tally(NamedTuple):
     """How many pairs of each kind lie at each distance.
 
-    Under a trace the number of distinct distances is not known, so the last level is repeated, with counts of 0.
+    The last level may be repeated, with counts of 0. Under a trace, the number of distinct distances is not known.
     """
 
     levels: AnyArray
@@ -35,7 +38,14 @@ class Tally(NamedTuple):
     different: AnyArray
 
 
-@compiled(any_order=True)
+def scored(score: Callable[..., T], tally: Tally, *options: object) -> T:
+    """`score(tally, *options)` for a core, whose counts are floats. Eagerly it runs in float64, at a shared size."""
+    size = len(tally.levels) if is_traced(tally) else padded_size(len(tally.levels), least=_LEAST_LEVELS)
+    counts = (each.astype(float) for each in pad_zeros(tally[1:], size))
+    return in_float64(score, Tally(pad_rows(tally.levels, size), *counts), *options)
+
+
+@jit(any_order=True)
 def _of_listed_in_jax(values: Array, same: Array) -> Tally:
     order = jnp.argsort(constant(values))
     ordered, same, size = values[order], same[order], len(values)
@@ -57,22 +67,30 @@ def _squared_differences(gallery: Array, rows: Array) -> Array:
     return jnp.sum((rows[:, None] - gallery) ** 2, axis=-1)
 
 
-def _of_few(z: AnyArray, codes: AnyArray) -> Tally:
-    n, z = len(z), to_host(z)
-    squares = map_rows(_squared_differences, pad_rows(z, size_for(z)), z, width=z.size, least=256)
+@jit(any_order=True)
+def _of_few_in_jax(z: Array, codes: Array) -> Tally:
+    n, squares = len(z), map_rows(_squared_differences, z, z, width=z.size, least=256)
     # Pairing each row with the next n / 2, around a circle, lists every pair once before it repeats any.
-    xp, count = namespace(squares, codes), n * (n - 1) // 2
-    rows, squares, codes = xp.arange(n, dtype="int32"), xp.asarray(squares), xp.asarray(codes)
+    rows, count = jnp.arange(n, dtype="int32"), n * (n - 1) // 2
     partners = (rows + rows[1 : n // 2 + 1, None]) % n
-    tally = of_listed(squares[rows, partners].ravel()[:count], (codes == codes[partners]).ravel()[:count])
+    tally = _of_listed_in_jax(squares[rows, partners].ravel()[:count], (codes == codes[partners]).ravel()[:count])
     return tally._replace(levels=safe_sqrt(tally.levels))
+
+
+def _of_few(z: AnyArray, codes: AnyArray) -> Tally:
+    if under_transform(z, codes):
+        return _of_few_in_jax(z, codes)
+    z, codes, later = np.asarray(z), np.asarray(codes), ~np.tri(len(z), dtype=bool)
+    squares = map_rows(_squared_differences, padded_batch(z).x, z, width=z.size, least=256)[:, : len(z)]
+    tally = of_listed(squares[later], (codes[:, None] == codes)[later])
+    return tally._replace(levels=np.sqrt(tally.levels))
 
 
 def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) >> _DROPPED_BITS
 
 
-@compiled()
+@jit()
 def _lowest_bin(z: Array) -> Array:
     radii = jnp.sum((z - typical_row(z)) ** 2, axis=1)
     # Wild rows share the top bin, rather than take the bins from all the rest.
@@ -80,7 +98,7 @@ def _lowest_bin(z: Array) -> Array:
     return jnp.maximum(_bits(4.1 * jnp.fmin(radii.max(), 2.0**32 * usual)) - _BINS + 1, 0)
 
 
-@compiled(any_order=True)
+@jit(any_order=True)
 def _count_strip(z: Array, codes: Array, n: Array, lowest: Array, strip: Array) -> Array:
     """A histogram of the pairs from one tile of rows to all later rows."""
     size = min(_TILE, len(z))
@@ -105,13 +123,13 @@ def _count_strip(z: Array, codes: Array, n: Array, lowest: Array, strip: Array) 
     return counts[:-1].reshape(-1, 2)
 
 
-def _lower_edges(bins: AnyArray, lowest: AnyArray) -> AnyArray:
-    xp = namespace(bins)
-    squares = ((bins + lowest).astype(np.int32) << _DROPPED_BITS).view(np.float32)
-    return xp.sqrt(xp.where(bins == 0, 0, squares))
+@jit()
+def _lower_edges(lowest: Array) -> Array:
+    bins = jnp.arange(_BINS, dtype="int32")
+    return jnp.sqrt(jnp.where(bins == 0, 0, ((bins + lowest) << _DROPPED_BITS).view("float32")))
 
 
-@compiled(any_order=True)
+@jit(any_order=True)
 def _binned_in_one_program(z: Array, codes: Array) -> Tally:
     lowest = _lowest_bin(z)
 
@@ -121,7 +139,7 @@ def _binned_in_one_program(z: Array, codes: Array) -> Tally:
     # Floats, since there may be more pairs than 32 bits can count.
     counts = lax.fori_loop(0, -(-len(z) // _TILE), add, varying_like(jnp.zeros((_BINS, 2), float), z, codes))
     used = jnp.flatnonzero(counts.any(axis=1), size=_BINS, fill_value=-1)
-    return Tally(_lower_edges(jnp.where(used < 0, used.max(), used), lowest), *(counts[used].T * (used >= 0)))
+    return Tally(_lower_edges(lowest)[jnp.where(used < 0, used.max(), used)], *(counts[used].T * (used >= 0)))
 
 
 def of_labelled(z: AnyArray, codes: AnyArray, progress: bool | None) -> Tally:
@@ -130,9 +148,9 @@ def of_labelled(z: AnyArray, codes: AnyArray, progress: bool | None) -> Tally:
         return _of_few(z, codes)
     if under_transform(z, codes):
         return _binned_in_one_program(constant(z), codes)
-    n, (z, codes) = len(z), to_device(pad_rows((z, codes), size_for(z)))
+    n, (z, codes) = len(z), to_device(padded_batch(z, codes)[:2])
     lowest, counts = _lowest_bin(z), np.zeros((_BINS, 2), np.int64)
     for strip in bar("pairs", progress, range(-(-n // _TILE))):
         counts += np.asarray(_count_strip(z, codes, n, lowest, strip))
     used = np.flatnonzero(counts[:, 0] | counts[:, 1])
-    return Tally(_lower_edges(used, np.asarray(lowest)), *counts[used].T)
+    return Tally(np.asarray(_lower_edges(lowest))[used], *counts[used].T)

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxml._runtime.tracing import namespace
 from jaxml._runtime.types import AnyArray
 
 
@@ -20,32 +19,35 @@ class Expected(NamedTuple):
     """The count of hits up to here if this place is a hit, and otherwise 0."""
 
 
-def _running_max(values: AnyArray) -> AnyArray:
-    return np.maximum.accumulate(values, axis=1) if isinstance(values, np.ndarray) else lax.cummax(values, axis=1)
+def _without_ties(gains: Array) -> Expected:
+    hits = (gains > 0).astype(gains.dtype)
+    counts = hits * hits.cumsum(axis=1)
+    return Expected(gains, hits, (counts == 1).astype(gains.dtype), counts)
 
 
-def expected(values: AnyArray, gains: AnyArray, left_out: AnyArray | None = None) -> Expected:
-    """From the ranked distances and gains. Places that are `left_out` come last, and tie with nothing."""
-    xp, depth, hits = namespace(values, gains), values.shape[1], gains > 0
-    tied = (values[:, 1:] == values[:, :-1]) & (True if left_out is None else ~left_out[:, 1:])
-    if xp is np and not (tied & (gains[:, 1:] != gains[:, :-1])).any():  # Every order is then the same.
-        counts = hits * hits.cumsum(axis=1, dtype=np.int32)
-        return Expected(gains, hits, counts == 1, counts)
+def _with_ties(gains: Array, tied: Array) -> Expected:
+    depth = gains.shape[1]
+    places, edge = jnp.arange(depth), jnp.zeros((len(gains), 1), bool)
+    start = lax.cummax(jnp.where(jnp.hstack([edge, tied]), 0, places), axis=1)
+    end = depth - lax.cummax(jnp.where(jnp.hstack([tied, edge])[:, ::-1], 0, places), axis=1)[:, ::-1]
 
-    places, edge = xp.arange(depth), xp.zeros((len(values), 1), bool)
-    start = _running_max(xp.where(xp.hstack([edge, tied]), 0, places))
-    end = depth - _running_max(xp.where(xp.hstack([tied, edge])[:, ::-1], 0, places))[:, ::-1]
+    def before_and_within(amounts: Array) -> tuple[Array, Array]:
+        totals = jnp.hstack([edge, amounts]).astype(gains.dtype).cumsum(axis=1)
+        before = jnp.take_along_axis(totals, start, axis=1)
+        return before, jnp.take_along_axis(totals, end, axis=1) - before
 
-    def before_and_within(amounts: AnyArray) -> tuple[AnyArray, AnyArray]:
-        totals = xp.hstack([edge, amounts]).astype(float).cumsum(axis=1)
-        before = xp.take_along_axis(totals, start, axis=1)
-        return before, xp.take_along_axis(totals, end, axis=1) - before
-
-    (earlier, within), size, offset = before_and_within(hits), end - start, places - start
-    hit, if_none_yet = within / size, xp.minimum(within / (size - offset), 1)
-    none_yet = xp.hstack([~edge, xp.cumprod(1 - if_none_yet, axis=1)[:, :-1]])
-    counts = earlier + 1 + offset * (within - 1) / xp.maximum(size - 1, 1)
+    (earlier, within), size, offset = before_and_within(gains > 0), end - start, places - start
+    hit, if_none_yet = within / size, jnp.minimum(within / (size - offset), 1)
+    none_yet = jnp.hstack([~edge, jnp.cumprod(1 - if_none_yet, axis=1)[:, :-1]])
+    counts = earlier + 1 + offset * (within - 1) / jnp.maximum(size - 1, 1)
     return Expected(before_and_within(gains)[1] / size, hit, none_yet * if_none_yet, hit * counts)
+
+
+def expected(values: AnyArray, gains: Array, left_out: Array | None = None) -> Expected:
+    """From the ranked distances and gains. Places that are `left_out` come last, and tie with nothing."""
+    tied = jnp.equal(values[:, 1:], values[:, :-1]) & (True if left_out is None else ~left_out[:, 1:])
+    order_matters, gains = (tied & (gains[:, 1:] != gains[:, :-1])).any(), gains.astype(float)
+    return lax.cond(order_matters, lambda: _with_ties(gains, tied), lambda: _without_ties(gains))
 
 
 def is_cut(values: AnyArray, needed: AnyArray | int) -> AnyArray:

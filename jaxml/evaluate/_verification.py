@@ -13,19 +13,17 @@ from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._inputs.settings import nan_unless
-from jaxml._pairs.sets import AllPairs, all_pairs
+from jaxml._pairs.sets import AllPairs, LabelledPairs, all_pairs
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import A, constant, nonzero
-from jaxml._runtime.padding import pad_rows, size_for
+from jaxml._runtime.jit import jit
+from jaxml._runtime.padding import padded_batch, trim
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.progress import warn_unless
-from jaxml._runtime.pytree import pytree
-from jaxml._runtime.tracing import broadcasting, known_true, namespace, to_host
+from jaxml._runtime.status import warn_unless
+from jaxml._runtime.tracing import broadcasting, constant, known_true, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._squares import accurate_squares
-from jaxml.evaluate import _tally
-from jaxml.evaluate._embeddings import all_finite, embeddings, mean, unsharded
+from jaxml.evaluate import _roc, _tally
+from jaxml.evaluate._embeddings import all_finite, as_array, embeddings, mean, unsharded
 from jaxml.typing import Labels, Numbers, Rows
 
 
@@ -105,28 +103,8 @@ def pair_auc(
         >>> pair_auc(distances=[1.0, 2.0, 2.0], same=[True, True, False])
         0.75
     """
-    (_, alike, unlike), valid = _count(_check(z, y, distances, same), progress)
-    closer = (alike.cumsum() - alike / 2) / alike.sum()
-    return mean(((unlike * closer).sum() / unlike.sum()).clip(0, 1), valid)
-
-
-def _rates(counts: AnyArray) -> AnyArray:
-    """The share of the pairs below each threshold."""
-    xp = namespace(counts)
-    below = xp.append(0, counts.cumsum())
-    # XLA divides by way of a reciprocal, which would miss 1.
-    return xp.where(below == below[-1], 1, below / nonzero(below[-1]))
-
-
-def _thresholds(levels: AnyArray) -> AnyArray:
-    """One below all the levels, one between each two, and infinity above the last."""
-    xp = namespace(levels)
-    levels = levels.astype(xp.result_type(levels, np.float32))
-    lower, upper = levels[:-1], levels[1:]
-    midway = lower / 2 + upper / 2
-    between = xp.where(midway > lower, midway, upper)  # Neighbouring floats have nothing between them.
-    first = xp.where(levels[:1] < 0, levels[:1], 0)
-    return xp.concatenate([first, xp.where(lower == upper, np.inf, between), xp.full(1, np.inf)])
+    tally, valid = _count(_check(z, y, distances, same), progress)
+    return mean(_tally.scored(_roc.area, tally), valid)
 
 
 @broadcasting()
@@ -158,7 +136,7 @@ def roc_curve(
         [0.0, 2.0, inf]
     """
     tally, valid = _count(_check(z, y, distances, same), progress)
-    curve = _rates(tally.different), _rates(tally.same), _thresholds(tally.levels)
+    curve = trim(_tally.scored(_roc.curve, tally), len(tally.levels) + 1)
     return RocCurve._make(nan_unless(valid, each) for each in curve)
 
 
@@ -187,9 +165,7 @@ def equal_error_rate(
         0.5
     """
     tally, valid = _count(_check(z, y, distances, same), progress)
-    false_accepts, true_accepts = _rates(tally.different), _rates(tally.same)
-    xp, both = namespace(false_accepts), false_accepts + true_accepts
-    return mean(xp.interp(xp.ones_like(both[0]), both, false_accepts), valid)
+    return mean(_tally.scored(_roc.equal_error, tally), valid)
 
 
 _LEAST_FALSE_ACCEPTS = 3
@@ -254,49 +230,31 @@ def calibrate_threshold(
         raise ValueError("Pass false_accept_rate or true_accept_rate, not both.")
     pairs = _check(z, y, distances, same)
     tally, valid = _count(pairs, progress)
-    xp = namespace(*tally, weight, most_false, least_true)
-    false_accepts, true_accepts = xp.asarray(_rates(tally.different)), xp.asarray(_rates(tally.same))
-    # Rounding must not decide between equals, or the choice would depend on the precision.
-    slack = 2 * np.finfo(true_accepts.dtype).eps
     if most_false is not None:
-        supported = (most_false == 0) | (most_false * (1 + slack) * tally.different.sum() >= _LEAST_FALSE_ACCEPTS)
-        warn_unless(supported, _TOO_FEW)
-        best = (false_accepts <= most_false * (1 + slack)).sum() - 1
-        best = (true_accepts < true_accepts[best]).sum()
-    elif least_true is not None:
-        best = (true_accepts < xp.where(least_true == 1, 1, least_true * (1 - slack))).sum()
-        best = (false_accepts <= false_accepts[best]).sum() - 1
-    else:
-        false_accepts = false_accepts * (tally.different.sum() / tally.same.sum() if pairs.listed else 1)
-        if strategy == "accuracy":
-            merit = true_accepts - false_accepts
-        else:
-            merit = (1 + weight**2) * true_accepts / nonzero(weight**2 + true_accepts + false_accepts)
-        best = xp.argmax(merit >= merit.max() - 2 * slack)
-    threshold, last = xp.asarray(_thresholds(tally.levels))[best], tally.levels[-1]
-    above_all = last + nonzero(abs(last) / 1000)  # A metric's threshold must be finite.
-    return mean(xp.where(threshold == np.inf, above_all, threshold), valid & valid_beta & valid_false & valid_true)
+        expected = most_false * tally.different.sum() * (1 + 1e-6)  # Rounding must not decide a case on the limit.
+        warn_unless((most_false == 0) | (expected >= _LEAST_FALSE_ACCEPTS), _TOO_FEW)
+    goal = _roc.Goal(most_false, least_true, None if strategy == "accuracy" else weight, pairs.listed)
+    return mean(_tally.scored(_roc.best_threshold, tally, goal), valid & valid_beta & valid_false & valid_true)
 
 
-@pytree
-class _Mistakes:
-    threshold: AnyArray
-
-    def __call__(self, values: A, same: A) -> A:
-        # Written so that a distance that has overflowed to NaN counts as far.
-        return namespace(values, same, self.threshold).where(same, ~(values < self.threshold), values <= self.threshold)
+def _mistakes(values: AnyArray, same: AnyArray, threshold: AnyArray) -> AnyArray:
+    # Written so that a distance that has overflowed to NaN counts as far.
+    return (same & ~(values < threshold)) | (~same & (values <= threshold))
 
 
 def _block_risk(shared: tuple[AllPairs, Array, Array], counted: Array, z: Array, points: AllPairs) -> Array:
     all_points, all_z, threshold = shared
     same, weights = points.against(all_points)
     weights = weights * counted[:, None]
-    return jnp.sum(weights * _Mistakes(threshold**2)(accurate_squares(z, all_z, weights > 0), same))
+    return jnp.sum(weights * _mistakes(accurate_squares(z, all_z, weights > 0), same, threshold**2))
 
 
-@compiled()
-def _balanced_risk(pairs: AllPairs, z: Array, threshold: Array) -> Array:
-    return sum_rows(_block_risk, (pairs, z, threshold), z, pairs, width=4 * len(z), least=64)
+@jit()
+def _balanced_risk(labelled: LabelledPairs, z: Array, threshold: Array) -> Array:
+    """It is NaN without pairs of both kinds."""
+    pairs = all_pairs(labelled)
+    risk = sum_rows(_block_risk, (pairs, z, threshold), z, pairs, width=4 * len(z), least=64)
+    return jnp.where(pairs.same_factors.any() & pairs.different_factors.any(), risk, jnp.nan)
 
 
 @broadcasting()
@@ -328,14 +286,12 @@ def pair_risk(
     """
     listed, values, kinds, valid, unit = _check(z, y, distances, same, both_kinds=False)
     # Listed scores, such as minus the cosine, may be negative.
-    threshold = to_host(threshold)
-    signed = listed and namespace(threshold).asarray(threshold).dtype.kind in "if"
-    sign = 1 - 2 * (namespace(threshold).asarray(threshold) < 0).astype("int8") if signed else 1
+    signed = listed and as_array(threshold).dtype.kind in "if"
+    sign = 1 - 2 * (as_array(threshold) < 0).astype("int8") if signed else 1
     dtype = np.promote_types(values.dtype, np.float32) if values.dtype.kind == "f" else float
     size, valid_threshold = settings.number(sign * threshold, "threshold", dtype, zero_ok=True)
     valid = valid & valid_threshold
     if listed:
-        return mean(_Mistakes(sign * size)(values, kinds), valid)
-    rows, pairs = size_for(values, kinds), all_pairs(kinds, None, dtype)
-    valid = valid & pairs.same_factors.any() & pairs.different_factors.any()
-    return mean(_balanced_risk(pairs.padded(rows), pad_rows(constant(values), rows), size / unit), valid)
+        return mean(_mistakes(values, kinds, sign * size), valid)
+    rows, kinds, weights = padded_batch(constant(values), kinds)
+    return mean(_balanced_risk(LabelledPairs.of(kinds, weights, dtype), rows, size / unit), valid)

@@ -8,18 +8,19 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._descent import loop
 from jaxml._descent.loop import Problem, random_bits
 from jaxml._pairs import sweeps
 from jaxml._pairs.classes import ClassIndex
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.derivatives import refusing_derivative
 from jaxml._runtime.driver import Iterate
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import memory_limit, require_memory
 from jaxml._runtime.numerics import searchsorted
-from jaxml._runtime.padding import pad_rows, trim
+from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import namespace, own_trace
+from jaxml._runtime.tracing import broadcasting, to_device
 from jaxml._runtime.types import AnyArray
 from jaxml._space.problem import Embed, StepLoss
 from jaxml._space.space import Space
@@ -34,13 +35,12 @@ class _ByWeight:
     """The sampler for weighted rows. It draws a row by its weight, and then a few of its classmates by theirs."""
 
     classes: ClassIndex
-    reached: AnyArray
-    """The running sum of the rows' weights, in class order."""
+    weights: AnyArray
     batch_size: int = static()
 
-    @compiled(("steps",), effort="light")
     def __call__(self, key: Array, first_step: AnyArray, steps: int) -> Array:
-        group, reached = sweeps.group_size(self.batch_size), self.reached
+        group = sweeps.group_size(self.batch_size)
+        reached = jnp.cumsum(self.weights[self.classes.order] * (self.classes.size > 0))
         bits = random_bits(key, first_step, (steps * -(-self.batch_size // group), group))
         shares = ((bits >> 9).astype(reached.dtype) + 0.5) / 2**23
         leaders = searchsorted(reached, shares[:, :1] * reached[-1])
@@ -50,6 +50,11 @@ class _ByWeight:
         if self.batch_size == 2:  # A lone group would never give a different pair.
             mates = jnp.where(bits[:, 1:] & 1, mates, searchsorted(reached, shares[:, 1:] * reached[-1]))
         return jnp.asarray(self.classes.order)[jnp.hstack([leaders, mates])].reshape(steps, -1)[:, : self.batch_size]
+
+
+@jit()
+def _probes(sampler: loop.Sampler) -> AnyArray:
+    return sampler(jax.random.key(0), jnp.int32(0), _ESTIMATE_BATCHES)
 
 
 @pytree
@@ -74,7 +79,7 @@ def require_room(problem: Problem[optax.Params], weights: optax.Params, rows: in
         return
 
     def gradient(problem: Problem[optax.Params], weights: optax.Params, batch: Array | None) -> optax.Params:
-        with own_trace():
+        with broadcasting():
             return jax.grad(problem.loss)(weights, batch)
 
     program = jax.jit(gradient).lower(problem, weights, np.zeros(rows, np.int32) if sampled else None).compile()
@@ -100,17 +105,16 @@ class BatchLoss(Objective):
         return Defaults(size=np.iinfo(np.int32).max if space._weighted else None, padded=True)
 
     def sampler(self, space: Space, batch_size: int) -> sweeps.Sweep | _ByWeight:
-        n, padded = len(space), len(space._weights)
-        classes = ClassIndex.of(np.zeros(n, np.int32) if space._codes is None else trim(space._codes, n))
-        if not space._weighted:
-            return sweeps.over_rows(classes, batch_size, padded)
-        weights = namespace(space._weights, classes.order).asarray(trim(space._weights, n))
-        return _ByWeight(*pad_rows((classes, weights[classes.order].cumsum()), padded), batch_size)
+        codes = np.zeros(len(space), np.int32) if space._codes is None else trim(space._codes, len(space))
+        classes = space.pad(ClassIndex.of(codes))
+        if space._weighted:
+            return _ByWeight(*to_device((classes, space._weights)), batch_size)
+        return sweeps.over_rows(classes, batch_size)
 
     def loss(self, space: Space, batch_size: int | None) -> StepLoss:
         labels = space._codes if space._targets is None else space._targets
         if batch_size is not None:
-            probes = self.sampler(space, batch_size)(jax.random.key(0), np.zeros((), np.int32), _ESTIMATE_BATCHES)
+            probes = _probes(self.sampler(space, batch_size))
             return _OnBatch(self.function, labels, probes)
         if space._weighted:
             raise ValueError("A weighted space is descended in batches, so a line search needs a learn.RowLoss.")

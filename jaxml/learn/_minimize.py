@@ -15,11 +15,10 @@ from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless, shared_fields
 from jaxml._runtime.driver import Iterate, drive, wrap_callback
 from jaxml._runtime.functions import Function, is_exactly
-from jaxml._runtime.numerics import constant
 from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host, under_transform
+from jaxml._runtime.tracing import as_jax, constant, is_traced, to_device, to_host, under_transform
 from jaxml._space import starts
 from jaxml._space.problem import as_pytree
 from jaxml._space.space import Space
@@ -156,6 +155,8 @@ def minimize(
 
     if isinstance(objective, BatchLoss) and not under_transform(problem, weights):
         require_room(problem, weights, batch_size or len(space), batch_size is not None)
+    if callback is not None:
+        settings.require_eager("callback=", problem, weights)
     solver = descent.solver(weights, optimizer, rule)
     last = drive(solver, defaults.name, progress, wrap_callback(callback, result), rule.warns_after)
     last = descent.verified(last, first, optimizer, tol)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxml._descent import loop, stopping
 from jaxml._descent.preconditioner import Preconditioner
+from jaxml._runtime.padding import trim
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import starts
 from jaxml._space.problem import SpaceProblem, StepLoss
@@ -116,7 +117,8 @@ class Objective(abc.ABC):
 
     def start(self, space: Space, rank: int, key: Array | None) -> AnyArray:
         """The first operator, of shape (dimension, rank). By default it projects on the principal axes."""
-        return starts.scaled_to_variance(starts.principal(space, rank), starts.centred_sample(space), _FIRST_VARIANCE)
+        first = starts.scaled_principal(starts.for_axes(space, rank), rank, rank == space.dimension, _FIRST_VARIANCE)
+        return trim(first, space.dimension)
 
     def preconditioner(self, space: Space) -> Preconditioner | None:
         """A preconditioner for the default optimiser's steps. By default there is none."""

@@ -17,10 +17,10 @@ from jax.flatten_util import ravel_pytree
 from jaxml._descent import optimizers
 from jaxml._descent.preconditioner import Preconditioner, inverse
 from jaxml._runtime import versions
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.derivatives import refusing_factor
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, hashed, nonzero
-from jaxml._runtime.tracing import own_trace, varying_like
+from jaxml._runtime.tracing import broadcasting, varying_like
 from jaxml._space.problem import SpaceProblem
 
 Loss = Callable[[list[Array], optax.Params], Array]
@@ -168,7 +168,7 @@ def _optimum_jvp(
 ) -> tuple[tuple[optax.Params, Array], tuple[optax.Params, Array]]:
     data, (weights, _), preconditioner, converged = lax.stop_gradient(primals)
     (operator, *params), structure = jax.tree.flatten(weights)
-    with own_trace():
+    with broadcasting():
         # All the work is on one flat vector, in the coordinates that the preconditioner makes well scaled.
         start, unravel = ravel_pytree(
             [operator if preconditioner is None else inverse(preconditioner)(operator), params]
@@ -198,7 +198,7 @@ def _optimum_jvp(
         return _optimum(loss, *primals), moved
 
 
-@compiled()
+@jit()
 def with_derivative(
     problem: SpaceProblem, weights: optax.Params, value: Array, preconditioner: Preconditioner | None, converged: Array
 ) -> tuple[optax.Params, Array]:

@@ -1,10 +1,10 @@
 """Running one descent on a space, and verifying how it ended."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
@@ -12,12 +12,11 @@ from jaxml._descent import loop, optimizers, stopping
 from jaxml._descent.loop import Sampler
 from jaxml._descent.preconditioner import Preconditioner, inverse
 from jaxml._inputs import settings
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.driver import Iterate, Solver, drive
-from jaxml._runtime.numerics import constant, nonzero, safe_sqrt
-from jaxml._runtime.padding import pad_zeros, padded_size
-from jaxml._runtime.status import Status, short_of, unless
-from jaxml._runtime.tracing import is_traced, known_true, namespace, to_host
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import nonzero, safe_sqrt
+from jaxml._runtime.status import Status, short_of, status_where
+from jaxml._runtime.tracing import constant, known_true, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.problem import SpaceProblem, as_pytree
 from jaxml._space.space import Space
@@ -34,55 +33,47 @@ _SHORTFALLS = {
 }
 
 
-@compiled(("by_norm",), portable=True)
-def _step_sizes(weights: optax.Params, counts: optax.Params, rate: Array, by_norm: bool) -> optax.Params:
-    """Adam moves every entry by about its rate, and NovoGrad the whole array."""
+@jit("by_norm")
+def _step_sizes(
+    weights: tuple[Array, optax.Params], preconditioner: Preconditioner | None, rows: Array, rate: Array, by_norm: bool
+) -> tuple[Array, optax.Params]:
+    """For the operator, of so many `rows` before its padding, and for the parameters.
 
-    def size(array: Array, count: Array) -> Array:
+    Adam moves every entry by about its rate, and NovoGrad the whole array.
+    """
+
+    def size(array: AnyArray, count: Scalar) -> Array:
         return rate * nonzero(safe_sqrt((array**2).sum() / (1 if by_norm else count)))
 
-    return jax.tree.map(size, weights, counts)
+    operator = weights[0] if preconditioner is None else inverse(preconditioner)(weights[0])
+    return size(operator, rows * operator.shape[1]), jax.tree.map(lambda each: size(each, each.size), weights[1])
 
 
-@compiled(portable=True)
-def _as_the_optimizer_sees(preconditioner: Preconditioner, operator: Array) -> AnyArray:
-    return inverse(preconditioner)(operator)
-
-
-def _padded(preconditioner: Preconditioner, size: int) -> Preconditioner:
-    """With axes of zeros, for the padded coordinates of an exact kernel."""
-    if len(preconditioner.axes) == size:
-        return preconditioner
-    count = min(padded_size(len(preconditioner.extra)), size)
-    axes, extra = pad_zeros((pad_zeros(preconditioner.axes, size).T, preconditioner.extra), count)
-    return Preconditioner(axes.T, extra, preconditioner.rest)
-
-
-@compiled(portable=True)
+@jit()
 def _is_steady(first: Array, last: Array, steps: Array) -> Array:
     return (last**2).mean() ** 0.5 <= 2 * steps * (first**2).mean() ** 0.5 + 1
 
 
-@compiled()
+@jit()
 def _total(problem: SpaceProblem, weights: optax.Params) -> Array:
     return dataclasses.replace(problem, as_served=True).loss(weights, None)
 
 
-@compiled()
+@jit()
 def _is_flat(problem: SpaceProblem, weights: optax.Params) -> Array:
     slope = jax.grad(lambda at: problem.loss(at, None))
     last, first = (optax.tree.norm(slope(at)) for at in (weights, jax.tree.map(jnp.zeros_like, weights)))
     return last <= _GRADIENT_SHARE * first
 
 
-def _is_not_below(value: Scalar, limit: Scalar) -> Flag:
-    return namespace(value, limit).logical_not(value < limit)
+def _is_not_below(value: AnyArray, limit: AnyArray) -> Flag:
+    return ~(to_host(value) < to_host(limit))
 
 
 def rule_for(plan: Stopping, default_optimizer: bool, max_steps: int | None, tol: float | None) -> stopping.Rule:
     limits = plan.max_steps if max_steps is None else max_steps, plan.tol if tol is None else tol
     rule = stopping.rule(default_optimizer, *limits, settings.count(plan.interval, "interval"), plan.strict)
-    return rule._replace(enough=rule.tol * plan.stop_near_zero)
+    return dataclasses.replace(rule, enough=rule.tol if plan.stop_near_zero else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,17 +88,20 @@ class Descent:
     sampler: Sampler | None
     key: Array | None
 
+    def _preconditioner(self) -> Preconditioner | None:
+        """A multiple of the identity is not worth its time in each step."""
+        found = self.objective.preconditioner(self.space)
+        if found is None or known_true(~to_host(found.extra).any()):
+            return None
+        return dataclasses.replace(found, axes=self.space._padded(found.axes))
+
     def _for_default_optimizer(self, weights: optax.Params) -> SpaceProblem:
         """With the preconditioner, and steps in proportion to the weights."""
-        problem, preconditioner = self.problem, self.objective.preconditioner(self.space)
-        operator, params = problem.split(weights)
-        counts = self.space.dimension * operator.shape[1], jax.tree.map(np.size, params)
-        if preconditioner is not None:
-            preconditioner = _padded(preconditioner, len(operator))
-        seen = operator if preconditioner is None else _as_the_optimizer_sees(preconditioner, operator), params
-        sizes = _step_sizes(seen, counts, self.defaults.rate, self.defaults.optimizer == "novograd")
-        sizes = sizes if problem.has_params else sizes[0]
-        return dataclasses.replace(problem, preconditioner=preconditioner, step_sizes=sizes)
+        problem, preconditioner, by_norm = self.problem, self._preconditioner(), self.defaults.optimizer == "novograd"
+        sizes = _step_sizes(problem.split(weights), preconditioner, self.space.dimension, self.defaults.rate, by_norm)
+        return dataclasses.replace(
+            problem, preconditioner=preconditioner, step_sizes=sizes if problem.has_params else sizes[0]
+        )
 
     def solver(
         self, weights: optax.Params, optimizer: optax.GradientTransformation | None, rule: stopping.Rule
@@ -122,18 +116,17 @@ class Descent:
         """The end of a descent on constant data, with the derivative that the optimum of `problem` has."""
         if (smooth := self.objective.smooth_loss(self.space)) is not None:
             problem = dataclasses.replace(problem, step_loss=as_pytree(smooth, "smooth_loss"))
-        if (preconditioner := self.objective.preconditioner(self.space)) is not None:
-            preconditioner = _padded(constant(preconditioner), problem.coordinates.dimension)
+        preconditioner = constant(self._preconditioner())
         converged, value = last.status == int(Status.CONVERGED), constant(last.objective)
         weights, value = _optimum.with_derivative(problem, last.state, value, preconditioner, converged)
         return last._replace(state=weights, objective=value)
 
-    def _value(self, last: Iterate) -> Scalar:
-        """The objective of the finished metric. An eager descent on all the data has it already."""
-        known = self.sampler is None and self.problem.coordinates.jitter is None and not is_traced(last)
+    def _value(self, last: Iterate) -> Any:
+        """The objective of the finished metric. A descent on all the data has it already."""
+        known = self.sampler is None and self.problem.coordinates.jitter is None
         return last.objective if known else to_host(_total(self.problem, last.state))
 
-    def _is_resolved(self, last: Iterate, value: Scalar) -> Flag:
+    def _is_resolved(self, last: Iterate, value: AnyArray) -> Flag:
         """Whether the descent kept out of the jitter of an exact kernel, which the finished metric does not have."""
         coordinates = self.problem.coordinates
         jitter, scale, lam = to_host((coordinates.jitter, coordinates.scale, self.problem.lam))
@@ -145,7 +138,7 @@ class Descent:
         promised = to_host(_total(dataclasses.replace(self.problem, coordinates=as_descended), last.state))
         return _is_not_below((1 + _STALL) * promised, value)
 
-    def _gains_little_more(self, last: Iterate, value: Scalar) -> Flag:
+    def _gains_little_more(self, last: Iterate, value: AnyArray) -> Flag:
         again = dataclasses.replace(self, problem=constant(self.problem))
         rule = rule_for(self.objective.stopping(self.batch_size, True), True, None, None)
         further = drive(again.solver(to_host(constant(last.state)), None, rule), self.defaults.name, False)
@@ -159,9 +152,9 @@ class Descent:
         value, status = self._value(last), last.status
         passed: dict[Status, Flag] = {}
         if check == "weights" and optimizer is not None and not optimizers.wants_whole_batch(optimizer):
-            steady: Flag = _is_steady(first, self.problem.split(last.state)[0], last.steps)
+            steady: Flag = to_host(_is_steady(first, self.problem.split(last.state)[0], last.steps))
             steady = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
-            status = unless(steady, Status.DIVERGED, status)
+            status = status_where(steady, status, Status.DIVERGED)
         elif tol != 0 and not known_true(status != int(Status.CONVERGED)):
             if check == "gradient":
                 passed[Status.STALLED] = _is_flat(*constant((self.problem, last.state)))

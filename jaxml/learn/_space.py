@@ -4,6 +4,7 @@ from jax import Array
 
 from jaxml._inputs import arrays
 from jaxml._space import examples as _examples
+from jaxml._space import supervision
 from jaxml._space.space import Space, space_of
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -58,9 +59,8 @@ def space(
     examples = _examples.check(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
         sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
-        labelled=y is not None,
     )  # fmt: skip
     if targets is None:
         return space_of(examples)
-    aligned = examples.aligned(arrays.columns(targets, "targets"), "targets")
+    aligned = supervision.aligned(examples, arrays.columns(targets, "targets"), "targets")
     return space_of(examples, arrays.cast_targets(aligned, examples.x.dtype, "targets"))

@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels
-from jaxml._runtime.numerics import as_float, constant, dot, nonzero, unit_rows
-from jaxml._runtime.tracing import is_traced
+from jaxml._runtime.numerics import as_float, dot, nonzero, unit_rows
+from jaxml._runtime.tracing import constant, is_traced
 from jaxml.typing import Label, Labels
 
 Memory = tuple[Array, Labels]

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxml._inputs import arrays, labels, settings
 from jaxml._runtime.numerics import nonzero, safe_sqrt
 from jaxml._runtime.sharding import reduces_rows
-from jaxml._runtime.tracing import broadcasting, namespace
+from jaxml._runtime.tracing import broadcasting
 from jaxml.losses._batch import cosines, embeddings, flags_of, log_sum_exp, mean
 from jaxml.typing import Label, Labels
 
@@ -28,7 +28,7 @@ def _to_proxies(z: Array, y: Labels, proxies: Array, unlabeled: Label | None) ->
     else:
         known = None if unlabeled is None or not len(rows) else labels.comparable_known([y], unlabeled)[1]
         if known is not None:
-            y = namespace(known).where(known, namespace(known).asarray(y), 0)
+            y = jnp.where(known, jnp.asarray(y), 0) if isinstance(known, Array) else np.where(known, np.asarray(y), 0)
         codes = labels.numbered(y, rows, "z")
         message = f"y must hold the row number of each class's proxy, from 0 to {len(proxies) - 1}."
         settings.require(codes.dtype.kind in "biuf", message)

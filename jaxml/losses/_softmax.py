@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float
 
 from jaxml import distances
 from jaxml._inputs import arrays, labels, settings
-from jaxml._runtime.numerics import as_float, constant, dot, nonzero
+from jaxml._runtime.numerics import as_float, dot, nonzero
 from jaxml._runtime.sharding import reduces_rows
-from jaxml._runtime.tracing import broadcasting
+from jaxml._runtime.tracing import broadcasting, constant
 from jaxml._squares import accurate_squares
 from jaxml.losses._batch import Memory, codes_together, comparisons, cosines, embeddings, log_sum_exp, mean, tamed
 from jaxml.typing import Label, Labels

@@ -7,9 +7,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxml._inputs import arrays, settings
-from jaxml._runtime.numerics import as_float, constant, nonzero, safe_sqrt, searchsorted, typical_row, unit_rows
+from jaxml._runtime.numerics import as_float, nonzero, safe_sqrt, searchsorted, typical_row, unit_rows
 from jaxml._runtime.sharding import reduces_rows
-from jaxml._runtime.tracing import broadcasting
+from jaxml._runtime.tracing import broadcasting, constant
 from jaxml.losses._batch import Memory, comparisons, mean, squared_distances
 from jaxml.losses._margins import hinge
 from jaxml.typing import Label, Labels, Loss

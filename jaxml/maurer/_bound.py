@@ -10,10 +10,11 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.bounds import Bound
 from jaxml._model.features import KernelColumns
 from jaxml._model.training_rows import before_kernel, kernel_columns
-from jaxml._pairs.sets import ListedPairs
+from jaxml._pairs.sets import ListedPairs, Pairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml.maurer import _problem
 from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Label, Labels, Rows
@@ -25,6 +26,11 @@ def _farthest(shared: tuple[KernelColumns | None, Array], rows: Array) -> Array:
         return distances.squared_euclidean(rows, inputs).max(axis=1)
     norms = _kernel.diagonal(columns.kernel, rows)[:, None] + _kernel.diagonal(columns.kernel, inputs)
     return (norms - 2 * _kernel.gram(columns.kernel, rows, inputs)).max(axis=1) * columns.scale
+
+
+@jit()
+def _mean(pairs: Pairs, cost: paper.Cost, z: Array) -> Array:
+    return pairs.mean(cost, z)
 
 
 def risk_bound(
@@ -74,7 +80,7 @@ def risk_bound(
     if norm < 1:
         violated.append(f"‖T*T‖_F is {norm:.4g}, below 1, so 1 stands in for it")
     hinge = jax.tree_util.Partial(paper.pair_loss, margin=fit.margin, loss=Function.of(losses.hinge, "loss"))
-    margin, size, mean_hinge = float(min(fit.margin)), len(pairs), float(pairs.mean(hinge, fit.metric._embed(x, "x")))
+    margin, size, mean_hinge = float(min(fit.margin)), len(pairs), float(_mean(pairs, hinge, fit.metric._embed(x, "x")))
     terms = paper.risk_bound(mean_hinge, max(norm, 1), margin, size, delta, form)
     constants = {"gram_norm": norm, "margin": margin, "diameter": diameter, "m": size, "delta": delta}
     return Bound(sum(terms.values()), terms, constants, sum(terms.values()) >= 1, tuple(violated))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,10 +16,11 @@ from jaxml._inputs.arrays import cast_floats
 from jaxml._model.features import Chain
 from jaxml._model.result import shared_fields
 from jaxml._model.training_rows import before_kernel, kernel_columns
-from jaxml._pairs.sets import ListedPairs, Pairs
+from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs, all_pairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.driver import drive
 from jaxml._runtime.functions import is_exactly
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.progress import warn
 from jaxml._runtime.status import Status
@@ -56,11 +58,21 @@ def _require_room(pairs: Pairs, dimension: int) -> None:
         require_memory(8 * 10 * tables, job, way_out, on_host)
 
 
+@jit()
+def _table(pairs: LabelledPairs) -> tuple[Array, Array]:
+    return (points := all_pairs(pairs)).against(points)
+
+
+@jit()
+def _objective(singular_values: Array, z: Array, pairs: Pairs, terms: Terms) -> Array:
+    return paper.objective(jnp.diag(singular_values), z, pairs, terms)
+
+
 def _program(points: np.ndarray, pairs: Pairs, terms: Terms) -> _semidefinite.Program:
     if isinstance(pairs, ListedPairs):
         rows, same, weights = points[pairs.left] - points[pairs.right], pairs.same, pairs.weights
     else:
-        rows, (same, weights) = points - points.mean(axis=0), to_host(pairs.points.against(pairs.points))
+        rows, (same, weights) = points - points.mean(axis=0), to_host(_table(pairs))
     slopes = np.where(same, 1 / terms.margin[0], -1 / terms.margin[1])
     return _semidefinite.Program(rows, weights, slopes, terms, _regularizer_name(terms))
 
@@ -120,12 +132,12 @@ def solve_convex(
         features=features, progress=progress,
     )  # fmt: skip
     if anchors is None:
-        _require_room(pairs, examples.x.shape[1] if kernel is None else len(examples.x))
+        _require_room(pairs, examples.x.shape[1] if kernel is None else examples.rows)
     with _in_float64():
         terms, _ = check_terms(lam, len(pairs), margin, losses.hinge, regularizer, np.float64)
         _regularizer_name(terms)
         x, weights, pairs = cast_floats((examples.x, examples.weights, pairs), np.float64)
-        space = _descent.space_for(dataclasses.replace(examples, x=x, weights=weights), terms, rescale)
+        space = _descent.space_for(dataclasses.replace(examples, x=x, weights=weights, dtype=x.dtype), terms, rescale)
         _require_room(pairs, space.dimension)
         program = _program(np.asarray(space.coordinates()), pairs, terms)
         found = drive(_semidefinite.solve(program, method, tol, max_steps), "convex", progress)
@@ -185,7 +197,7 @@ def certify(
             # The jitter only enlarges the space, so the bound stays a bound.
             exact = coordinates.exact(columns.kernel, Chain(()), inputs, np.ones(len(inputs), bool))
             points = np.sqrt(columns.scale) * np.asarray(exact.rows)
-        objective = float(paper.objective(np.diag(singular_values), z, pairs, terms))
+        objective = float(_objective(singular_values, z, pairs, terms))
         solver = _semidefinite.solve(_program(points, pairs, terms), "lbfgs", *limits)
         bound = drive(solver, "convex", progress).state.lower_bound
     objective, gap = jax.device_put(cast_floats((objective, max(objective - bound, 0.0)), fit.metric.weights.dtype))

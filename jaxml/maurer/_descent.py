@@ -19,8 +19,8 @@ from jaxml.maurer._problem import MaurerFit
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Loss, Margin, Numbers, Regularizer, Rows
 
 
-def space_for(examples: Examples, terms: Terms, rescale: bool) -> learn.Space:
-    space = space_of(examples.regularized(terms.strength))
+def space_for(examples: Examples, terms: Terms, rescale: bool, may_be_exact: bool = True) -> learn.Space:
+    space = space_of(examples, None, terms.strength, may_be_exact)
     return at_unit_diameter(space) if rescale else space
 
 

@@ -14,15 +14,14 @@ from jaxml import losses, regularizers
 from jaxml._descent import optimizers
 from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays, labels, settings
-from jaxml._pairs.sets import Differences, all_pairs
+from jaxml._pairs.sets import Differences, LabelledPairs, all_pairs
 from jaxml._papers import maurer as paper
 from jaxml._papers.maurer import Terms
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.functions import Function
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import as_float, dot
 from jaxml._runtime.placement import gather, row_sharding, shard_like
-from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Labels, Loss, Margin, Regularizer, Rows
 
@@ -65,10 +64,12 @@ def _read(
     if len(sides) == 2:
         return embed, Differences(known > 0, 1 / len(known))
     dtype = jnp.result_type(as_float(sides[0]), weights)
-    return embed, dataclasses.replace(all_pairs(gather(known, sharding), None, dtype), sharding=sharding)
+    return embed, dataclasses.replace(
+        all_pairs(LabelledPairs.of(gather(known, sharding), None, dtype)), sharding=sharding
+    )
 
 
-@compiled(("sharding",))
+@jit("sharding")
 def _objective(weights: Array, batch: tuple[Array, ...], terms: Terms, sharding: NamedSharding | None) -> Array:
     embed, pairs = _read(weights, batch, sharding)
     return paper.objective(weights, embed(weights), pairs, terms)
@@ -143,10 +144,10 @@ def init(
     """
     shape = settings.count(num_features, "num_features"), settings.count(rank, "rank")
     weights = jax.random.normal(settings.random_key(key), shape, dtype) / rank**0.5
-    return to_device(optimizers.start(weights, optimizers.keyed(optimizer)))
+    return optimizers.start(weights, optimizers.keyed(optimizer))
 
 
-@compiled(("optimizer", "sharding"), effort="normal")
+@jit("optimizer", "sharding")
 def _step(
     state: State,
     optimizer: optimizers.Optimizer,

@@ -2,28 +2,33 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxml import learn, losses, regularizers
 from jaxml._descent import stopping
+from jaxml._descent.optimizers import Transformation
 from jaxml._model.result import failed_unless, shared_fields
-from jaxml._pairs.sets import AllPairs, LabelledPairs, ListedPairs, Pairs
+from jaxml._pairs.sets import AllPairs, LabelledPairs, ListedPairs, all_pairs
 from jaxml._pairs.sweeps import Sweep, over_pairs
 from jaxml._papers import maurer as paper
+from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.functions import Function, is_exactly
-from jaxml._runtime.padding import padded_size, size_for
-from jaxml._runtime.placement import take_rows
+from jaxml._runtime.jit import jit
+from jaxml._runtime.padding import trim
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import as_jax, namespace, to_device
+from jaxml._runtime.tracing import as_jax, to_device
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml._space import starts
 from jaxml._space.problem import Embed, SpaceProblem
+from jaxml._space.space import Sampled, sampled
 from jaxml.losses._margins import rounded_hinge
 from jaxml.maurer import _state, _whitening
 from jaxml.maurer._objective import Terms, ceiling
@@ -42,6 +47,10 @@ _SWEEP_CHUNK, _SWEEP_RATE = 10, 0.35
 _ALL_PAIRS_ROWS, _ESTIMATE_BATCHES = 20_000, 64
 
 
+_Pick = Callable[[Embed], Array]
+"""From the function that embeds rows by their numbers, the embeddings that a step needs."""
+
+
 @pytree
 class _Listed:
     """Listed pairs. A batch is an array of their numbers."""
@@ -49,8 +58,12 @@ class _Listed:
     pairs: ListedPairs
     terms: Terms
 
-    def __call__(self, embed: Embed, batch: Array | None) -> tuple[Array, paper.Pairs]:
-        return (embed(None), self.pairs) if batch is None else self.pairs.batch(embed, batch)
+    def __call__(self, batch: Array | None) -> tuple[_Pick, paper.Pairs]:
+        if batch is None:
+            return lambda embed: embed(None), self.pairs
+        # The embeddings are split and not indexed, since the gradient of an index is a scatter, which is slow on a GPU.
+        members = jnp.concatenate([self.pairs.left[batch], self.pairs.right[batch]])
+        return lambda embed: jnp.subtract(*jnp.split(embed(members), 2)), self.pairs.batch(batch)
 
 
 @pytree
@@ -73,29 +86,45 @@ class _Labelled:
     """The same rows, reweighted so that a batch's mean loss is an unbiased estimate of the full loss."""
     probes: AllPairs | None = None
 
-    def __call__(self, embed: Embed, batch: Array | None) -> tuple[Array, paper.Pairs]:
+    def __call__(self, batch: Array | None) -> tuple[_Pick, paper.Pairs]:
         if batch is not None and self.in_batches is not None:
-            points = take_rows(self.in_batches, batch.astype("int32"))
-            return embed(jnp.asarray(points.identities)), points
-        if self.probes is None:
-            return embed(None), self.points
-        return jax.lax.map(embed, jnp.asarray(self.probes.identities)), _Probes(self.probes)
+            points = jax.tree.map(lambda each: each[batch], self.in_batches)
+            return lambda embed: embed(points.identities), points
+        if (probes := self.probes) is None:
+            return lambda embed: embed(None), self.points
+        return lambda embed: jax.lax.map(embed, jnp.asarray(probes.identities)), _Probes(probes)
 
 
 @pytree
 class _Problem(SpaceProblem):
-    """Its `step_loss` only picks a step's embeddings and pairs. The paper's objective does the rest."""
+    """Its `step_loss` only picks a step's embeddings and pairs. The paper's file does the rest."""
 
     step_loss: _Listed | _Labelled  # type: ignore[assignment]
 
     def loss(self, weights: Array, batch: Array | None) -> Array:
-        z, pairs = self.step_loss(functools.partial(self.embed, weights), batch)
-        return paper.objective(weights[: self.dimension], z, pairs, self.step_loss.terms)
+        embed, pairs = self._on(batch)
+        return paper.objective(weights, embed(weights), pairs, self._terms)
+
+    def step(
+        self, weights: Array, opt_state: optax.OptState, optimizer: Transformation, batch: Array | None
+    ) -> tuple[Array, optax.OptState, Array]:
+        return paper.step(weights, opt_state, optimizer, *self._on(batch), self._terms)
+
+    @property
+    def _terms(self) -> Terms:
+        terms = self.step_loss.terms
+        return dataclasses.replace(terms, regularizer=lambda operator: terms.regularizer(operator[: self.dimension]))
+
+    def _on(self, batch: Array | None) -> tuple[Callable[[Array], Array], paper.Pairs]:
+        """What takes the operator to a batch's embeddings, and the pairs among them."""
+        embed, pairs = self.step_loss(batch)
+        return lambda operator: embed(functools.partial(self.embed, operator)), pairs
 
 
+@jit()
 def _probes(sweep: Sweep, in_batches: AllPairs) -> AllPairs:
-    rows = sweep.rows(np.zeros(1, np.uint32), np.zeros((), np.int32), _ESTIMATE_BATCHES)
-    return jax.tree.map(lambda each: namespace(each, rows).asarray(each)[rows], in_batches)
+    rows = sweep.rows(jnp.zeros(1, jnp.uint32), jnp.int32(0), _ESTIMATE_BATCHES)
+    return jax.tree.map(lambda each: each[rows], in_batches)
 
 
 class _PairObjective(learn.Objective):
@@ -104,9 +133,10 @@ class _PairObjective(learn.Objective):
     # `minimize` builds this in place of its own sum of loss and penalty, so only `paper.objective` adds the penalty.
     _problem = _Problem
 
-    def __init__(self, pairs: Pairs, terms: Terms, space: learn.Space, valid: Flag) -> None:
+    def __init__(self, terms: Terms, space: learn.Space, valid: Flag) -> None:
         self.space, self._terms, self._valid = space, terms, valid
-        self._whitening = functools.cache(lambda: _whitening.of(pairs, terms, space))
+        # The start and the preconditioner need only the numbers, and must not be traced anew for a user's loss.
+        self._numbers = dataclasses.replace(terms, loss=None, regularizer=None)  # type: ignore[arg-type]
 
     def result(self, fit: learn.DescentFit) -> MaurerFit:
         state = _state.in_space(self.space, fit.metric, fit.operator, fit.steps, self._terms, RESUMING_RATE)
@@ -128,23 +158,40 @@ class _PairObjective(learn.Objective):
             return self._terms
         return dataclasses.replace(self._terms, loss=Function.of(rounded_hinge, "loss"))
 
-    def preconditioner(self, space: learn.Space) -> learn.Preconditioner | None:
-        return _whitening.for_steps(self._whitening(), space)
+
+@jit()
+def _listed_whitening(sample: Sampled, pairs: ListedPairs, chosen: Array, terms: Terms) -> learn.Preconditioner:
+    return _whitening.for_steps(_whitening.of_listed(sample, pairs, chosen, terms))
+
+
+@jit()
+def _labelled_whitening(sample: Sampled, pairs: LabelledPairs, terms: Terms) -> tuple[learn.Preconditioner, ...]:
+    """The whole of it, for the start, and what the steps use."""
+    return (whitening := _whitening.of_labels(sample, pairs, terms)), _whitening.for_steps(whitening)
+
+
+@jit("rank")
+def _as_in_lda(
+    for_means: Sampled, for_scale: Sampled, groups: Array, whitening: learn.Preconditioner, key: Array, rank: int
+) -> Array:
+    """The inverse covariance times random linear combinations of the class means."""
+    operator = _whitening.times_inverse_covariance(whitening, starts.class_mixtures(for_means, groups, key, rank))
+    return starts.scaled_to_variance(operator, for_scale, 1.0)
 
 
 class OnListedPairs(_PairObjective):
     def __init__(self, pairs: ListedPairs, terms: Terms, space: learn.Space, valid: Flag) -> None:
-        super().__init__(pairs, terms, space, valid)
-        self._pairs = pairs
+        super().__init__(terms, space, valid)
+        self._count, self._pairs = len(pairs), pairs.padded()
 
     def defaults(self, space: learn.Space) -> learn.Defaults:
         return learn.Defaults(
-            name="Maurer", size=len(self._pairs), batch_size=_PAIRS_PER_BATCH, rank=RANK, rate=RATE,
+            name="Maurer", size=self._count, batch_size=_PAIRS_PER_BATCH, rank=RANK, rate=RATE,
             threshold=THRESHOLD, padded=True,
         )  # fmt: skip
 
     def loss(self, space: learn.Space, batch_size: int | None) -> Any:
-        return _Listed(self._pairs.padded(size_for(self._pairs.left, self._pairs)), self._terms)
+        return _Listed(self._pairs, self._terms)
 
     def smooth_loss(self, space: learn.Space) -> Any:
         return dataclasses.replace(self.loss(space, None), terms=self._smooth_terms)
@@ -153,15 +200,21 @@ class OnListedPairs(_PairObjective):
         return self._stopping(batch_size)
 
     def start(self, space: learn.Space, rank: int, key: Array | None) -> AnyArray:
-        assert key is not None
-        return starts.mixtures(space, key, rank)
+        return trim(starts.mixtures(sampled(space, starts.SCALE_ROWS), key, rank), space.dimension)
+
+    def preconditioner(self, space: learn.Space) -> learn.Preconditioner:
+        size = _whitening.sample_size(space.dimension)
+        chosen = np.arange(len(self._pairs)) if self._count <= size else sample_index(self._count, size)
+        return _listed_whitening(sampled(space, 1), self._pairs, chosen, self._numbers)
 
 
 class OnLabels(_PairObjective):
     def __init__(self, pairs: LabelledPairs, terms: Terms, space: learn.Space, valid: Flag) -> None:
-        super().__init__(pairs, terms, space, valid)
-        self._pairs, self._points = pairs, space.pad(pairs.points)
-        self._sweep = functools.cache(lambda batch_size: over_pairs(pairs, batch_size, len(self._points)))
+        super().__init__(terms, space, valid)
+        self._pairs = space.pad(pairs)
+        self._points, sample = all_pairs(self._pairs), sampled(space, _whitening.sample_size(space.dimension))
+        self._sweep = functools.cache(functools.partial(over_pairs, self._pairs))
+        self._whitening = functools.cache(lambda: _labelled_whitening(sample, self._pairs, self._numbers))
 
     def defaults(self, space: learn.Space) -> learn.Defaults:
         return learn.Defaults(
@@ -175,7 +228,7 @@ class OnLabels(_PairObjective):
     def loss(self, space: learn.Space, batch_size: int | None) -> Any:
         if batch_size is None:
             return _Labelled(self._points, self._terms)
-        probes = _probes(*self._sweep(_POINTS_PER_BATCH)) if len(self._points) > padded_size(_ALL_PAIRS_ROWS) else None
+        probes = _probes(*self._sweep(_POINTS_PER_BATCH)) if len(space) > _ALL_PAIRS_ROWS else None
         return _Labelled(self._points, self._terms, self._sweep(batch_size)[1], probes)
 
     def smooth_loss(self, space: learn.Space) -> Any:
@@ -193,9 +246,8 @@ class OnLabels(_PairObjective):
         return self._stopping(batch_size * (batch_size - 1) // 2, _SWEEP_CHUNK if steady else None)
 
     def start(self, space: learn.Space, rank: int, key: Array | None) -> AnyArray:
-        """Initialise as in LDA, with the inverse covariance times random linear combinations of the class means."""
-        assert key is not None
-        mixtures = starts.class_mixtures(space, self._pairs.classes.first, key, rank)
-        return starts.scaled_to_variance(
-            _whitening.times_inverse_covariance(self._whitening(), mixtures), starts.centred_sample(space, 512), 1.0
-        )
+        samples = sampled(space, starts.CLASS_ROWS), sampled(space, starts.SCALE_ROWS)
+        return trim(_as_in_lda(*samples, self._pairs.classes.first, self._whitening()[0], key, rank), space.dimension)
+
+    def preconditioner(self, space: learn.Space) -> learn.Preconditioner:
+        return self._whitening()[1]

@@ -15,7 +15,7 @@ from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import examples as _examples
-from jaxml._space import tuples
+from jaxml._space import supervision, tuples
 from jaxml._space.examples import Examples, SpaceOptions
 from jaxml.maurer._objective import Terms
 from jaxml.maurer._state import StreamState
@@ -49,8 +49,9 @@ def from_labels(
     examples = _examples.check(
         x, y, sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, key=key, names=names, **options
     )
-    codes, weights = to_host(gather_shards((examples.codes, examples.weights)))
-    assert codes is not None
+    codes, weights = to_host(supervision.unpadded(examples))
+    if codes is None:
+        raise ValueError(labels.MISSING)
     labels.require_same_pairs(codes)
     return examples, LabelledPairs.of(codes, weights, examples.x.dtype)
 
@@ -132,4 +133,4 @@ def revisit(
 
 def count(pairs: Pairs) -> Scalar:
     """The m in λ/√m: the rows or pairs of positive weight."""
-    return ((pairs.points if isinstance(pairs, LabelledPairs) else pairs).weights > 0).sum()
+    return (pairs.weights > 0).sum()

@@ -22,6 +22,7 @@ from jaxml._runtime.types import AnyArray, Flag
 from jaxml._selection import copies
 from jaxml._selection.contest import Contest, Scores, closeness
 from jaxml._selection.folds import FOLDS, LEAST_CLASSES, class_folds, pair_folds, pair_members
+from jaxml._space import bases
 from jaxml._space.examples import Examples, SpaceOptions
 from jaxml.maurer import _descent, _problem
 from jaxml.maurer._objective import Terms, check_terms
@@ -193,7 +194,7 @@ class _Fitter(NamedTuple):
     def of(data: _Data, key: Array, lam: float, **options: Unpack[SpaceOptions]) -> "_Fitter":
         examples, pairs = data.checked(key, **options)
         terms = _Fitter._terms(pairs, 1.0, lam, examples.x.dtype)[0]
-        return _Fitter(examples.given_kernel, _descent.space_for(examples, terms, rescale=True), pairs)
+        return _Fitter(examples.kernel, _descent.space_for(examples, terms, rescale=True), pairs)
 
     def fit(self, margin: float, lam: float, **options: Any) -> MaurerFit:
         terms, valid = self._terms(self.pairs, margin, lam, self.space.dtype)
@@ -212,7 +213,7 @@ class _Candidate(NamedTuple):
 
 
 def _at_widths(kernel: Kernel | None, data: _Data, key: Array, shared: SpaceOptions) -> Sequence[_kernel.Kernel | None]:
-    found = data.checked(key, **shared | {"kernel": kernel})[0].at_widths(_WIDTHS)
+    found = bases.at_widths(data.checked(key, **shared | {"kernel": kernel})[0], _WIDTHS)
     if isinstance(papers := found[0], _kernel.BuiltInKernel) and _kernel.has_default_width(kernel):
         return [_kernel.at_width(papers, papers.parameters["gamma"] * factor) for factor in _PAPERS_WIDTHS]
     return found

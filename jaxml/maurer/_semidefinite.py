@@ -16,12 +16,12 @@ from jax import Array, lax
 from jaxml import distances
 from jaxml._descent import optimizers
 from jaxml._papers import maurer as paper
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.driver import Iterate, Solver
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
-from jaxml._runtime.padding import pad_zeros, padded_size
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status, status_where
 from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray
 
@@ -74,7 +74,7 @@ def _slopes_at(violations: Array, alpha: Array, width: Array) -> Array:
     return jnp.clip(alpha + violations / width, 0, 1)
 
 
-@compiled(effort="normal")
+@jit()
 def _lbfgs_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
     """On a factor of M, in whitened coordinates. At full rank it has no spurious local minimum."""
     scale = lax.rsqrt(variances + program.terms.strength)[:, None]
@@ -105,7 +105,7 @@ def _proximal_root(program: Program, matrix: Array, step: Array) -> Array:
     return vectors * safe_sqrt(values)
 
 
-@compiled(effort="normal")
+@jit()
 def _projection_round(program: Program, operator: Array, alpha: Array, width: Array, variances: Array) -> Array:
     """Accelerated projected gradient steps on M, each as long as the curvature along it allows."""
 
@@ -139,7 +139,7 @@ def _projection_round(program: Program, operator: Array, alpha: Array, width: Ar
     return lax.fori_loop(0, ROUND_STEPS, one_step, (operator, *here, *here, 1 / variances.max() ** 2))[0]
 
 
-@compiled()
+@jit()
 def _review(program: Program, operator: Array, alpha: Array, width: Array) -> tuple[Array, Array, Array]:
     """The next α, the objective, and the lower bound that α gives."""
     alpha = _slopes_at(program.violations(operator), alpha, width)
@@ -149,9 +149,16 @@ def _review(program: Program, operator: Array, alpha: Array, width: Array) -> tu
     return alpha, value, paper.lower_bound(scatter, gain, program.terms.strength, program.regularizer)
 
 
-@compiled(portable=True)
+@jit()
 def _scatter(program: Program) -> AnyArray:
     return program.scatter(program.weights)
+
+
+def _padded(program: Program) -> Program:
+    if program.weights.ndim > 1:
+        return program
+    rows, slopes, weights = padded_batch(program.rows, program.slopes, program.weights)
+    return dataclasses.replace(program, rows=rows, weights=weights, slopes=slopes)
 
 
 def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
@@ -160,7 +167,7 @@ def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
     if rows.shape[1] > len(rows):
         span, upper = np.linalg.qr(rows.T)
         program = dataclasses.replace(program, rows=upper.T)
-    variances, axes = np.linalg.eigh(_scatter(program))
+    variances, axes = np.linalg.eigh(_scatter(_padded(program)))
     kept = variances >= min(1e-14 * variances[-1], variances[-1])
     return (axes if span is None else span @ axes)[:, kept], np.maximum(variances[kept], 1e-100)
 
@@ -168,11 +175,7 @@ def _principal_axes(program: Program) -> tuple[np.ndarray, np.ndarray]:
 def solve(program: Program, method: str, tol: float, max_steps: int) -> Solver[Certified]:
     """Iterate until the relative gap is within `tol`. It needs float64."""
     axes, variances = _principal_axes(program)
-    program = dataclasses.replace(program, rows=np.asarray(program.rows) @ axes)
-    if program.weights.ndim == 1:
-        tables = pad_zeros((program.rows, program.weights, program.slopes), padded_size(len(program.rows)))
-        program = dataclasses.replace(program, rows=tables[0], weights=tables[1], slopes=tables[2])
-    program = to_device(program)
+    program = to_device(_padded(dataclasses.replace(program, rows=np.asarray(program.rows) @ axes)))
     size, random = len(variances), np.random.default_rng(0)
 
     def noise(columns: int) -> np.ndarray:
@@ -200,5 +203,5 @@ def solve(program: Program, method: str, tol: float, max_steps: int) -> Solver[C
             # A column that has shrunk to 0 has no gradient, so a little noise lets it grow back if needed.
             operator = operator + 0.01 * min(1 - lower / upper, 1) * noise(operator.shape[1])
         yield Iterate(Certified(axes @ best, lower), upper, ROUND_STEPS * rounds)
-    status = unless(upper - lower <= tol * upper, Status.OUT_OF_STEPS)
+    status = status_where(upper - lower <= tol * upper, Status.CONVERGED, Status.OUT_OF_STEPS)
     return Iterate(Certified(axes @ best, lower), upper, ROUND_STEPS * rounds, status)

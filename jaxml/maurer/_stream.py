@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Unpack
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -15,20 +16,19 @@ from jaxml._descent import optimizers, stopping
 from jaxml._inputs import arrays, frames, settings, streams
 from jaxml._model.features import chain
 from jaxml._model.metric import Metric, column_names
-from jaxml._pairs.sets import AllPairs, ListedPairs, Pairs
+from jaxml._pairs.sets import ListedPairs, Pairs
 from jaxml._papers import maurer as paper
-from jaxml._runtime.compilation import Traces, compiled, reusing_traces
 from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
-from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
-from jaxml._runtime.progress import warn_unless
-from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import to_device, to_host
+from jaxml._runtime.jit import jit
+from jaxml._runtime.padding import pad_rows
+from jaxml._runtime.status import Status, status_where, warn_unless
+from jaxml._runtime.tracing import to_device
 from jaxml._runtime.types import AnyArray
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import examples as _examples
 from jaxml._space import starts
 from jaxml._space.examples import SpaceOptions
-from jaxml._space.space import LEAST_EXTENT
+from jaxml._space.space import LEAST_EXTENT, sampled
 from jaxml.maurer import _descent, _problem, _state
 from jaxml.maurer._objective import Batch, Terms, ceiling, check_terms
 from jaxml.maurer._pair_objective import RANK, RATE, RESUMING_RATE, THRESHOLD
@@ -74,11 +74,12 @@ def _begin(
     key = settings.random_key(key, "A new stream")
     streams.require_anchors(shared["kernel"], shared["anchors"])
     streams.require_enough_rows(shared["anchors"], len(x))
-    examples = _examples.check(x, labelled=False, exact_ok=False, key=key, names=names, **shared)
-    space = _descent.space_for(examples, terms, rescale)
+    examples = _examples.check(x, key=key, names=names, **shared)
+    space = _descent.space_for(examples, terms, rescale, may_be_exact=False)
     if init is None:
         learned, columns = starts.check_rank(rank, RANK, space)
-        operator, rate = starts.widened(starts.mixtures(space, key, learned), columns), RATE
+        operator: AnyArray
+        operator, rate = starts.widened(starts.mixtures(sampled(space, starts.SCALE_ROWS), key, learned), columns), RATE
     else:
         operator, rate = starts.warm_start(init, space, rank), RESUMING_RATE
     return _state.in_space(space, space.metric(operator), operator, np.zeros((), np.int32), terms, rate)
@@ -103,23 +104,26 @@ def _ready(
     return dataclasses.replace(state, counts_rows=counts_rows, default_optimizer=optimizer is None), keyed
 
 
-def _padded(x: np.ndarray, pairs: Pairs) -> tuple[np.ndarray, ListedPairs | AllPairs]:
+def _padded(x: np.ndarray, pairs: Pairs) -> tuple[np.ndarray, Pairs]:
     """The batch at one of a few sizes, with the padding at weight 0."""
-    size = padded_size(len(pairs))
-    if isinstance(pairs, ListedPairs):
-        return pad_rows(x, 2 * size), pad_zeros(pairs, size)
-    return pad_rows(x, size), pad_zeros(pairs.points, size)
+    pairs = pairs.padded()
+    return pad_rows(x, len(pairs) * (2 if isinstance(pairs, ListedPairs) else 1)), pairs
 
 
-@compiled(("optimizer",), effort="normal")
+@jit()
+def _extent(coordinates: _coordinates.Coordinates, x: Array, operator: Array) -> Array:
+    return jnp.ptp(dataclasses.replace(coordinates, rows=x).embed(operator), axis=0).max()
+
+
+@jit("optimizer")
 def _step(
-    state: StreamState, x: Array, pairs: ListedPairs | AllPairs, optimizer: optimizers.Optimizer
+    state: StreamState, x: Array, pairs: Pairs, optimizer: optimizers.Optimizer
 ) -> tuple[optimizers.State, Array]:
     training, embed = state.training, dataclasses.replace(state.coordinates, rows=x).embed
     # The stream's length is unknown, so the default rate decays without a horizon.
     rate = state.rate * (1 + training.steps.astype(x.dtype) / 50) ** -0.75 if state.default_optimizer else 1
     weights, opt_state, value = paper.step(
-        training.weights, training.opt_state, optimizer, embed, pairs, state.terms, rate
+        training.weights, training.opt_state, optimizers.scaled(optimizer, rate), embed, pairs, state.terms
     )
     return optimizers.State(weights, opt_state, training.steps + 1), value
 
@@ -131,9 +135,9 @@ def _steps(
     """One step a batch. From the first batch's rows, count and names, `ready` gives the state and the optimiser."""
     seen, contrasted = (0.0, False) if resumed is None else (float(resumed.terms.num_examples), True)
     recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)
-    traces, seen_labels, earlier, latest = Traces(), streams.SeenLabels(), np.inf, np.inf
+    step, seen_labels, earlier, latest = _step.for_a_loop(), streams.SeenLabels(), np.inf, np.inf
     for number, batch in streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", False):
-        with streams.in_batch(number), reusing_traces(traces):
+        with streams.in_batch(number):
             settings.require_eager("A stream", batch)
             in_order, found = _problem.with_names(tuple(batch), names)
             x, pairs = _problem.check_batch(in_order, unlabeled=unlabeled)
@@ -147,7 +151,7 @@ def _steps(
                 terms = dataclasses.replace(state.terms, num_examples=np.asarray(seen, dtype))
                 state = dataclasses.replace(state, terms=terms)
             rows, padded = _padded(np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs)
-            training, value = _step(state, rows, arrays.cast_floats(padded, dtype), optimizer)
+            training, value = step(state, rows, arrays.cast_floats(padded, dtype), optimizer)
             state = dataclasses.replace(state, training=training)
             recent.append(float(value))
             if number == 0:
@@ -160,18 +164,21 @@ def _steps(
         raise ValueError("Each batch has 1 class or only same pairs, and at least 2 classes must meet.")
     stopping.require_stable(np.mean(recent), first, 10 * most)
     level = earlier - latest <= _LEVEL * min(latest, abs(first - latest))
-    z = to_host(dataclasses.replace(state.coordinates, rows=rows).embed(state.training.weights))
+    extent = float(_extent(state.coordinates, rows, state.training.weights))
     # A last batch with only one class may rightly map to one point, so that is not a collapse.
-    spread = not pairs.has_different or np.ptp(z, axis=0).max() > LEAST_EXTENT * THRESHOLD
+    spread = not pairs.has_different or extent > LEAST_EXTENT * THRESHOLD
     warn_unless(spread, "The metric maps every row to one point: lower lam.")
     return Iterate(
-        state, np.mean(recent), number + 1, unless(spread, Status.COLLAPSED, unless(level, Status.OUT_OF_STEPS))
+        state,
+        np.mean(recent),
+        number + 1,
+        status_where(spread, status_where(level, Status.CONVERGED, Status.OUT_OF_STEPS), Status.COLLAPSED),
     )
 
 
 def _result(last: Iterate[StreamState]) -> MaurerFit:
     state = last.state
-    feature_map, weights = to_host(state.coordinates).model(to_host(state.training.weights))
+    feature_map, weights = _coordinates.model_of(state.coordinates, state.training.weights)
     dtype, status = weights.dtype, np.asarray(last.status, np.int32)
     metric = Metric(
         chain(state.front, feature_map), weights, np.ones((), dtype), state.input_shape, _columns=state.names

@@ -2,18 +2,13 @@
 
 import dataclasses
 
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 
-from jaxml._pairs.sets import LabelledPairs, Pairs
-from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.compilation import compiled
+from jaxml._pairs.sets import LabelledPairs, ListedPairs
 from jaxml._runtime.numerics import dot, nonzero, principal_axes, safe_sqrt, weighted_mean
-from jaxml._runtime.padding import pad_rows, pad_zeros, size_for
-from jaxml._runtime.placement import take_rows
-from jaxml._runtime.tracing import known_true
-from jaxml._runtime.types import AnyArray
-from jaxml.learn import Preconditioner, Space
+from jaxml._space.space import Sampled
+from jaxml.learn import Preconditioner
 from jaxml.maurer._objective import Terms
 
 # Up to `_WHITENED` dimensions, all are whitened. Beyond that, only a sample's leading axes are scaled down to the rest.
@@ -24,53 +19,46 @@ _REACH = 10
 _MILD = 0.25
 
 
-@compiled(("axes",), portable=True)
-def _whitening(rows: Array, others: Array | None, weights: Array, ridge: Array, axes: int) -> Preconditioner:
-    """Whiten the pair differences. Without `others`, all pairs count: their covariance is twice that of the rows."""
-    differences = 2**0.5 * (rows - weighted_mean(rows, weights)) if others is None else rows - others
-    shares = weights / weights.sum()
+def _whitening(differences: Array, weights: Array, terms: Terms) -> Preconditioner:
+    """For these differences between the members of pairs."""
+    dimension, shares = differences.shape[1], weights / weights.sum()
+    axes = dimension if dimension <= _WHITENED else _LEADING_AXES
+    ridge = terms.strength * (terms.margin[0] * terms.margin[1]) ** 0.5
 
     def whitening(shares: Array) -> Preconditioner:
         values, vectors = principal_axes(differences * safe_sqrt(shares)[:, None], axes)
-        floor = ridge + 1e-7 * values[0] + values[-1] * (len(values) < rows.shape[1]) + 1e-30
+        floor = ridge + 1e-7 * values[0] + values[-1] * (len(values) < dimension) + 1e-30
         return Preconditioner(vectors, (values + floor) ** -0.5 - floor**-0.5, floor**-0.5)
 
-    if axes < rows.shape[1]:
+    if axes < dimension:
         return whitening(shares)
     # A rare row that is alone in its direction would move far at each step. Giving it more weight damps that.
     reach = (whitening(shares)(differences.T) ** 2).sum(axis=0)
     return whitening(shares * (reach / (_REACH * nonzero(dot(shares, reach)))).clip(min=1))
 
 
-@compiled(portable=True)
-def _unless_mild(whitening: Preconditioner) -> Preconditioner:
-    return dataclasses.replace(
-        whitening, extra=whitening.extra * (whitening.extra.min() < (_MILD - 1) * whitening.rest)
-    )
+def for_steps(whitening: Preconditioner) -> Preconditioner:
+    needed = len(whitening.axes) <= _WHITENED or whitening.extra.min() < (_MILD - 1) * whitening.rest
+    return dataclasses.replace(whitening, extra=whitening.extra * needed)
 
 
-@compiled(portable=True)
-def times_inverse_covariance(whitening: Preconditioner, operator: Array) -> AnyArray:
+def times_inverse_covariance(whitening: Preconditioner, operator: Array) -> Array:
     """Whiten twice, which multiplies by the inverse covariance as in LDA, up to a scale that is kept in range."""
     unit = Preconditioner(whitening.axes, whitening.extra / whitening.rest, whitening.rest**0)
     return unit(unit(operator))
 
 
-def of(pairs: Pairs, terms: Terms, space: Space) -> Preconditioner:
-    dimension = space.dimension
-    small = space.dimension <= _WHITENED
-    index = sample_index(len(pairs), _WHITENING_NUMBERS // dimension if small else _SAMPLE_ROWS)
-    weights = take_rows(pairs.row_weights() if isinstance(pairs, LabelledPairs) else pairs.weights, index)
-    index, weights = pad_rows(index, size := size_for(index, weights)), pad_zeros(weights, size)
-    if isinstance(pairs, LabelledPairs):
-        rows, others = space.coordinates_at(index), None
-    else:
-        rows, others = map(space.coordinates_at, take_rows((pairs.left, pairs.right), index))
-    ridge = terms.strength * (terms.margin[0] * terms.margin[1]) ** 0.5
-    axes = dimension if small else _LEADING_AXES
-    return _whitening(rows, others, weights + np.float32(1e-30), ridge, axes)
+def sample_size(dimension: int) -> int:
+    return _WHITENING_NUMBERS // dimension if dimension <= _WHITENED else _SAMPLE_ROWS
 
 
-def for_steps(whitening: Preconditioner, space: Space) -> Preconditioner | None:
-    whitening = whitening if space.dimension <= _WHITENED else _unless_mild(whitening)
-    return None if known_true(~whitening.extra.any()) else whitening
+def of_labels(sample: Sampled, pairs: LabelledPairs, terms: Terms) -> Preconditioner:
+    """All pairs count, and their covariance is twice that of the rows."""
+    rows, weights = sample.rows(), pairs.row_weights()[sample.numbers] * (sample.weights > 0) + 1e-30
+    return _whitening(2**0.5 * (rows - weighted_mean(rows, weights)), weights, terms)
+
+
+def of_listed(sample: Sampled, pairs: ListedPairs, chosen: Array, terms: Terms) -> Preconditioner:
+    """From the pairs with the numbers `chosen`."""
+    left, right = (jnp.asarray(sample.coordinates.at(side[chosen])) for side in (pairs.left, pairs.right))
+    return _whitening(left - right, pairs.weights[chosen] + 1e-30, terms)

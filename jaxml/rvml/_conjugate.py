@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jaxml._papers import rvml as paper
 from jaxml._ridge import systems
 from jaxml._runtime.blocks import counted_weights, sum_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.numerics import add_diagonal, cholesky, dot, lower_dot, nonzero, outer_gram
 from jaxml._runtime.placement import row_sharding, shard_like
@@ -101,7 +101,7 @@ def _iterate(
     return last[1], ~unfinished(last)
 
 
-@compiled(("form", "sharding"))
+@jit("form", "sharding")
 def _solve(
     basis: Basis,
     x: Array,
@@ -127,10 +127,10 @@ def _solve(
     floor = 8 * len(anchors) ** 0.5 * jnp.finfo(x.dtype).eps * jnp.diagonal(covariance)
     factor = cholesky(add_diagonal(covariance, jnp.maximum(lax.stop_gradient(lam), floor)))
 
-    def apply(operator: Array) -> Array:
+    def covariance_times(operator: Array) -> Array:
         product = summed(_product, (basis, centre, basis.weights(operator)), x, weights)
         of_means = mean[:, None] * dot(mean, operator) - drift[:, None] * dot(drift, operator)
-        return dot(whitener, product) / n + of_means + lam * operator
+        return dot(whitener, product) / n + of_means
 
     def solve(apply: _Linear, right: Array) -> tuple[Array, Array]:
         # A derivative's right-hand side has another scale, so the tolerance is rescaled by its preconditioned norm.
@@ -139,7 +139,8 @@ def _solve(
 
     cross = varying_like(cross, lam)
     fixed, energy = lax.stop_gradient((ceiling, jnp.sum(cross * cho_solve((factor, True), cross))))
-    operator, reached = lax.custom_linear_solve(apply, cross, solve, symmetric=True, has_aux=True)
+    by_iteration = functools.partial(lax.custom_linear_solve, solve=solve, symmetric=True, has_aux=True)
+    operator, reached = paper.primal_solution(covariance_times, cross, lam, by_iteration)
     finite = jnp.isfinite(operator).all()
     solution = systems.Solution(
         operator, paper.primal_minimum(operator, cross, ceiling), finite, jnp.isfinite(cross).all()

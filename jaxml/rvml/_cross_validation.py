@@ -12,7 +12,7 @@ from jaxml._model.features import Chain
 from jaxml._neighbors.search import nearest
 from jaxml._ridge import systems
 from jaxml._runtime.blocks import sum_rows
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, outer_gram
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
 from jaxml._runtime.placement import gather_shards
@@ -23,8 +23,9 @@ from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._selection.contest import best
 from jaxml._selection.folds import assign_folds
 from jaxml._space import anchors as _anchors
+from jaxml._space import bases, samples, supervision
 from jaxml._space.coordinates import Basis, Coordinates
-from jaxml._space.examples import Examples
+from jaxml._space.examples import Examples, in_one_place, scaler_of
 from jaxml.rvml import _closed_form, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -51,25 +52,26 @@ class _Rows(NamedTuple):
 
 
 def _fold_of_each_row(folds: int | Labels, groups: Labels | None, examples: Examples, key: Array) -> np.ndarray:
-    n = len(examples.x)
+    n = examples.rows
     if arrays.shape(folds):
         if groups is not None:
             raise ValueError("Pass groups= with a count of folds, or each row's fold as folds=, but not both.")
         given = labels.encode(folds, examples.raw, "folds").codes
-        given = np.unique(examples.aligned(given, "folds"), return_inverse=True)[1]
+        given = np.unique(supervision.aligned(examples, given, "folds"), return_inverse=True)[1]
         if not given.any():
             raise ValueError("folds names 1 fold, and at least 2 are needed.")
         return given
     if (count := settings.count(folds, "folds", 2)) > n:
         raise ValueError(f"folds is {folds}, but x has only {n} rows.")
     if groups is None:
-        sources = _leave_one_out.originals(examples, np.arange(n))
+        everything = samples.of_rows(np.arange(n), len(examples.x), examples.weights, examples.dtype)
+        sources = _leave_one_out.originals(examples, everything)[:n]
     else:
-        sources = examples.aligned(labels.group_codes(groups, examples.raw), "groups")
+        sources = supervision.aligned(examples, labels.group_codes(groups, examples.raw), "groups")
     if (found := len(np.unique(sources))) < count and groups is not None:
         raise ValueError(f"folds is {folds}, but groups names only {found} groups.")
     return assign_folds(
-        np.asarray(sources), np.asarray(gather_shards(examples.codes)), count, settings.host_generator(key)
+        np.asarray(sources), np.asarray(supervision.unpadded(examples)[0]), count, settings.host_generator(key)
     )
 
 
@@ -84,7 +86,7 @@ def _accuracy(z: AnyArray, regular: Array, codes: Array, train: _Rows, held: _Ro
     return jnp.where(regular, right / held.weights.sum(), jnp.nan)
 
 
-@compiled(("form",))
+@jit("form")
 def _dual_scores(
     gram: Array, targets: Targets, lams: Array, codes: Array, train: _Rows, held: _Rows, form: Form
 ) -> Array:
@@ -104,7 +106,7 @@ def _sums(
     return targets.sums(rows), rows.sum(axis=0)
 
 
-@compiled(("form",))
+@jit("form")
 def _primal_scores(
     space: tuple[Coordinates, Array],
     targets: Targets,
@@ -134,27 +136,32 @@ def _gram_of_rows(coordinates: Coordinates, counted: Array, index: Array, weight
     return outer_gram(coordinates.at(index).T * jnp.sqrt(counted * weights))
 
 
-@compiled()
+@jit()
 def _whole_gram(kernel: _kernel.Kernel | None, scaler: Features, x: Array) -> Array:
     return outer_gram(scaler(x)) if kernel is None else _kernel.gram(kernel, scaler(x), scaler(x))
 
 
-def _smaller_form(examples: Examples, lam: Scalar) -> tuple[Coordinates | Array, AnyArray | None]:
-    """Coordinates if there are few enough of them, else the Gram matrix; and the codes of their padded rows."""
-    n, d = examples.x.shape
-    if d <= n if examples.given_kernel is None else examples.basis is not None:
-        return to_device(examples.coordinates()[:2])
-    x, codes, _ = examples.padded(cubic=True)
-    gram = _whole_gram(examples.kernel, examples.scaler, x)
-    on_host = np.asarray(gram)[:n, :n]
-    order, factor = _anchors.pivoted_cholesky(on_host, _anchors.rounding_level(on_host))
+def _low_rank_factor(gram: np.ndarray) -> np.ndarray:
+    """Rows whose inner products are `gram` up to rounding, by pivoted Cholesky."""
+    import scipy.linalg
+
+    (factorize,) = scipy.linalg.get_lapack_funcs(("pstrf",), (gram,))
+    factor, order, rank, _ = factorize(gram.T, tol=_anchors.rounding_level(gram), lower=True)
+    return np.tril(factor[:, :rank])[np.argsort(order)]
+
+
+def _smaller_form(examples: Examples, basis: Basis | None, lam: Scalar) -> Coordinates | Array:
+    """The rows' coordinates if there are few enough of them, else their Gram matrix."""
+    if basis is not None:
+        return bases.coordinates_of(examples, Basis(scaler_of(examples)) if basis.columns is None else basis)
+    gram, n = _whole_gram(examples.kernel, examples.scaler, in_one_place(examples).x), examples.rows
+    factor = _low_rank_factor(np.asarray(gram)[:n, :n])
     if not 0 < factor.shape[1] <= n // 2:
-        return gram, codes
+        return gram
     rows = pad_rows(
-        pad_zeros(factor[np.argsort(order)].T, padded_size(factor.shape[1], cubic=True) if lam else factor.shape[1]).T,
-        len(x),
+        pad_zeros(factor.T, padded_size(factor.shape[1], cubic=True) if lam else factor.shape[1]).T, len(gram)
     )
-    return Coordinates(Basis(Chain(())), to_device(rows), factor.dtype.type(1)), codes
+    return Coordinates(Basis(Chain(())), to_device(rows), factor.dtype.type(1))
 
 
 def cross_validate(
@@ -208,22 +215,25 @@ def cross_validate(
         standardize=standardize, features=features, sample_weight=sample_weight, num_classes=num_classes,
         unlabeled=unlabeled, progress=progress,
     )  # fmt: skip
-    settings.require_eager("cross_validate", examples.x, examples.given_kernel)
+    settings.require_eager("cross_validate", examples.x, examples.kernel)
     dtype = examples.x.dtype
     lams = np.sort([settings.number(lam, "lams", dtype, zero_ok=True)[0] for lam in arrays.numbers(lams, "lams")])
+    examples = bases.with_width(examples)
     fold_of = _fold_of_each_row(folds, groups, examples, key)
-    weights = np.ones(len(fold_of), dtype) if examples.weights is None else np.asarray(examples.weights)
+    weights = (
+        np.ones(len(fold_of), dtype) if examples.weights is None else np.asarray(examples.weights)[: examples.rows]
+    )
     masks = [fold_of == fold for fold in range(fold_of.max() + 1)]
     held, train = _padded(masks, weights), _padded([~mask for mask in masks], weights)
 
-    examples = examples.with_kernel(examples.kernel).regularized(lams[0])
-    form, codes = _smaller_form(examples, lams[0])
+    examples, basis = _closed_form.feature_space(examples, lams[0])
+    form, codes = _smaller_form(examples, basis, lams[0]), gather_shards(examples.codes)
     if isinstance(form, Coordinates):
         grams = to_host([sum_rows(_gram_of_rows, form, *rows, width=form.dimension, least=1024) for rows in held])
     scores, valid = [], True
     for fold in bar("folds", progress, range(len(masks))):
-        points, made = _targets.make(targets, examples, np.flatnonzero(~masks[fold]))
-        arguments = (pad_rows(points, len(train[fold].numbers)), lams, codes, train[fold], held[fold], solve)
+        points, made = _targets.make(targets, examples, np.flatnonzero(~masks[fold]), len(train[fold].numbers))
+        arguments = (points, lams, codes, train[fold], held[fold], solve)
         if isinstance(form, Coordinates):
             scores.append(_primal_scores((form, sum(grams[:fold] + grams[fold + 1 :])), *arguments))
         else:
@@ -234,5 +244,5 @@ def cross_validate(
     means = np.nan_to_num(table.mean(axis=1, dtype=np.float64), nan=-1)
     lam = np.asarray(lams[best(means, lams)])
     points, made = _targets.make(targets, examples)
-    result = _closed_form.closed_form(examples, points, lam, solve, valid & made)
+    result = _closed_form.closed_form(examples, basis, points, lam, solve, valid & made)
     return CrossValidatedFit(**vars(result), lams=to_device(lams), scores=to_device(table))

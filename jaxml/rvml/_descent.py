@@ -22,18 +22,20 @@ from jaxml._model.result import Fit, failed_unless
 from jaxml._papers import rvml as paper
 from jaxml._ridge.systems import solve_rows
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
 from jaxml._runtime.driver import Callback, wrap_callback
-from jaxml._runtime.numerics import as_float, constant, dot, weighted_mean
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import as_float, dot, weighted_mean
+from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import gather_shards, row_sharding
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import is_traced, known_true, namespace, own_trace, to_device, to_host
+from jaxml._runtime.tracing import broadcasting, constant, is_traced, known_true, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._space import bases
 from jaxml._space.examples import Examples
-from jaxml._space.problem import Embed, SpaceProblem
+from jaxml._space.problem import SpaceProblem
 from jaxml._space.space import space_of
-from jaxml.rvml import _closed_form
+from jaxml.rvml import _closed_form, _threshold
 from jaxml.rvml._closed_form import finished
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -53,7 +55,7 @@ def _embedding(weights: Array, batch: tuple[Array, Array], sharding: NamedShardi
     return lambda weights: map_rows(_project, weights, x, width=x.shape[1], sharding=sharding)
 
 
-@compiled(("sharding",))
+@jit("sharding")
 def _objective(weights: Array, batch: tuple[Array, Array], lam: Array, sharding: NamedSharding | None) -> Array:
     residuals = _embedding(weights, batch, sharding)(weights) - as_float(batch[1])
     return paper.objective(as_float(weights), residuals, 1 / len(residuals), lam)
@@ -101,10 +103,10 @@ def init(
     """
     shape = settings.count(num_features, "num_features"), settings.count(num_targets, "num_targets")
     weights = np.zeros(shape, jax.dtypes.canonicalize_dtype(dtype))
-    return to_device(optimizers.start(weights, optimizers.keyed(optimizer)))
+    return optimizers.start(weights, optimizers.keyed(optimizer))
 
 
-@compiled(("optimizer", "sharding"), effort="normal")
+@jit("optimizer", "sharding")
 def _step(
     state: State,
     batch: tuple[Array, Array],
@@ -113,7 +115,9 @@ def _step(
     sharding: NamedSharding | None,
 ) -> tuple[State, Array]:
     embed = _embedding(state.weights, batch, sharding)
-    weights, opt_state, value = paper.step(state.weights, state.opt_state, optimizer, embed, as_float(batch[1]), lam)
+    weights, opt_state, value = paper.step(
+        state.weights, state.opt_state, optimizer, lambda at: embed(at) - as_float(batch[1]), 1 / len(batch[1]), lam
+    )
     return State(weights, opt_state, state.steps + 1), value
 
 
@@ -149,26 +153,39 @@ class _Residuals:
     """The rows before their padding."""
     intercept: bool = static()
 
-    def __call__(self, embed: Embed, batch: Array | None) -> tuple[Array, Array]:
-        """XL - V on a batch, and its rows' shares of the mean."""
+    def __call__(self, z: Array, batch: Array | None) -> Array:
+        """XL - V on a batch, from its embeddings."""
         rows = slice(None) if batch is None else batch
-        residuals, weights = embed(batch) - self.v[rows], jnp.asarray(self.weights[rows])
-        if self.intercept:
-            residuals = residuals - weighted_mean(residuals, weights + 1e-30)
+        residuals = z - self.v[rows]
+        return residuals - weighted_mean(residuals, self.weights[rows] + 1e-30) if self.intercept else residuals
+
+    def shares(self, batch: Array | None) -> AnyArray:
+        """Its rows' shares of the mean."""
+        if batch is None:
+            return self.weights / self.weights.sum()
         # Centring a batch on itself takes one degree of freedom from it.
-        factor = 1 if batch is None else self.count.astype(weights.dtype) / max(len(batch) - self.intercept, 1)
-        return residuals, weights * (factor / self.weights.sum())
+        factor = self.count.astype(self.weights.dtype) / max(len(batch) - self.intercept, 1)
+        return self.weights[batch] * (factor / self.weights.sum())
 
 
 @pytree
 class _Problem(SpaceProblem):
-    """Its `step_loss` only gives a step's residuals. The paper's objective does the rest."""
+    """Its `step_loss` only gives a step's residuals. The paper's file does the rest."""
 
     step_loss: _Residuals  # type: ignore[assignment]
     lam: AnyArray
 
     def loss(self, weights: Array, batch: Array | None) -> Array:
-        return paper.objective(weights, *self.step_loss(functools.partial(self.embed, weights), batch), self.lam)
+        return paper.objective(weights, self._residuals(batch, weights), self.step_loss.shares(batch), self.lam)
+
+    def step(
+        self, weights: Array, opt_state: optax.OptState, optimizer: optimizers.Transformation, batch: Array | None
+    ) -> tuple[Array, optax.OptState, Array]:
+        residuals = functools.partial(self._residuals, batch)
+        return paper.step(weights, opt_state, optimizer, residuals, self.step_loss.shares(batch), self.lam)
+
+    def _residuals(self, batch: Array | None, weights: Array) -> Array:
+        return self.step_loss(self.embed(weights, batch), batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,18 +219,28 @@ def _optimum_jvp(
         u, v = (each - weighted_mean(each, space.weights) * intercept for each in (space.coordinates(), points))
         return solve_rows(u, v, space.weights, lam, "lu").weights
 
-    with own_trace():
+    with broadcasting():
         return _as_optimum(intercept, *primals), jax.jvp(optimum, primals[1:], tangents[1:])[1]
 
 
-@compiled(("intercept",))
+@jit("intercept")
 def _differentiable(fit: learn.DescentFit, space: learn.Space, points: Array, lam: Array, intercept: bool) -> Fit:
     """Make a fit that was run on constant data differentiable in that data, through the closed form."""
     operator = _as_optimum(intercept, fit.operator, space, points, lam)
     metric, z = space.metric(operator), jnp.asarray(space.embed(operator, np.arange(len(space))))
-    residuals = _Residuals(points, space.weights, np.int32(len(space)), intercept)(lambda _: z, None)
-    value = paper.objective(operator, *residuals, lam)
+    residuals = _Residuals(points, space.weights, np.int32(len(space)), intercept)
+    value = paper.objective(operator, residuals(z, None), residuals.shares(None), lam)
     return dataclasses.replace(fit, metric=metric, lam=lam, objective=fit.objective + (value - constant(value)))
+
+
+@jit("dtype")
+def _dense(targets: Targets, dtype: np.dtype) -> AnyArray:
+    return targets.dense(dtype)
+
+
+@jit()
+def _threshold_if_optimal(converged: Array, regular: Array, optimal: Array, own: Array) -> Array:
+    return jnp.where(converged & regular & (optimal >= 0), optimal, own)
 
 
 def fit_by_descent(
@@ -233,11 +260,15 @@ def fit_by_descent(
     progress: bool | None,
 ) -> RVMLFit:
     """Fit with an optax optimiser. `made` says whether the virtual points' solver converged."""
-    space, points = space_of(examples), to_host(gather_shards(targets)).dense(examples.x.dtype)
+    examples, plain = bases.with_width(examples), form.is_plain(examples.kernel is None)
+    space, points = (
+        space_of(examples, lam=lam),
+        trim(to_host(_dense(gather_shards(targets), examples.dtype)), examples.rows),
+    )
     if isinstance(init, Metric):  # Only the same columns can start a regression.
         arrays.same_width(init.weights, "init's embedding", points, "the virtual points")
     first = np.zeros((space.dimension, points.shape[1]), space.dtype) if init is None else constant(init)
-    watch: Callback[Fit] = wrap_callback(callback, lambda fit: finished(fit, examples, targets, form))
+    watch: Callback[Fit] = wrap_callback(callback, lambda fit: finished(fit, examples, targets, plain))
     fit: Fit = learn.minimize(
         _Regression(constant(points), form.intercept), constant(space), lam=constant(lam), init=first, key=key,
         optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=watch, progress=progress,
@@ -245,11 +276,10 @@ def fit_by_descent(
     if is_traced(space, points, lam):
         fit = _differentiable(fit, space, points, lam, form.intercept)
     fit = failed_unless(made | ~to_host(fit.converged), Status.OUT_OF_STEPS, fit)
-    if (
-        not known_true(~to_host(fit.converged))
-        and (optimal := _closed_form.threshold(examples, targets, lam, form)) is not None
-    ):
-        usable, own = to_host((fit.converged, fit.metric.threshold))
-        chosen = namespace(usable, own, optimal).where(usable & (optimal >= 0), optimal, own)
-        fit = dataclasses.replace(fit, metric=dataclasses.replace(fit.metric, threshold=to_device(chosen)))
-    return finished(fit, examples, targets, form)
+    examples, basis = _closed_form.feature_space(examples, lam)
+    if not known_true(~to_host(fit.converged)) and _threshold.needs_probes(examples, basis):
+        # At the optimum, the rows that were left out would lie where they do in the closed form.
+        exact = _closed_form.outcome(examples, basis, targets, lam, form)
+        chosen = _threshold_if_optimal(fit.converged, exact.solution.regular, exact.threshold, fit.metric.threshold)
+        fit = dataclasses.replace(fit, metric=dataclasses.replace(fit.metric, threshold=chosen))
+    return finished(fit, examples, targets, plain)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.progress import bar
+from jaxml._space import bases
 from jaxml.rvml import _closed_form, _descent, _leave_one_out, _sparse, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule
@@ -96,14 +97,13 @@ def fit(
         points, made = _targets.make(targets, examples)
         stages.update()
         if lam is None:
-            examples = examples.with_kernel(examples.kernel)  # The fit keeps the width that λ is chosen for.
+            examples = bases.with_width(examples)  # The fit keeps the width that λ is chosen for.
             lam = _leave_one_out.choose_lam(examples, points, form.intercept)
-        examples = examples.regularized(lam)
         if propagates:
             examples = _targets.with_likeliest_labels(examples, points.values)
         stages.update()
         if optimizer is None:
-            return _closed_form.closed_form(examples, points, lam, form, made, valid)
+            return _closed_form.closed_form(*_closed_form.feature_space(examples, lam), points, lam, form, made, valid)
     return _descent.fit_by_descent(
         examples, points, form, made, lam=lam, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,
         key=key if batch_size else None, init=init, callback=callback, progress=progress,

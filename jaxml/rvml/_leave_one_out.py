@@ -1,5 +1,6 @@
 """Scoring a whole path of λ by leave-one-out formulas, from one eigendecomposition."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,17 +8,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._model import kernel as _kernel
+from jaxml._model.features import Chain
 from jaxml._model.metric import embed
 from jaxml._neighbors.search import nearest
-from jaxml._runtime.compilation import compiled
+from jaxml._papers import rvml as paper
+from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum
-from jaxml._runtime.padding import pad_rows
 from jaxml._runtime.placement import take_rows
-from jaxml._runtime.tracing import namespace, to_host
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.tracing import to_host
+from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
-from jaxml._selection.contest import best
-from jaxml._space.examples import SAMPLE_ROWS, Examples
+from jaxml._selection.contest import TIE
+from jaxml._space import samples, supervision
+from jaxml._space.examples import Examples, scaler_of
+from jaxml._space.samples import SAMPLE_ROWS
+from jaxml._space.supervision import Supervision
 from jaxml.rvml._targets import FEW_CLASSES, Targets
 from jaxml.typing import Features
 
@@ -51,7 +56,7 @@ class _Folds(NamedTuple):
         of_row = (np.argsort(np.argsort(sizes, kind="stable")) % count)[place].astype(np.int32)
         members = np.full((count, np.bincount(of_row).max()), -1, np.int32)
         members[np.arange(members.shape[1]) < np.bincount(of_row)[:, None]] = np.argsort(of_row, kind="stable")
-        return _Folds(pad_rows(of_row, size), members)
+        return _Folds(np.resize(of_row, size), members)
 
 
 def _by_folds(folds: _Folds, vectors: Array, inverse: Array, residuals: Array, thin: bool) -> Array:
@@ -64,6 +69,10 @@ def _by_folds(folds: _Folds, vectors: Array, inverse: Array, residuals: Array, t
         return jnp.linalg.solve(block, residuals[rows] * real[:, None])
 
     return jnp.zeros_like(residuals).at[folds.members].add(lax.map(solve, folds.members))
+
+
+def _by_division(diagonal_system: Callable[[Array], Array], right: Array) -> Array:
+    return right / diagonal_system(jnp.ones_like(right))
 
 
 def _within_reach(targets: Targets, x: Array, weights: Array) -> tuple[Array, Array]:
@@ -82,12 +91,16 @@ def _within_reach(targets: Targets, x: Array, weights: Array) -> tuple[Array, Ar
     return inside, jnp.maximum(squares - jnp.sum(inside**2, axis=1), 0)
 
 
-@compiled(("thin", "intercept", "per_decade"))
+@jit("thin", "intercept", "per_decade")
 def _path(
     kernel: _kernel.Kernel | None, scaler: Features, x: Array, targets: Targets, codes: Array | None, weights: Array,
-    total_rows: Array, folds: _Folds | None, *, thin: bool, intercept: bool, per_decade: int,
+    total_rows: Array, together: _Folds | Array, *, thin: bool, intercept: bool, per_decade: int,
 ) -> Path:  # fmt: skip
     kernel, x, targets, weights = lax.stop_gradient((kernel, scaler(x), targets, weights))
+    total_rows = jnp.asarray(total_rows, x.dtype)
+    folds = together if isinstance(together, _Folds) else None
+    if not isinstance(together, _Folds):  # Copies of a row become one row with all their weight.
+        weights = segment_sum(weights, together, len(x))
     root, n, outside = jnp.sqrt(weights)[:, None], weights.sum(), 0 * weights
     if kernel is None:
         # A centred row is minus the sum of the others, which leaks it when it is left out. An intercept fixes that.
@@ -109,7 +122,8 @@ def _path(
     top = nonzero(values[-1])
 
     def score(lam: Array) -> tuple[Array, Array]:
-        inverse = 1 / (values + lam * total_rows)
+        # In the eigenvectors' basis the Gram matrix is diagonal, so to solve is to divide.
+        inverse = paper.kernel_solution(lambda u: values * u, jnp.ones_like(values), lam, total_rows, _by_division)
         explained, leverage = dot(vectors, inverse[:, None] * projected) / nonzero(root), dot(vectors**2, inverse)
         # The dual form gives 1 - leverage directly, which matters when the fit interpolates.
         residual = v - explained if thin else explained * lam * total_rows
@@ -134,55 +148,69 @@ def _path(
     return Path(lams, jnp.where(usable, accuracy, -1), jnp.where(usable, error, jnp.inf))
 
 
-def originals(examples: Examples, index: AnyArray) -> AnyArray:
-    """For each of the rows `index`, the place among them of its first copy."""
-    x, codes, weights = examples.take(index)
-    rows = x[:, :-1] if _kernel.is_named(examples.given_kernel, _kernel.PRECOMPUTED) else embed(examples.scaler, x)
-    return copies.to_hold_out(*to_host((rows, codes, weights > 0)))
+def originals(examples: Examples, sample: samples.Sample) -> AnyArray:
+    """For each row of the sample, the place in it of its first copy."""
+    x, codes = take_rows((examples.x, examples.codes), sample.numbers)
+    rows = x[:, :-1] if _kernel.is_named(examples.kernel, _kernel.PRECOMPUTED) else embed(scaler_of(examples), x)
+    return copies.to_hold_out(*to_host((rows, codes, sample.weights > 0)))
+
+
+def _is_thin(kernel: _kernel.Kernel | None, columns: int, rows: int) -> bool:
+    return kernel is None and 2 * (columns + 1) <= rows
 
 
 def path(
     examples: Examples,
-    kernel: _kernel.Kernel | None,
-    index: AnyArray,
+    sample: samples.Sample,
     targets: Targets,
     intercept: bool = False,
     per_decade: int = 1,
     groups: np.ndarray | None = None,
-    count: Scalar | None = None,
 ) -> Path:
-    """Leave each of the rows `index` out in turn, and look it up among the others' embeddings.
+    """Leave each row of the `sample` out in turn, and look it up among the others' embeddings.
 
-    They may be a sample. The ridge λn, which acts as a noise variance, then carries over. Rows that share one of the
-    `groups` are left out together. Without groups, copies of a row become one row with all their weight.
-    `count` is the size of the training set, if `examples` is itself a sample.
+    The ridge λn, which acts as a noise variance, carries over to the whole set. Rows of the sample that share one of
+    the `groups` are left out together. Without groups, copies are.
     """
-    kernel = None if _kernel.is_named(kernel, "linear") else kernel
-    thin = kernel is None and 2 * (examples.x.shape[1] + 1) <= len(index)
-    x, codes, weights = examples.padded(index, cubic=not thin)
-    folds = None if groups is None else _Folds.of(groups[index], len(x))
-    if groups is None:
-        weights = segment_sum(weights, pad_rows(originals(examples, index), len(x)), len(x))
-    count = examples.count if count is None else count
-    targets, total = pad_rows(targets.compact(), len(x)), namespace(count).asarray(count, x.dtype)
-    options = {"thin": thin, "intercept": intercept, "per_decade": per_decade}
-    return to_host(_path(kernel, examples.scaler, x, targets, codes, weights, total, folds, **options))
+    kernel = None if _kernel.is_named(examples.kernel, "linear") else examples.kernel
+    x, codes = take_rows((examples.x, examples.codes), sample.numbers)
+    thin = _is_thin(kernel, x.shape[1], min(examples.rows, len(x)))
+    together = originals(examples, sample) if groups is None else _Folds.of(groups, len(x))
+    rows = x, targets.compact(), codes, sample.weights, supervision.count(examples), together
+    return _path(kernel, examples.scaler, *rows, thin=thin, intercept=intercept, per_decade=per_decade)
 
 
-def sample(examples: Examples) -> AnyArray:
-    """The rows that the default λ is chosen on."""
-    linear = examples.given_kernel is None and examples.x.shape[1] < SAMPLE_ROWS
-    return examples.sample(_LINEAR_SAMPLE_ROWS if linear else SAMPLE_ROWS, paired=True)
+@jit("interpolates")
+def _best(path: Path, interpolates: bool) -> Array:
+    """The most accurate λ and, among equals, that of the least error."""
+    top = path.accuracy.max()
+    if interpolates:  # Small λ then tie within a standard error. Take the largest.
+        return path.lams[(path.accuracy >= top - (top * abs(1 - top) / SAMPLE_ROWS) ** 0.5).argmax()]
+    return path.lams[jnp.where(path.accuracy >= top - TIE, path.error, jnp.inf).argmin()]
 
 
-def choose_lam(examples: Examples, targets: Targets, intercept: bool, sample_of: Examples | None = None) -> Array:
-    """`examples` may stand in for a sample of a training set whose rows are sparse."""
-    training, index = sample_of or examples, sample(examples)
-    lams, accuracy, error = path(
-        examples, examples.kernel, index, take_rows(targets, index), intercept, count=training.count
-    )
-    if examples.given_kernel is None and examples.labels and min(training.x.shape) > SAMPLE_ROWS:
-        # So wide a sample can be fitted exactly, and small λ then tie within a standard error. Take the largest.
-        top = accuracy.max()
-        return lams[(accuracy >= top - (top * abs(1 - top) / SAMPLE_ROWS) ** 0.5).argmax()]
-    return lams[best(accuracy, error)]
+def _sample(known: Supervision, linear: bool, columns: int) -> samples.Sample:
+    return supervision.sample(known, _LINEAR_SAMPLE_ROWS if linear and columns < SAMPLE_ROWS else SAMPLE_ROWS, True)
+
+
+def _interpolates(known: Supervision, columns: int) -> bool:
+    """Whether a linear fit to labels is so wide that it can fit its sample exactly, though not the whole set."""
+    return known.codes is not None and min(known.rows, columns) > SAMPLE_ROWS
+
+
+def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> AnyArray:
+    linear, columns = examples.kernel is None, examples.x.shape[1]
+    sample = _sample(examples, linear, columns)
+    scores = path(examples, sample, take_rows(targets, sample.numbers), intercept)
+    return to_host(_best(scores, linear and _interpolates(examples, columns)))
+
+
+def choose_sparse_lam(
+    known: Supervision, columns: int, as_dense: Callable[[AnyArray], np.ndarray], targets: Targets, intercept: bool
+) -> AnyArray:
+    """The dense fit's choice. `as_dense` gives some rows in any coordinates that keep their inner products."""
+    index, weights = _sample(known, True, columns)
+    x, (codes, targets) = as_dense(index).astype(known.dtype), take_rows((known.codes, targets), index)
+    rows = x, targets.compact(), codes, weights, known.dtype.type(known.rows), copies.to_hold_out(x, codes)
+    scores = _path(None, Chain(()), *rows, thin=_is_thin(None, *x.shape[::-1]), intercept=intercept, per_decade=1)
+    return to_host(_best(scores, _interpolates(known, columns)))

@@ -12,14 +12,16 @@ from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import chain
 from jaxml._runtime.limits import require_memory
+from jaxml._runtime.padding import trim
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device
 from jaxml._selection.contest import best
 from jaxml._space import anchors as _anchors
+from jaxml._space import bases, samples, supervision
 from jaxml._space import examples as _examples
-from jaxml._space import samples
-from jaxml._space.examples import SAMPLE_ROWS, Examples
+from jaxml._space.examples import Examples, more_rows, scaled
+from jaxml._space.samples import SAMPLE_ROWS
 from jaxml.rvml import _closed_form, _leave_one_out, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -114,8 +116,7 @@ def search(
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
     settings.require_eager("search", x, y, key, widths, targets, sample_weight, anchors, groups)
     key, y, max_rows = settings.random_key(key), labels.values(y), settings.count(max_rows, "max_rows", 2)
-    fixed_points = _targets.are_given(targets) or targets == "classes"
-    criterion = criterion or ("error" if fixed_points else "accuracy")
+    criterion = criterion or ("error" if _targets.are_fixed(targets) else "accuracy")
     settings.choice(criterion, "criterion", ("error", "accuracy"))
     widths = [float(settings.number(width, "widths")[0]) for width in arrays.numbers(widths, "widths")]
     shared: dict[str, Any] = {
@@ -127,10 +128,10 @@ def search(
         "progress": progress,
     }
     # Run the encoder once here, so that it does not run again for each kernel.
-    outer = None if features is None else _examples.check(x, labelled=False, features=features, standardize=standardize)
-    x, shared["names"] = (arrays.rows(x), frames.names_of(x)) if outer is None else (outer.x, None)
+    outer = None if features is None else _examples.check(x, features=features, standardize=standardize)
+    x, shared["names"] = (arrays.rows(x), frames.names_of(x)) if outer is None else (trim(outer.x, outer.rows), None)
     if outer is not None and arrays.shape(anchors):
-        anchors = outer.admit(anchors, "anchors")
+        anchors = more_rows(outer, anchors, "anchors")
     if kernels is None:
         kernels = [None, built_in.rbf, built_in.laplacian, *([built_in.hellinger_rbf] if x.min() >= 0 else [])]
     if callable(kernels) or not len(kernels):
@@ -142,9 +143,13 @@ def search(
         for kernel in kernels
     ]
 
-    settings.require_eager("search", [(examples.x, examples.given_kernel) for examples, *_ in families])
+    settings.require_eager("search", [(examples.x, examples.kernel) for examples, *_ in families])
     first = families[0][0]
-    sources = None if groups is None else np.asarray(first.aligned(labels.group_codes(groups, first.raw), "groups"))
+    sources = (
+        None
+        if groups is None
+        else np.asarray(supervision.aligned(first, labels.group_codes(groups, first.raw), "groups"))
+    )
     counted = samples.scattered(len(first.x), len(first.x), first.weights)
     index = np.sort(
         counted[settings.host_generator(key).choice(len(counted), min(len(counted), max_rows), replace=False)]
@@ -153,12 +158,15 @@ def search(
     size = 2 * _anchors.exact_bytes(len(index), first.x.dtype)
     require_memory(size, f"A search on {len(index)} rows", "Pass a smaller max_rows.")
     tried: list[tuple[Trial, _kernel.Kernel | None, tuple[Examples, TargetRule, Form]]] = []
-    total = sum(len(widths) if _kernel.lacks_width(examples.given_kernel) else 1 for examples, *_ in families)
+    total = sum(len(widths) if _kernel.lacks_width(examples.kernel) else 1 for examples, *_ in families)
     with bar("search", progress, total=total, unit=" kernels") as shown:
         for examples, rule, form in families:
-            points = _targets.make(rule, examples, index)[0]
-            for kernel in examples.at_widths(widths, examples.sample()):
-                scores = _leave_one_out.path(examples, kernel, index, points, form.intercept, 2, sources)
+            examples, size = scaled(examples), min(len(examples.x), max_rows)
+            sample = samples.of_rows(index, size, examples.weights, examples.dtype)
+            points, apart = _targets.make(rule, examples, index, size)[0], None if sources is None else sources[index]
+            for kernel in bases.at_widths(examples, widths, supervision.sample(examples)):
+                at_width = dataclasses.replace(examples, kernel=kernel)
+                scores = _leave_one_out.path(at_width, sample, points, form.intercept, 2, apart)
                 tried += [(trial, kernel, (examples, rule, form)) for trial in _trials(kernel, scores)]
                 shown.update()
         if not tried:
@@ -166,9 +174,9 @@ def search(
         merits = np.array([(trial.accuracy * (criterion == "accuracy"), trial.error) for trial, *_ in tried])
         winner, kernel, (examples, rule, form) = tried[best(*merits.T)]
         lam = np.asarray(winner.lam, examples.x.dtype)
-        examples = examples.with_kernel(kernel).regularized(lam)
+        examples = dataclasses.replace(examples, kernel=kernel)
         points, made = _targets.make(rule, examples)
-        result = _closed_form.closed_form(examples, points, lam, form, made)
+        result = _closed_form.closed_form(*_closed_form.feature_space(examples, lam), points, lam, form, made)
     if outer is not None:
         features, shape = to_device(chain(outer.front, result.metric.features)), outer.raw.shape[1:]
         metric = dataclasses.replace(result.metric, features=features, input_shape=shape, _columns=outer.names)

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxml._inputs import arrays, settings
 from jaxml._ridge.systems import Solution, solve_rows
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.padding import pad_rows, pad_weights, size_for
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.status import Status, unless
+from jaxml._runtime.status import Status, status_where
 from jaxml._runtime.tracing import as_jax, to_host
 from jaxml._runtime.types import AnyArray
 from jaxml.typing import Rows
@@ -61,7 +61,7 @@ def status_of(solution: Solution) -> AnyArray:
         "The system is singular to working precision: raise lam. "
         "lam=0 needs independent columns, and a kernel must be positive semidefinite.",
     )
-    return unless(finite, Status.BAD_INPUT, unless(regular, Status.SINGULAR))
+    return status_where(finite, status_where(regular, Status.CONVERGED, Status.SINGULAR), Status.BAD_INPUT)
 
 
 def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
@@ -88,8 +88,7 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     settings.choice(solver, "solver", SOLVERS)
     (n, d), (lam, valid) = x.shape, settings.number(lam, "lam", x.dtype, zero_ok=True)
     require_linear_room(n, d, x.dtype)
-    size = size_for(x, targets, cubic=d > n)
-    rows = pad_rows((x, arrays.cast_targets(targets, x.dtype, "v")), size)
-    solution = solve_rows(*rows, pad_weights(None, n, size, x.dtype), lam, solver, d > n)
+    batch = padded_batch(x, arrays.cast_targets(targets, x.dtype, "v"), cubic=d > n)
+    solution = to_host(solve_rows(*batch, lam, solver, d > n))
     weights = settings.nan_unless(valid & (status_of(solution) == int(Status.CONVERGED)), to_host(solution.weights))
     return as_jax(weights[:, 0] if len(arrays.shape(v)) == 1 else weights)

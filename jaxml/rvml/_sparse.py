@@ -1,6 +1,7 @@
 """The linear closed form on sparse rows, by conjugate gradients. Their means are removed inside each product."""
 
-import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,22 +13,22 @@ from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, settings, sparse
-from jaxml._inputs.labels import Encoded
 from jaxml._inputs.sparse import SparseRows
-from jaxml._model.features import Shift, Standardize, chain
+from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._papers import rvml as paper
 from jaxml._ridge import systems
 from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.compilation import compiled
+from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import constant, dot, nonzero, safe_sqrt
-from jaxml._runtime.padding import pad_weights
+from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.placement import gather_shards, take_rows
-from jaxml._runtime.status import Status, short_of, unless
-from jaxml._runtime.tracing import is_traced, to_host
-from jaxml._runtime.types import AnyArray
-from jaxml._space.examples import Examples
+from jaxml._runtime.status import Status, short_of, status_where
+from jaxml._runtime.tracing import constant, is_traced, to_host
+from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._space import supervision
+from jaxml._space.frame import of_rows
 from jaxml._space.scaling import needs_spans, shared_deviation
+from jaxml._space.supervision import Supervision
 from jaxml._space.thresholds import midway
 from jaxml.rvml import _closed_form, _leave_one_out, _targets, _threshold
 from jaxml.rvml._result import RVMLFit
@@ -45,7 +46,7 @@ def serves(x: Rows, targets: TargetRule, lam: ArrayLike | None, solver: str) -> 
     """Whether a linear closed form is to keep these rows sparse."""
     wanted = sparse.is_sparse(x) if solver == "cg" else solver == "auto" and sparse.is_large(x)
     regular = is_traced(lam) or not np.array_equal(lam, 0)  # type: ignore[arg-type]
-    return wanted and regular and (_targets.are_given(targets) or targets == "classes")
+    return wanted and regular and _targets.are_fixed(targets)
 
 
 def _without_offsets(rows: SparseRows) -> tuple[SparseRows, Shift | None]:
@@ -60,7 +61,7 @@ def _without_offsets(rows: SparseRows) -> tuple[SparseRows, Shift | None]:
     return SparseRows(moved), shift
 
 
-@compiled(("standardize",))
+@jit("standardize")
 def _scaler(columns: Any, shares: Array, standardize: bool | str) -> tuple[Standardize, Array]:
     """The scaler that dense rows would get, and the columns' variances after it."""
 
@@ -92,7 +93,7 @@ def _spans(columns: Any, column_of: Array, counted: Array) -> Array:
     return above + below
 
 
-@compiled(("form", "probed"), effort="normal")
+@jit("form", "probed")
 def _solve(
     x: tuple[Any, Any], scaler: Standardize, variance: Array, targets: Targets, shares: Array, lam: Array, form: Form,
     probed: bool,
@@ -120,17 +121,24 @@ def _solve(
     # The primal unknowns are in units that give every column the same curvature.
     units, root = constant(1 / jnp.sqrt(variance + lam))[:, None], safe_sqrt(weights)
 
-    def primal(u: Array) -> Array:
-        return units * (pull_back(weights * embed(units * u)) + lam * units * u)
+    def by_iteration(system: Callable[[Array], Array], right: Array, units: Scalar = 1) -> tuple[Array, Array]:
+        def in_units(u: Array) -> Array:
+            return system(u * units) * units
 
-    def dual(a: Array) -> Array:
-        return root * embed(pull_back(root * a)) + lam * a
+        found = cg(in_units, right := right * units, tol=tol, maxiter=_MOST_ITERATIONS)[0]
+        missed, wanted = map(optax.tree.norm, constant((in_units(found) - right, right)))
+        return units * found, missed <= _SLACK * tol * wanted
 
-    wide = len(variance) > len(shares) and not form.traced_weights
-    system, right = (dual, root * both) if wide else (primal, units * pull_back(weights * both))
-    found = cg(system, right, tol=tol, maxiter=_MOST_ITERATIONS)[0]
-    reached = optax.tree.norm(constant(system(found) - right)) <= _SLACK * tol * optax.tree.norm(constant(right))
-    z = embed(operator := pull_back(root * found) if wide else units * found)
+    if wide := len(variance) > len(shares) and not form.traced_weights:
+        found, reached = paper.kernel_solution(
+            lambda a: root * embed(pull_back(root * a)), root * both, lam, 1, by_iteration
+        )
+    else:
+        solve = functools.partial(by_iteration, units=units)
+        found, reached = paper.primal_solution(
+            lambda u: pull_back(weights * embed(u)), pull_back(weights * both), lam, solve
+        )
+    z = embed(operator := pull_back(root * found) if wide else found)
     residuals = lam * found / nonzero(root) if wide else both - z  # The first form keeps the digits of a close fit.
     operator, z = operator[:, : v.shape[1]], z[:, : v.shape[1]]
     objective = paper.objective(operator, z - (v if form.intercept else given), shares, lam)
@@ -163,20 +171,13 @@ def _spare(rows: SparseRows, scaler: Standardize, codes: AnyArray, shares: AnyAr
     return (1 - (hat * copies).sum(axis=1)).astype(scaler.scale.dtype)
 
 
-def _default_lam(examples: Examples, rows: SparseRows, scaler: Standardize, targets: Targets, form: Form) -> Array:
-    """The dense fit's choice, from the same sample."""
+def _default_lam(known: Supervision, rows: SparseRows, scaler: Standardize, targets: Targets, form: Form) -> AnyArray:
     settings.require_eager("The default lam on sparse rows", rows, scaler, targets)
-    shaped = dataclasses.replace(examples, x=np.broadcast_to(examples.x[:1], rows.shape))
-    index = _leave_one_out.sample(shaped)
-    x, (_, codes, weights) = _with_equal_products(rows[index].matrix, to_host(scaler)), examples.take(index)
-    sample = dataclasses.replace(
-        examples,
-        x=x.astype(examples.x.dtype),
-        labels=None if codes is None else Encoded(codes, None, examples.num_classes),
-        weights=weights,
-        scaling=dataclasses.replace(examples.scaling, centred=False),
-    )
-    return _leave_one_out.choose_lam(sample, take_rows(targets, index), form.intercept, shaped)
+
+    def as_dense(index: AnyArray) -> np.ndarray:
+        return _with_equal_products(rows[index].matrix, to_host(scaler))
+
+    return _leave_one_out.choose_sparse_lam(known, rows.shape[1], as_dense, targets, form.intercept)
 
 
 def fit(
@@ -190,26 +191,23 @@ def fit(
     **shared: Any,
 ) -> RVMLFit:
     settings.choice(standardize, "standardize", ("auto", True, False))
-    raw = sparse.rows(x)
-    # Labels, targets and weights are checked as for any fit, beside a column that stands in for the rows.
-    blank = np.zeros((len(raw), 1), dtype := arrays.float_type(raw))
-    shared |= {"standardize": False, "linear_in_weights": True}
-    examples, rule, form = _closed_form.check(blank, y, rule, "auto", intercept, rank, **shared)
-    examples, form = dataclasses.replace(examples, raw=raw), form._replace(traced_weights=examples.traced_weights)
-    targets = gather_shards(_targets.make(rule, examples)[0])
-    rows, shift = _without_offsets(raw if examples.kept is None else raw[examples.kept])
+    settings.choice(intercept, "intercept", (None, False, True))
+    (classes, rule), raw = _targets.read(x, y, rule), sparse.rows(x)
+    known = supervision.check(raw, classes, **shared)
+    rule, intercept = _targets.check_given(rule, known, rank is not None or intercept, y is not None)
+    form = Form.of(standardize, "cg", intercept, rank)._replace(traced_weights=known.traced_weights)
+    targets, dtype = gather_shards(_targets.fixed(rule, known)), known.dtype
+    rows, shift = _without_offsets(raw if known.kept is None else raw[known.kept])
     (n, d), job = rows.shape, f"A fit of {rows.shape[1]} sparse columns to {targets.width} classes or targets"
     require_memory(6 * (n + d) * targets.width * dtype.itemsize, job, "Use fewer columns.")
-    both_ways, weights = rows.both_ways(dtype), pad_weights(examples.weights, n, n, dtype)
-    scaler, variance = _scaler(
-        both_ways[1], shares := weights / weights.sum(), "auto" if standardize == "auto" else bool(standardize)
-    )
+    both_ways, weights = rows.both_ways(dtype), np.ones(n, dtype) if known.weights is None else known.weights
+    scaler, variance = _scaler(both_ways[1], shares := weights / weights.sum(), form.standardize)
     valid = settings.require(arrays.all_finite(variance), "x is so large that its squares overflow: rescale it.")
-    lam = _default_lam(examples, rows, scaler, targets, form) if lam is None else lam
+    lam = _default_lam(known, rows, scaler, targets, form) if lam is None else lam
     lam, valid_lam = settings.number(lam, "lam", dtype, zero_ok=True)
-    probed = examples.labels is not None and _threshold.has_few_rows(n, d)
+    probed = known.codes is not None and _threshold.has_few_rows(n, d)
     solution, z = to_host(_solve(both_ways, scaler, variance, targets, shares, lam, form, probed))
-    frame = examples.frame
+    frame = of_rows(known, Chain(()), (d,), None)
     (z, residuals), threshold = take_rows((z, solution.residuals), frame.index), None
     if residuals is not None and frame.codes is not None:
         exact = len(z) == n and not is_traced(rows, scaler, shares, lam, frame.codes)
@@ -217,9 +215,9 @@ def fit(
         threshold = midway(_threshold.held_out(z, residuals, spare), frame.codes, frame.weights)
     status = short_of(Status.CONVERGED, solution.regular, Status.OUT_OF_STEPS, _closed_form.NOT_REACHED)
     _closed_form.warn_of_rank(form, solution)
-    status = unless(solution.finite, Status.BAD_INPUT, status)
+    status = status_where(solution.finite, status, Status.BAD_INPUT)
     found = frame.fit(
         chain(shift, scaler), solution.weights, z, solution.objective, status, lam=lam, valid=valid & valid_lam,
         threshold=threshold, cure="lower lam",
     )  # fmt: skip
-    return _closed_form.finished(found, examples, targets, form)
+    return _closed_form.finished(found, known, targets, form.is_plain(True))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,14 +15,13 @@ from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._model.metric import Metric
 from jaxml._ridge import systems
 from jaxml._ridge.weighting import weighted_gram
-from jaxml._runtime.blocks import Largest, counted_weights, sample_index, sum_rows, with_settings
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, dot, nonzero, outer_gram, safe_sqrt, segment_sum
-from jaxml._runtime.padding import pad_rows
+from jaxml._runtime.blocks import Largest, counted_weights, sum_rows, with_settings
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import counted_rows, dot, nonzero, outer_gram, safe_sqrt, segment_sum
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import describe, pytree, static
-from jaxml._runtime.status import Status, unless
-from jaxml._runtime.tracing import accelerator_path, as_jax, is_traced, namespace, to_device, to_host
+from jaxml._runtime.status import Status, status_where
+from jaxml._runtime.tracing import accelerator_path, as_jax, constant, is_traced, to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import samples
 from jaxml._space.coordinates import Basis
@@ -107,10 +107,12 @@ class Statistics(saving.Saveable):
             v_origin = Shift.by(centre := arrays.target_offset(targets.values))
             targets = Targets(arrays.less_offset(targets.values, centre, dtype))
         # The noise is stored, and would give away the values of a row that is left out.
-        hidden = is_traced(weights) and x.dtype.kind == "f"
-        noise = arrays.rounding_noise(
-            take_rows(x, samples.counted_only(sample_index(len(x), 9), gather_shards(weights))) if hidden else x
-        )
+        seen = x
+        if weights is not None and is_traced(weights) and x.dtype.kind == "f":
+            seen = counted_rows(
+                *take_rows((x, gather_shards(weights)), samples.scattered(len(x), 9, gather_shards(weights)))
+            )
+        noise = arrays.rounding_noise(seen)
         if (offset := arrays.large_offset(x)) is not None:
             shift = Shift.by(offset)
             x = arrays.subtract_on_host(x, shift.offset, dtype)
@@ -161,7 +163,7 @@ class Statistics(saving.Saveable):
 
     def _are_one_hot(self) -> bool:
         v, vv = to_host((self._v, self._vv))
-        return not is_traced(v) and bool(v.min() >= 0 and np.allclose([v.sum(), vv + dot(v, v)], 1, rtol=1e-4))
+        return not is_traced(v) and bool(v.min() >= 0 and np.allclose([v.sum(), vv + v @ v], 1, rtol=1e-4))
 
     def fit(
         self,
@@ -182,7 +184,7 @@ class Statistics(saving.Saveable):
         about_origin = dataclasses.replace(self._about_0(), _origin=Shift(zeros, zeros), classes=None, _names=None)
         form = Form.of(standardize, solver, self.classes is None if intercept is None else intercept, rank)
         scaler, solution, operator = solve_in(Basis(Standardize(zeros, ones)), about_origin, lam, form)
-        status = unless(valid, Status.BAD_INPUT, _solve.status_of(solution))
+        status = status_where(valid, _solve.status_of(solution), Status.BAD_INPUT)
         threshold = 1.0 if self.classes is None else class_threshold(about_origin, operator)
         metric = Metric(chain(self._origin, scaler), solution.weights, threshold, self._x.shape, _columns=self._names)
         details: dict[str, Any] = {"_status": status, "_labels": self.classes, "_plain": form.is_plain(True)}
@@ -212,22 +214,26 @@ _FIELDS = (
 saving.register("statistics", Statistics, _FIELDS)
 
 
+@jit("width")
+def _widened(v: Array, xv: Array, places: Array, width: int) -> tuple[Array, Array]:
+    return segment_sum(v, places, width), segment_sum(xv.T, places, width).T
+
+
 def _spread(statistics: Statistics, places: np.ndarray, width: int, classes: tuple[Label, ...] | None) -> Statistics:
     """Widen the class points to `width` columns, with the existing columns moved to `places`. Their origin is 0."""
-    v, xv = (segment_sum(to_host(each).T, places, width).T for each in (statistics._v, statistics._xv))
+    v, xv = _widened(statistics._v, statistics._xv, places, width)
     return dataclasses.replace(statistics, _v=v, _xv=xv, classes=classes, _v_origin=None)
 
 
-@compiled(portable=True)
+@jit()
 def merged(a: Statistics, b: Statistics) -> Statistics:
     """Chan, Golub and LeVeque's update, on means of products."""
     count = a._count + b._count
     share = b._count / nonzero(count)
     # Statistics of no weight say nothing, not even where the origin is.
-    xp = namespace(count, a._x, b._x)
     a_origin, b_origin = (each._v_origin or Shift(0 * each._v, 0 * each._v) for each in (a, b))
     origin, x, v_origin, v = jax.tree.map(
-        lambda own, other: xp.where(a._count > 0, own, other),
+        lambda own, other: jnp.where(a._count > 0, own, other),
         (a._origin, a._x, a_origin, a._v),
         (b._origin, b._x, b_origin, b._v),
     )
@@ -235,13 +241,13 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
     def apart(own: Shift, other: Shift) -> AnyArray:
         return (other.high - own.high) + (other.low - own.low)
 
-    dx = xp.where(b._count > 0, apart(origin, b._origin) + (b._x - x), 0)
-    dv = xp.where(b._count > 0, apart(v_origin, b_origin) + (b._v - v), 0)
+    dx = jnp.where(b._count > 0, apart(origin, b._origin) + (b._x - x), 0)
+    dv = jnp.where(b._count > 0, apart(v_origin, b_origin) + (b._v - v), 0)
     extremes = None
     if a._extremes is not None and b._extremes is not None:
-        theirs = xp.where(b._count > 0, b._extremes + apart(origin, b._origin)[None], a._extremes)
-        ours = xp.where(a._count > 0, a._extremes, theirs)
-        extremes = xp.stack([xp.minimum(ours[0], theirs[0]), xp.maximum(ours[1], theirs[1])])
+        theirs = jnp.where(b._count > 0, b._extremes + apart(origin, b._origin)[None], a._extremes)
+        ours = jnp.where(a._count > 0, a._extremes, theirs)
+        extremes = jnp.stack([jnp.minimum(ours[0], theirs[0]), jnp.maximum(ours[1], theirs[1])])
 
     def blend(first: AnyArray, second: AnyArray, between: AnyArray) -> Any:
         return first + share * (second - first) + share * (1 - share) * between
@@ -252,15 +258,16 @@ def merged(a: Statistics, b: Statistics) -> Statistics:
         blend(a._vv, b._vv, dot(dv, dv)),
     )
     noise = (
-        b._noise if a._noise is None else a._noise if b._noise is None else xp.where(a._count > 0, a._noise, b._noise)
+        b._noise if a._noise is None else a._noise if b._noise is None else jnp.where(a._count > 0, a._noise, b._noise)
     )
     mean_weight = a._mean_weight + share * (b._mean_weight - a._mean_weight)
     means, names = (x + share * dx, v + share * dv), a._names or b._names
     return Statistics(count, origin, *means, *second, noise, a.classes, mean_weight, extremes, v_origin, names)
 
 
-def _origin(basis: Basis, sample: Array) -> Array:
-    rows = constant(basis(sample))
+@jit()
+def _origin(basis: Basis, sample: Array, weights: Array) -> Array:
+    rows = constant(basis(counted_rows(sample, weights)))
     return rows[0] + (rows - rows[0]).mean(axis=0)
 
 
@@ -274,20 +281,20 @@ def _block_sums(
 ) -> tuple[tuple[Array, ...], Largest | None]:
     basis, origin = shared
     shares, rows = counted_weights(counted, weights, x.dtype), basis(x)
-    xp, rows = namespace(rows, shares), rows if origin is None else rows - origin
+    rows = rows if origin is None else rows - origin
     # Transposing last lets XLA fold it into the products, instead of copying the block.
     u = (rows * shares[:, None] if weights is None else rows).T
     xx = outer_gram(u) if weights is None else weighted_gram(u, shares)
     if targets.are_many_classes:
-        v, cross = targets.sums(shares[:, None])[0], xp.vstack([targets.sums((u * shares).T).T, dot(u, shares)])
+        v, cross = targets.sums(shares[:, None])[0], jnp.vstack([targets.sums((u * shares).T).T, dot(u, shares)])
     else:
-        points = xp.vstack([targets.as_rows() * shares, shares])  # A CPU multiplies long rows faster.
+        points = jnp.vstack([targets.as_rows() * shares, shares])  # A CPU multiplies long rows faster.
         v, cross = dot(points, counted.astype(x.dtype))[:-1], dot(points, u.T)
     sums = shares.sum(), v, dot(shares, targets.squared_norms(x.dtype)), xx, cross, dot(shares, shares)
     return sums, reaches(rows, weights) if with_spans else None
 
 
-@compiled(portable=True)
+@jit()
 def _from_sums(origin: Array, sums: tuple[Array, ...], reach: Largest | None) -> Statistics:
     v, vv, xx, cross, mean_weight = (total / nonzero(sums[0]) for total in sums[1:])
     x, xv = cross[-1], cross[:-1].T
@@ -311,31 +318,30 @@ def accumulate(
     if not centred:
         # Rows of weight 0 may be anywhere, unless all are.
         counted = None if weights is None or not (is_traced(weights) or weights.any()) else gather_shards(weights)
-        index = pad_rows(samples.scattered(len(x), _ORIGIN_ROWS, counted), _ORIGIN_ROWS)
-        origin = compiled(portable=linear)(_origin)(basis, take_rows(x, samples.counted_only(index, counted)))
+        sample = samples.of_rows(samples.scattered(len(x), _ORIGIN_ROWS, counted), _ORIGIN_ROWS, counted, x.dtype)
+        origin = _origin(basis, take_rows(x, sample.numbers), sample.weights)
     width = max(basis.width(x), 0 if targets.are_many_classes and not accelerator_path() else targets.width)
     least = 1024 if accelerator_path() else max(1024, targets.width // 4)
     term = with_settings(_block_sums, (linear and needs_spans(standardize, x.shape[1]),))
-    sums, reach = sum_rows(
-        term, (basis, origin), x, targets, weights, width=width, least=least, progress=progress, portable=linear
-    )
+    sums, reach = sum_rows(term, (basis, origin), x, targets, weights, width=width, least=least, progress=progress)
     return _from_sums(np.zeros(len(sums[3]), x.dtype) if origin is None else origin, sums, reach)
 
 
+@jit()
 def deviations(basis: Basis, statistics: Statistics) -> Array:
     """The standard deviation of each column before scaling. The basis must be linear."""
     assert isinstance(basis.scaler, Standardize)
-    variances, scale = to_host((statistics._xx, basis.scaler.scale))
-    return safe_sqrt(variances.diagonal()) / scale
+    return safe_sqrt(statistics._xx.diagonal()) / basis.scaler.scale
 
 
-@compiled(("form",))
+@jit("form")
 def solve_in(
     basis: Basis, statistics: Statistics, lam: Array, form: Form, probed: systems.Probed | None = None
 ) -> tuple[Features, systems.Solution, AnyArray]:
     """The metric's feature map, the solution, and its operator on the accumulated coordinates."""
     mean, gram, cross = statistics._origin.high + statistics._x, statistics._xx, statistics._xv
     target_square = statistics._vv + (0 if form.intercept else dot(statistics._v, statistics._v))
+    probed = probed and probed._replace(points=probed.points.dense(gram.dtype))
     if basis.columns is None:
         # The rows were only roughly scaled, which spared a pass for their mean and deviation.
         assert isinstance(basis.scaler, Standardize)
@@ -357,21 +363,21 @@ def solve_in(
     return chain(basis.scaler, basis.columns), served, solution.weights
 
 
-@compiled(portable=True)
+@jit()
 def class_threshold(statistics: Statistics, operator: Array) -> Array:
     """The default threshold for class points, from moments alone. `operator` acts on the accumulated coordinates."""
     n = statistics._count / (statistics._mean_weight + (statistics._mean_weight == 0))
     shares, operator = statistics._v, systems.narrowed(operator)
     between = (dot(statistics._xv.T, operator) ** 2 / nonzero(shares)[:, None]).sum()
-    scatter = namespace(operator).maximum((operator * dot(statistics._xx, operator)).sum() - between, 0)
+    scatter = jnp.maximum((operator * dot(statistics._xx, operator)).sum() - between, 0)
     # A row is not paired with itself, which matters in small classes.
     spare = 1 - (shares > 0).sum().astype(shares.dtype) / nonzero(n)
-    within = 2 * scatter / namespace(spare).where(spare > 0, spare, 1)
+    within = 2 * scatter / jnp.where(spare > 0, spare, 1)
     return (safe_sqrt(within) + safe_sqrt(2 * scatter + 2 * between / nonzero(1 - dot(shares, shares)))) / 2
 
 
-@compiled(portable=True)
+@jit()
 def spread(statistics: Statistics, operator: Array) -> Array:
     """Two stand-in embeddings at ± the embedded rows' standard deviation, for when the rows are not available."""
     deviations = safe_sqrt((operator * dot(statistics._xx, operator)).sum(axis=0))
-    return namespace(deviations).stack([deviations, -deviations])
+    return jnp.stack([deviations, -deviations])

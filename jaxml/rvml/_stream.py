@@ -12,12 +12,15 @@ from jax.typing import ArrayLike
 from jaxml._inputs import arrays, frames, labels, settings, streams
 from jaxml._model.metric import column_names
 from jaxml._model.result import shared_fields
+from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import row_sharding, take_rows
 from jaxml._runtime.tracing import is_readable, is_traced, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._space import bases
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
-from jaxml._space.examples import Examples
+from jaxml._space.examples import Examples, more_rows, review, rough_scaler
+from jaxml._space.frame import frame_of
 from jaxml.rvml import _closed_form, _solve, _statistics
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
@@ -112,13 +115,14 @@ def _refuse_pairs(x: Rows, y: Rows, third: Numbers, labelled: bool) -> None:
         raise ValueError(f"{message} If they are weights, pass them as floats.")
 
 
-def _basis_from(first: Examples) -> Basis:
-    if first.given_kernel is None:
+def _basis_from(first: Examples, lam: Scalar) -> tuple[Examples, Basis]:
+    if first.kernel is None:
         _solve.require_linear_room(first.x.shape[1], first.x.shape[1], first.x.dtype)
-        return Basis(first.scaling.rough)
-    streams.require_enough_rows(first.anchors, len(first.x))
-    assert first.basis is not None
-    return first.basis
+        return first, Basis(rough_scaler(first))
+    streams.require_enough_rows(first.anchors, first.rows)
+    basis = bases.basis_of(first := bases.with_width(first), lam, may_be_exact=False)
+    assert basis is not None
+    return first, basis
 
 
 def fit_stream(
@@ -200,15 +204,13 @@ def fit_stream(
             if total is None:
                 # Rows whose weight is a traced 0 must not set the scaling, nor become anchors.
                 mask = jnp.asarray(weights[0]) > 0 if is_traced(weights) else None
-                first = _examples.check(x, labelled=False, exact_ok=False, sample_weight=mask, names=names, **shared)
-                first = first.regularized(strength)
-                basis, frame = _basis_from(first), first.frame
-            x = first.x if total is None and first.weights is None else first.admit(x, "x")
+                first, basis = _basis_from(_examples.check(x, sample_weight=mask, names=names, **shared), strength)
+            x = trim(first.x, first.rows) if total is None and not first.weighted else more_rows(first, x, "x")
             frequencies = arrays.frequencies(weights[0], x) if weights else None
             targets = own_points.of(y, x) if columns is None else _class_points(y, x, columns)
             own = _statistics.accumulate(basis, x, targets, frequencies, first.standardize)
             if total is None and kernel is None:
-                first.scaling.review(_statistics.deviations(basis, own))
+                review(first, _statistics.deviations(basis, own))
             total = own if total is None else _statistics.merged(total, own)
     if total is None:
         raise ValueError(
@@ -221,12 +223,12 @@ def fit_stream(
     ridge, valid = settings.number(lam, "lam", first.x.dtype, zero_ok=True)
     form = Form.of(first.standardize, solver, intercept, rank)
     form = _closed_form.for_kernel(form, first.kernel, len(total._xx))
-    total = dataclasses.replace(total, _noise=first.scaling.noise)
+    total = dataclasses.replace(total, _noise=first.noise)
     feature_map, solution, operator = to_host(_statistics.solve_in(basis, total, ridge, form))
     threshold = 1.0 if columns is None else _statistics.class_threshold(total, operator)
     _closed_form.warn_of_rank(form, solution)
     status, spread = _solve.status_of(solution), _statistics.spread(total, operator)
-    fit = frame.fit(
+    fit = frame_of(first).fit(
         feature_map,
         solution.weights,
         spread,

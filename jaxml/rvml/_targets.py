@@ -14,13 +14,16 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._model.kernel import PRECOMPUTED, is_named
 from jaxml._model.metric import embed
 from jaxml._papers import rvml as paper
+from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import dot, segment_sum
-from jaxml._runtime.padding import padded_size
+from jaxml._runtime.padding import pad_rows, padded_size, trim
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, to_host
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml._space.examples import Examples
+from jaxml._space import samples, supervision
+from jaxml._space.examples import Examples, scaler_of
+from jaxml._space.supervision import Supervision
 from jaxml.typing import Label, Labels, Rows
 from jaxml.virtual_points import propagate
 
@@ -61,7 +64,7 @@ class Targets:
     def sums(self, rows: Array) -> Array:
         """`rows.T` times the points."""
         # A GPU adds a deterministic scatter one index at a time, so there even a wide product is faster.
-        if self.are_many_classes and not (accelerator_path() and isinstance(rows, Array)):
+        if self.are_many_classes and not accelerator_path():
             return segment_sum(rows, self.values, self.width).T
         return dot(rows.T, self.dense(rows.dtype))
 
@@ -99,46 +102,52 @@ def propagated(
     if y is None or unlabeled is None:
         raise ValueError('targets="propagate" needs y, and unlabeled=, the value of y that marks a row with no label.')
     encoded = labels.encode_partly(y, examples.raw, unlabeled, num_classes)
-    x, codes, weights = gather_shards((examples.x, examples.aligned(encoded.codes, "y"), examples.weights))
-    rule = propagate if isinstance(targets, str) else targets
-    count = labels.known_count(encoded)
-    return to_host(rule(_scaled(examples, x), codes, unlabeled=-1, sample_weight=weights, num_classes=count))
+    rule, count = propagate if isinstance(targets, str) else targets, labels.known_count(encoded.num_classes)
+    codes, weights = gather_shards(supervision.aligned(examples, encoded.codes, "y")), supervision.unpadded(examples)[1]
+    x = _scaled(examples, trim(gather_shards(examples.x), examples.rows))
+    points = to_host(rule(x, codes, unlabeled=-1, sample_weight=weights, num_classes=count))
+    return pad_rows(points, supervision.size(examples))
 
 
 def with_likeliest_labels(examples: Examples, points: AnyArray) -> Examples:
     """The threshold needs same pairs, of which the few true labels may have none."""
-    return dataclasses.replace(examples, labels=labels.Encoded(points.argmax(axis=1), None, points.shape[1]))
+    return dataclasses.replace(examples, codes=points.argmax(axis=1), num_classes=points.shape[1])
 
 
 def _scaled(examples: Examples, x: AnyArray) -> Array:
     # With a precomputed kernel, the last column is only the row's number.
-    return as_jax(embed(examples.scaler, x[:, :-1] if is_named(examples.given_kernel, PRECOMPUTED) else x).copy())
+    return as_jax(embed(scaler_of(examples), x[:, :-1] if is_named(examples.kernel, PRECOMPUTED) else x).copy())
 
 
-def of_flags(y: Labels | None, x: Rows, rule: str) -> np.ndarray:
-    """For several labels a row: the sum of their unit vectors, at unit length."""
-    if rule != "classes":
-        raise ValueError(f'With several labels a row, targets must be "classes"; got {rule!r}.')
-    flags = labels.flags(y)
-    arrays.same_length(range(arrays.length(x)), "x", flags, "y")
-    return flags / np.sqrt(np.maximum(flags.sum(axis=1, keepdims=True), 1))
+def read(x: Rows, y: Labels | None, rule: TargetRule) -> tuple[Labels | None, TargetRule]:
+    """The labels that the examples are to have, and the rule. Several labels a row become points at unit length."""
+    if isinstance(rule, str) and labels.are_flags(y):
+        if rule != "classes":
+            raise ValueError(f'With several labels a row, targets must be "classes"; got {rule!r}.')
+        arrays.same_length(range(arrays.length(x)), "x", flags := labels.flags(y), "y")
+        return None, flags / np.sqrt(np.maximum(flags.sum(axis=1, keepdims=True), 1))
+    if are_propagated(rule):  # All the rows take part.
+        return None, rule
+    if y is None and not are_given(rule):
+        raise ValueError(labels.MISSING)
+    return y, rule
 
 
 def check_given(
-    targets: TargetRule, examples: Examples, intercept: bool | None, labelled: bool
+    targets: TargetRule, known: Supervision, intercept: bool | None, labelled: bool
 ) -> tuple[TargetRule, bool]:
-    """Points for the rows that `examples` kept, or a rule as it is, and whether the fit has an intercept.
+    """Points for the rows that were kept, or a rule as it is, and whether the fit has an intercept.
 
     By default a regression has one. Points that go with labels have none, as in the paper, unless they lie far from 0.
     """
     if not are_given(targets):
         return targets, bool(intercept)
-    points = examples.aligned(arrays.columns(targets, "targets"), "targets")
+    points = supervision.aligned(known, arrays.columns(targets, "targets"), "targets")
     if intercept is None:
-        intercept = not labelled or _are_far_from_0(take_rows(points, examples.sample()))
-    if not intercept:
-        return arrays.cast_targets(points, examples.x.dtype, "targets"), False
-    return arrays.less_offset(points, arrays.target_offset(points), examples.x.dtype), True
+        intercept = not labelled or _are_far_from_0(take_rows(points, sample_index(len(points), samples.SAMPLE_ROWS)))
+    if intercept:
+        points = arrays.less_offset(points, arrays.target_offset(points), known.dtype)
+    return pad_rows(arrays.cast_targets(points, known.dtype, "targets"), supervision.size(known)), intercept
 
 
 def _are_far_from_0(points: AnyArray) -> bool:
@@ -148,23 +157,33 @@ def _are_far_from_0(points: AnyArray) -> bool:
     return bool(np.sum(points.mean(axis=0) ** 2) > _FAR**2 * points.var(axis=0).sum() > 0)
 
 
-def make(targets: Any, examples: Examples, index: AnyArray | None = None) -> tuple[Targets, Flag]:
-    """The virtual points of `examples`, or of its rows `index` alone, and whether making them converged."""
-    if are_given(targets):
-        return Targets(targets if index is None else take_rows(targets, index)), True
-    if targets == "classes":
-        assert examples.codes is not None
-        return Targets(
-            examples.codes if index is None else take_rows(examples.codes, index), examples.num_classes
-        ), True
-    x, codes, weights = (
-        gather_shards((examples.x, examples.codes, examples.weights)) if index is None else examples.take(index)
-    )
-    rule: Any = virtual_points.transport if targets == "transport" else targets
+def are_fixed(rule: TargetRule) -> bool:
+    """Whether a row's point does not depend on the other rows."""
+    return are_given(rule) or rule == "classes"
+
+
+def fixed(rule: Any, known: Supervision) -> Targets:
+    if are_given(rule):
+        return Targets(rule)
+    assert known.codes is not None
+    return Targets(known.codes, labels.known_count(known.num_classes))
+
+
+def make(rule: Any, examples: Examples, index: AnyArray | None = None, size: int = 0) -> tuple[Targets, Flag]:
+    """The virtual points, and whether making them converged. A rule that is not fixed needs `scaled` examples.
+
+    With `index`, they are made from those rows alone, and padded to `size`.
+    """
+    size = supervision.size(examples) if index is None else size
+    if are_fixed(rule):
+        return pad_rows(fixed(rule, examples) if index is None else take_rows(fixed(rule, examples), index), size), True
+    x, (codes, weights) = trim(gather_shards(examples.x), examples.rows), supervision.unpadded(examples)
+    if index is not None:
+        x, codes, weights = take_rows((x, codes, weights), index)
+    rule = virtual_points.transport if rule == "transport" else rule
     if getattr(rule, "func", rule) is virtual_points.transport:
-        weights = None if examples.weights is None else weights
-        rule = functools.partial(rule, sample_weight=weights, num_classes=examples.num_classes)
+        rule = functools.partial(rule, sample_weight=weights, num_classes=labels.known_count(examples.num_classes))
     made = rule(_scaled(examples, x), codes)
     points = arrays.columns(getattr(made, "points", made), "targets(x, y)")
     arrays.same_length(x, "x", points, "targets(x, y)")
-    return Targets(arrays.cast(points, x.dtype)), to_host(getattr(made, "converged", True))
+    return Targets(pad_rows(arrays.cast(points, x.dtype), size)), to_host(getattr(made, "converged", True))

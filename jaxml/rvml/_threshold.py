@@ -8,21 +8,25 @@ h. Exact copies of a row share its place in a probe, and so are left out with it
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._model.features import Chain, Standardize
 from jaxml._ridge.systems import Probed, Solution
 from jaxml._runtime.blocks import map_rows
-from jaxml._runtime.compilation import compiled
-from jaxml._runtime.numerics import constant, hashed, nonzero, safe_sqrt, searchsorted, segment_sum, weighted_mean
-from jaxml._runtime.padding import pad_rows, pad_weights, pad_zeros, padded_size, trim
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import hashed, nonzero, safe_sqrt, segment_sum, weighted_mean
 from jaxml._runtime.placement import gather_shards, take_rows
-from jaxml._runtime.tracing import is_traced, namespace, to_host, upper_bound
+from jaxml._runtime.tracing import constant, to_host
 from jaxml._runtime.types import AnyArray
+from jaxml._space import supervision
+from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
+from jaxml._space.frame import Frame
 from jaxml._space.thresholds import midway
 from jaxml.rvml._targets import Targets
 
@@ -39,14 +43,13 @@ def has_few_rows(rows: int, columns: int) -> bool:
     return rows < _ROWS_PER_COLUMN * columns
 
 
-def needs_held_out_rows(examples: Examples) -> bool:
-    if examples.labels is None:
+def needs_probes(examples: Examples, basis: Basis | None) -> bool:
+    if examples.codes is None:
         return False
-    rows = upper_bound(examples.count, len(examples.x))
-    if examples.given_kernel is None:
-        return has_few_rows(rows, examples.x.shape[1])
-    columns = None if examples.basis is None else examples.basis.columns
-    return columns is None or rows < _ROWS_PER_ANCHOR * len(columns.anchors)
+    if examples.kernel is None:
+        return has_few_rows(supervision.most_rows(examples), examples.x.shape[1])
+    columns = None if basis is None else basis.columns
+    return columns is None or supervision.most_rows(examples) < _ROWS_PER_ANCHOR * len(columns.anchors)
 
 
 @functools.lru_cache(maxsize=4)
@@ -64,100 +67,87 @@ def signs(signatures: Array) -> Array:
     return 1 - 2 * (hashed(constant(signatures).astype("float32").view("uint32")) >> 31).astype(signatures.dtype)
 
 
-@compiled(("count",), portable=True)
-def _probes(signatures: Array, codes: Array, weights: Array, index: Array, count: int) -> tuple[AnyArray, AnyArray]:
-    """The probes' targets at all the rows, and for each of the rows `index` its share of the weight, with its copies'.
-
-    Where `index` holds several copies, the first has all of that share.
-    """
-    xp, size = namespace(signatures, codes, weights, index), len(index)
-    marks = xp.asarray(signatures * (1 + codes / 7) + codes)  # A copy with another label is another row.
-    order = xp.argsort(marks[index], stable=True)
-    nearest = order[xp.minimum(searchsorted(marks[index][order], marks), size - 1)]
-    place = xp.where(marks[index][nearest] == marks, nearest, size)
-    own = (
-        np.eye(count, dtype=weights.dtype)[np.arange(size) % count] * np.sign(multipliers(size, weights.dtype))[:, None]
-    )
-    return xp.asarray(pad_zeros(own, size + 1))[place], segment_sum(weights, place, size + 1)[:size] / weights.sum()
-
-
 class Probes(NamedTuple):
     """Targets that reveal the leverages of the frame's rows."""
 
-    numbers: AnyArray
-    """Of those rows, padded."""
-    targets: AnyArray
-    shares: AnyArray
-
-    @staticmethod
-    def of(examples: Examples) -> "Probes | None":
-        if not needs_held_out_rows(examples):
-            return None
-        (n, d), index = examples.x.shape, examples.frame.index
-        index = index if is_traced(examples.x, index) else pad_rows(index, padded_size(len(index)))
-        count = min(max(_PROBED_NUMBERS // padded_size(n), _LEAST_PROBES), len(index))
-        rows = map_rows(_signatures, None, examples.x, width=d, portable=True), examples.codes
-        weights = pad_weights(examples.weights, n, n, examples.x.dtype)
-        return Probes(index, *_probes(*gather_shards((*rows, weights)), index, count))
-
-    def in_the_dual(self, weights: AnyArray, centred: bool) -> AnyArray:
-        """The targets, for rows that are padded as their `weights` are."""
-        targets = pad_zeros(self.targets, len(weights))
-        return _centred(targets, weights) if centred else targets
-
-    def in_the_primal(self, examples: Examples, targets: Targets) -> Probed:
-        """Its rows and points are still to be put in the system's coordinates."""
-        x, points, probes = take_rows((examples.x, targets, self.targets), self.numbers)
-        return Probed(x, points.dense(x.dtype), probes, self.shares)
+    numbers: Array
+    """Of those rows."""
+    targets: Array
+    """At all the rows."""
+    shares: Array
+    """For each of the frame's rows, its share of the weight, with its copies'. The first of several has all of that."""
 
 
-@compiled(portable=True)
-def _centred(values: Array, weights: Array) -> AnyArray:
-    return values - weighted_mean(values, weights)
+@jit()
+def _probes(signatures: Array, codes: Array, weights: Array, index: Array) -> Probes:
+    size, dtype = len(index), weights.dtype
+    count = min(max(_PROBED_NUMBERS // len(codes), _LEAST_PROBES), size)
+    marks = signatures * (1 + codes / 7) + codes  # A copy with another label is another row.
+    matches = marks[:, None] == marks[index]
+    place = jnp.where(matches.any(axis=1), matches.argmax(axis=1), size)
+    own = np.eye(count, dtype=dtype)[np.arange(size) % count] * np.sign(multipliers(size, dtype))[:, None]
+    targets = jnp.asarray(np.vstack([own, 0 * own[:1]]))[place]
+    return Probes(index, targets, segment_sum(weights, place, size + 1)[:size] / weights.sum())
 
 
-def at_the_frame(solution: Solution, probes: Probes | None, weights: AnyArray, centred: bool) -> Solution:
-    """A dual system's solution, with the residuals of the frame's rows alone, as a primal one has them."""
+def probes_for(examples: Examples, basis: Basis | None, frame: Frame) -> Probes | None:
+    if not needs_probes(examples, basis):
+        return None
+    signatures = map_rows(_signatures, None, examples.x, width=examples.x.shape[1])
+    weights = np.ones(len(signatures), examples.dtype) if examples.weights is None else examples.weights
+    return _probes(*gather_shards((signatures, examples.codes, weights)), frame.index)
+
+
+def in_the_primal(probes: Probes, examples: Examples, targets: Targets) -> Probed:
+    """Its rows are still to be put in the system's coordinates, and its points made dense."""
+    x, points, own = take_rows((examples.x, targets, to_host(probes.targets)), to_host(probes.numbers))
+    return Probed(x, points, own, probes.shares)
+
+
+def in_the_dual(
+    solve: Callable[[Array | None], Solution], probes: Probes | None, weights: Array, centred: bool
+) -> Solution:
+    """`solve(the probes' targets)`, with the residuals of the frame's rows alone, as a primal system has them."""
     if probes is None:
-        return solution
-    residuals = _centred(solution.residuals, weights) if centred else solution.residuals
-    residuals, probed = take_rows((residuals, solution.probed), probes.numbers)
-    return solution._replace(residuals=residuals, probed=probed)
+        return solve(None)
+    solution = solve(probes.targets - centred * weighted_mean(probes.targets, weights))
+    assert solution.residuals is not None and solution.probed is not None
+    residuals = solution.residuals - centred * weighted_mean(solution.residuals, weights)
+    return solution._replace(residuals=residuals[probes.numbers], probed=solution.probed[probes.numbers])
 
 
-@compiled(portable=True)
+@jit()
 def held_out(z: Array, residuals: Array, spare: Array) -> AnyArray:
     """The embeddings `z` if each row were left out, from their `residuals` v - z and from `spare`, which is 1 - h."""
-    xp, points = namespace(z, residuals, spare), z + residuals
+    points = z + residuals
     farthest = _FARTHEST * safe_sqrt(((points - points[0]) ** 2).sum(axis=1).max())
-    spare = xp.where(abs(1 - spare) > 64 * np.finfo(z.dtype).eps, spare, 1)  # A huge λ leaves h only its rounding.
-    spare = xp.maximum(spare, safe_sqrt((residuals**2).sum(axis=1)) / nonzero(farthest))
+    spare = jnp.where(abs(1 - spare) > 64 * np.finfo(z.dtype).eps, spare, 1)  # A huge λ leaves h only its rounding.
+    spare = jnp.maximum(spare, safe_sqrt((residuals**2).sum(axis=1)) / nonzero(farthest))
     return z + residuals * (1 - 1 / nonzero(spare))[:, None]
 
 
-@compiled(portable=True)
-def _spare(probed: Array, targets: Array) -> Array:
-    return (probed * targets).sum(axis=1)
+@jit()
+def _as_if_left_out(z: Array, residuals: Array, probed: Array, probes: Probes) -> AnyArray:
+    return held_out(z, residuals, (probed * probes.targets[probes.numbers]).sum(axis=1))
 
 
-@compiled(portable=True)
+@jit()
 def _without_anchors(scaler: Standardize | Chain, anchors: Array, x: Array, weights: Array) -> Array:
     """Even if an anchor is left out, its own feature stays in the fit. So anchors count only if few other rows do."""
-    xp = namespace(anchors, x, weights)
-    marks = _signatures(None, xp.concatenate([scaler(x), anchors]))
+    marks = _signatures(None, jnp.concatenate([scaler(x), anchors]))
     others = weights * ~(marks[: len(x), None] == marks[len(x) :]).any(axis=1)
-    return xp.where((others > 0).sum() >= _LEAST_ROWS, others, weights)
+    return jnp.where((others > 0).sum() >= _LEAST_ROWS, others, weights)
 
 
-def of(examples: Examples, z: AnyArray, solution: Solution, probes: Probes | None) -> AnyArray | None:
-    """From the frame's embeddings `z`, and from what the solver found of the `probes`."""
-    codes, weights = examples.frame.codes, examples.frame.weights
-    if codes is None or probes is None:
+def of(
+    frame: Frame, rows: AnyArray, z: AnyArray, basis: Basis | None, solution: Solution, probes: Probes | None
+) -> AnyArray | None:
+    """From the frame's `rows` and their embeddings `z`, and from what the solver found of the `probes`."""
+    if probes is None:
         return None
-    if examples.given_kernel is not None and (basis := examples.basis) is not None and basis.columns is not None:
-        rows = take_rows(examples.x, examples.frame.index)
-        weights = to_host(_without_anchors(basis.scaler, basis.columns.anchors, rows, weights))
+    weights = frame.weights
+    if basis is not None and basis.columns is not None:
+        weights = _without_anchors(basis.scaler, basis.columns.anchors, rows, weights)
     if solution.residuals is not None:  # Conjugate gradients have none. They serve far more rows than anchors.
-        spare = _spare(solution.probed, take_rows(probes.targets, probes.numbers))
-        z = held_out(z, *trim((solution.residuals, spare), len(z)))
-    return midway(z, codes, weights)
+        z = _as_if_left_out(z, solution.residuals, solution.probed, probes)
+    return midway(z, frame.codes, weights)

@@ -19,7 +19,7 @@ from jaxml import evaluate, kernels
 from jaxml._inputs import arrays, frames, settings
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._model.local_metric import LocalMetric
-from jaxml._model.metric import Metric, column_names, linear_part
+from jaxml._model.metric import Metric, column_names, is_linear_map
 from jaxml._runtime.versions import float64_allowed
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
@@ -136,12 +136,9 @@ class MetricEstimator(BaseEstimator):
     def get_metric(self) -> Callable[..., float]:
         """The distance as a function `(u, v, squared=False)` of two rows. Transforming the data first is far faster."""
         check_is_fitted(self, "metric_")
-        linear, factor, _ = linear_part(self.metric_) if isinstance(self.metric_, Metric) else (False, None, None)
-        return (
-            functools.partial(_linear_distance, np.array(factor, float))
-            if linear
-            else functools.partial(_distance, self.metric_)
-        )
+        if isinstance(self.metric_, Metric) and is_linear_map(self.metric_):
+            return functools.partial(_linear_distance, self.metric_.affine()[0])
+        return functools.partial(_distance, self.metric_)
 
 
 def _linear_distance(factor: np.ndarray, u: Any, v: Any, squared: bool = False) -> float:
@@ -210,11 +207,9 @@ class EmbeddingMethods:
     def components_(self) -> np.ndarray:
         """L, such that the embedding of a linear metric is `X @ L.T` plus a constant."""
         check_is_fitted(self, "metric_")
-        with float64_allowed():
-            linear, factor, _ = linear_part(self.metric_)
-        if not linear:
+        if not is_linear_map(self.metric_):
             raise AttributeError("components_ exists only for a linear metric. Use transform or metric_.")
-        return np.array(factor).T
+        return self.metric_.affine()[0].T.astype(self.metric_.weights.dtype)
 
     @property
     def threshold_(self) -> float:

@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from jaxml import evaluate, kernels
 from jaxml._inputs import settings
-from jaxml._neighbors.classmates import _by_all_pairs, _by_table, _by_trees
+from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml.baselines import gblmnn, kpca, lmnn, nca, scml
 from jaxml.baselines._bases import _lloyd, local_discriminants
 from jaxml.baselines._grower import Grower
@@ -56,12 +56,11 @@ def test_objectives_and_gradients_in_blocks_equal_dense_ones(x64, monkeypatch):
         assert_close(found[1], expected[1], 1e-10)
 
 
-@pytest.mark.parametrize("search", [_by_trees, _by_table, _by_all_pairs])
 @pytest.mark.parametrize("same", [True, False])
-def test_neighbors_by_class_equal_a_sorted_table(search, same):
+def test_neighbors_by_class_equal_a_sorted_table(same):
     x = X.copy()
     x[3:24:3] = x[0]  # More copies than neighbours, so a row may not be among its own nearest.
-    index, exist = map(np.asarray, search(x, SMALL_CLASSES.astype(np.int32), 3, same))
+    index, exist = map(np.asarray, neighbors_by_class(x, SMALL_CLASSES.astype(np.int32), 3, same))
     expected, table, rows = nearest_by_class(x, SMALL_CLASSES, 3, same), cdist(x, x), np.arange(len(x))[:, None]
     assert np.array_equal(exist, expected >= 0)
     assert_close(table[rows, index][exist], table[rows, expected][exist])

@@ -14,12 +14,13 @@ BITS = np.array([3, 4], np.uint32)
 
 
 def sweep_of(y, size):
-    return over_pairs(LabelledPairs.of(y, None, np.float32), size, len(y))[0]
+    return over_pairs(LabelledPairs.of(y, None, np.float32), size)[0]
 
 
 @given(st.integers(1, 300), st.integers(0, 2**32 - 1))
 def test_a_shuffle_is_a_permutation(count, seed):
-    found = shuffled(np.arange(count, dtype=np.uint32), np.uint32(count), np.array([seed], np.uint32))
+    found = jax.jit(shuffled)(np.arange(300, dtype=np.uint32) % count, np.uint32(count), np.uint32([seed]))
+    found = np.asarray(found)[:count]
     assert sorted(found) == list(range(count))
 
 
@@ -28,7 +29,7 @@ def test_batches_are_unbiased_with_uneven_classes_and_weights(size):
     y, weights, steps = np.repeat([0, 1, 2, 3], [12, 5, 2, 1]), np.linspace(0.5, 2, 20), 200_000
     same, products = y[:, None] == y, np.outer(weights, weights) * (1 - np.eye(20))
     expected = products / np.where(same, 2 * products[same].sum(), 2 * products[~same].sum())
-    sweep, points = over_pairs(LabelledPairs.of(y, weights, np.float32), size, len(y))
+    sweep, points = over_pairs(LabelledPairs.of(y, weights, np.float32), size)
     rows = np.asarray(sweep.rows(BITS, np.int32(0), steps))
     met = np.bincount((20 * rows[:, :, None] + rows[:, None]).ravel(), minlength=400).reshape(20, 20) / steps
     found, by_class = met * np.asarray(points.against(points)[1]), np.eye(4)[y]

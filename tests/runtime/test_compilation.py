@@ -1,6 +1,5 @@
 """Programs are few, shared among sizes, keyed on what they compute, and bounded in number."""
 
-import collections
 import functools
 import gc
 import subprocess
@@ -14,7 +13,7 @@ import optax
 import pytest
 
 from jaxml import Metric, evaluate, kernels, maurer, rvml
-from jaxml._runtime import compilation, compiler, padding
+from jaxml._runtime import compiler, jit, padding
 from jaxml._runtime.tracing import accelerator_path
 from tests.helpers import KEY, assert_close, blobs
 from tests.learners import LEARNERS, over
@@ -24,20 +23,20 @@ X, Y = blobs(d=6)
 
 def test_an_option_that_xla_lacks_is_dropped_and_functions_stay_free_to_nest(monkeypatch):
     backend = jax.default_backend()
-    monkeypatch.setitem(compiler._OPTIONS, (backend, "light"), {"xla_no_such_option": 1, "xla_dump_max_hlo_modules": 1})
-    square, three = compilation.compiled()(lambda x: x * x), np.float32(3)
+    monkeypatch.setitem(compiler._OPTIONS, backend, {"xla_no_such_option": 1, "xla_dump_max_hlo_modules": 1})
+    square, three = jit.jit()(lambda x: x * x), np.float32(3)
     assert square(three) == jax.jit(square)(three) == jax.jit(lambda: square(three))() == 9
-    assert compiler.options("light") == {"xla_dump_max_hlo_modules": 1}
+    assert compiler.options() == (("xla_dump_max_hlo_modules", 1),)
     assert jax.grad(square)(three) == 6
     assert jax.vmap(square)(jnp.arange(3.0)).tolist() == [0, 1, 4]
 
 
 def test_xla_knows_the_gpu_options_and_the_users_own_stand(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert jax.jit(lambda x: x, compiler_options=compiler.options("light"))(1) == 1
-    assert compiler.options("normal")["xla_gpu_enable_triton_gemm"] is False
+    assert jax.jit(lambda x: x, compiler_options=dict(compiler.options(small=True)))(1) == 1
+    assert dict(compiler.options())["xla_gpu_enable_triton_gemm"] is False
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
-    assert "xla_gpu_enable_triton_gemm" not in compiler.options("normal")
+    assert "xla_gpu_enable_triton_gemm" not in dict(compiler.options())
 
 
 @over(LEARNERS)
@@ -129,17 +128,22 @@ def test_a_closure_may_hold_what_is_being_differentiated():
 
 
 def test_old_programs_and_the_users_objects_are_let_go(monkeypatch):
-    monkeypatch.setattr(compilation, "_programs", collections.OrderedDict())
-    monkeypatch.setattr(compilation, "_MOST_PROGRAMS", 3)
-    references = []
+    programs, build = [], jit._program.__wrapped__
+
+    def noted(trace):
+        programs.append(weakref.ref(program := build(trace)))
+        return program
+
+    monkeypatch.setattr(jit, "_program", functools.lru_cache(maxsize=3)(noted))
+    functions = []
     for power in range(6):
         encoder = functools.partial(lambda x, power: x**power, power=power)
         Metric(encoder, np.eye(6, dtype=np.float32))(X)
-        references.append((weakref.ref(encoder.func), weakref.ref([*compilation._programs.values()][-1])))
+        functions.append(weakref.ref(encoder.func))
     del encoder
     gc.collect()
-    assert [program() is not None for _, program in references] == [False] * 3 + [True] * 3
-    assert not any(function() for function, _ in references[:3])
+    assert [program() is not None for program in programs] == [False] * 3 + [True] * 3
+    assert not any(function() for function in functions[:3])
 
 
 @pytest.mark.slow

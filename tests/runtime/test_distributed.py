@@ -13,7 +13,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxml import evaluate, kernels, rvml
-from jaxml._runtime.compilation import _Program
 from tests.helpers import KEY, assert_close
 from tests.runtime.sharded_jobs import X, Y, jobs
 
@@ -32,20 +31,17 @@ def on_one_device():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_four_devices_agree_and_never_gather_the_rows(kind, on_one_device, monkeypatch):
+def test_four_devices_agree_and_never_gather_the_rows(kind, on_one_device, monkeypatch, programs):
     monkeypatch.setattr("jaxml._runtime.blocks._MAX_BLOCK_ROWS", 32)
-    programs, run = [], _Program.__call__
-
-    def record(program, arrays):
-        if any(len(getattr(leaf, "devices", tuple)()) > 1 for leaf in jax.tree.leaves(arrays)):
-            programs.append(program.outermost.lower(arrays).compile().as_text())
-        return run(program, arrays)
-
-    monkeypatch.setattr(_Program, "__call__", record)
     for found, expected in zip(jobs(sharder(kind)), on_one_device, strict=True):
         assert_close(found, expected, 1e-3)
-    assert sum("all-reduce" in program for program in programs) >= 4
-    assert not any(re.search(rf"f32\[{len(X)},({X.shape[1]}|20)\]", program) for program in programs)
+    texts = [
+        traced.lower().compile().as_text()
+        for _, traced, arrays in programs
+        if any(len(getattr(array, "devices", tuple)()) > 1 for array in arrays)
+    ]
+    assert sum("all-reduce" in text for text in texts) >= 4
+    assert not any(re.search(rf"f32\[{len(X)},({X.shape[1]}|20)\]", text) for text in texts)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -11,7 +11,6 @@ import optax
 import pytest
 
 from jaxml import evaluate, kernels, losses, maurer, rvml
-from jaxml._runtime.compilation import _Program
 from jaxml.baselines import lmnn, nca
 from tests.helpers import KEY, blobs, random_pairs
 from tests.learners import LEARNERS, over
@@ -19,40 +18,34 @@ from tests.learners import LEARNERS, over
 X, Y = blobs(d=6)
 
 
-def low_precision_products(function, *arguments):
-    module = function.trace(*arguments).lower(lowering_platforms=("cuda", "tpu")).as_text()
+def for_accelerators(traced):
+    return traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+
+
+def low_precision_products(traced):
+    module = for_accelerators(traced)
     assert "callback" not in module
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", module)
     return [line for line in products if "HIGHEST, HIGHEST" not in line]
 
 
-@pytest.fixture
-def checked_programs(monkeypatch):
-    names, seen, run = set(), set(), _Program.__call__
-
-    def check_then_run(program, arrays):
-        if program not in seen and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays)):
-            seen.add(program)
-            names.add(program.nested.__name__)
-            assert not low_precision_products(program.nested, arrays), program.nested.__name__
-        return run(program, arrays)
-
-    monkeypatch.setattr(_Program, "__call__", check_then_run)
-    return names
+def assert_exact(programs, among):
+    assert among <= {name for name, _, _ in programs}
+    assert not [name for name, traced, _ in programs if low_precision_products(traced)]
 
 
 @over(LEARNERS)
 def test_a_learner_on_the_accelerators_path_is_exact_and_agrees_with_the_cpus(name, request):
     expected = np.asarray(LEARNERS[name](X, Y).metric.pairwise(X))
     request.getfixturevalue("accelerator_path")
-    names = request.getfixturevalue("checked_programs")
+    programs = request.getfixturevalue("programs")
     found = np.asarray(LEARNERS[name](jax.device_put(X), jax.device_put(Y)).metric.pairwise(X))
-    assert {"all_finite", "apply"} <= names
+    assert_exact(programs, {"all_finite", "_on_devices"})
     assert np.abs(found - expected).mean() < (1e-3 if name.startswith(("rvml", "kpca")) else 0.1) * expected.mean()
 
 
 @pytest.mark.slow
-def test_the_other_programs_are_exact(checked_programs, accelerator_path):
+def test_the_other_programs_are_exact(programs, accelerator_path):
     pairs, sgd = random_pairs(X, Y), optax.sgd(0.1)
     for name in kernels.__all__:
         fit = rvml.fit(X, Y, kernel=getattr(kernels, name), lam=0.1, solver="cholesky")
@@ -65,7 +58,7 @@ def test_the_other_programs_are_exact(checked_programs, accelerator_path):
     maurer.step(maurer.init(KEY, 6, 2, sgd), pairs, sgd)
     z, y = blobs(2100)
     evaluate.pair_auc(z, y), evaluate.pair_risk(X, Y), evaluate.retrieval_scores(z, y % 3 + np.arange(2100) // 30 * 3)
-    assert {"_grow_on_device", "_nearest", "_on_device", "_count_strip", "_projection_round"} <= checked_programs
+    assert_exact(programs, {"_nearest", "_count_strip", "_projection_round"})
 
 
 @pytest.mark.parametrize("name", ["maurer", "transport", "own kernel"])
@@ -76,37 +69,30 @@ def test_whole_fits_export(name):
         options = {"targets": "transport"} if name == "transport" else {"kernel": lambda a, b: a @ b.T}
         return rvml.fit(x, y, num_classes=3, **options).metric(x)
 
-    assert not low_precision_products(jax.jit(fit), X, Y, KEY)
+    assert not low_precision_products(jax.jit(fit).trace(X, Y, KEY))
 
 
 def test_the_check_sees_a_default_product():
-    assert low_precision_products(jax.jit(lambda x: x @ x.T), X)
+    assert low_precision_products(jax.jit(lambda x: x @ x.T).trace(X))
 
 
 def test_the_gradient_of_a_reduced_rank_fit_is_exact():
     def objective(x):
         return rvml.fit(x, np.arange(60) % 12, lam=0.1, rank=2).metric(x).var()
 
-    assert not low_precision_products(jax.jit(jax.grad(objective)), X)
+    assert not low_precision_products(jax.jit(jax.grad(objective)).trace(X))
 
 
 @pytest.mark.slow
-def test_hot_programs_scatter_no_floats(accelerator_path, monkeypatch):
+def test_hot_programs_scatter_no_floats(accelerator_path, programs):
     """A GPU adds a deterministic scatter one index at a time."""
-    texts, run = {}, _Program.__call__
-
-    def record(program, arrays):
-        texts[program.nested.__name__] = program.nested.trace(arrays).lower(lowering_platforms=("cuda",)).as_text()
-        return run(program, arrays)
-
-    monkeypatch.setattr(_Program, "__call__", record)
     rvml.fit(blobs(200)[0], np.arange(200) % 100, lam=0.1)
     maurer.fit_pairs(*random_pairs(X, Y), key=KEY, batch_size=16, max_steps=2, tol=0)
-    assert "scatter" not in texts["_on_devices"] + texts["_take_steps"]
-    assert "scatter" in texts["_midway"]  # It adds only 256 rows, and shows that this check can fail.
     for learner in (lmnn, nca):
         learner.fit(X, Y, key=KEY, batch_size=16, max_steps=2, tol=0)
-        assert "scatter" not in texts["_take_steps"]
+    scattering = {name for name, traced, _ in programs if "scatter" in for_accelerators(traced)}
+    assert {"_on_devices", "_take_chunk"} <= {name for name, _, _ in programs} - scattering
+    assert "_midway" in scattering  # It adds only 256 rows, and shows that this check can fail.
     hardest = jax.jit(jax.grad(lambda z: losses.batch_triplet_loss(z, Y, mining="hard")))
     assert "scatter" not in hardest.lower(X).as_text()
 

@@ -102,11 +102,9 @@ def test_statistics_know_rounding_too():
     assert_close(metric(x + np.eye(7)[6] * 1e-6), metric(x), 1e-3)
 
 
-@pytest.mark.parametrize("small", [0, 2**23])
-def test_scaling_is_the_same_on_host_and_device(monkeypatch, small):
-    monkeypatch.setattr("jaxml._runtime.tracing._SMALL_ON_CPU", small)
+def test_scaling_takes_weights_constants_offsets_and_extreme_units():
     x, weights = X[:, :5] * np.float32([1, 1e25, 1e-25, 0, 1]) + np.float32([0, 0, 0, 0.1, 1e4]), 1.0 + Y
-    scaler = examples.check(x, Y, sample_weight=weights).scaler
+    scaler = examples.scaled(examples.check(x, Y, sample_weight=weights)).scaler
     repeated = np.repeat(x, 1 + Y, axis=0).astype(float)
     deviation = np.where(np.ptp(repeated, axis=0) > 0, repeated.std(axis=0), 1)
     assert_close(scaler(x), (x - repeated.mean(axis=0)) / (3 * deviation), 2e-4)
