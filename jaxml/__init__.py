@@ -25,7 +25,7 @@ from jaxml._model.metric import Metric
 from jaxml._model.result import Fit
 from jaxml._model.saving import load, save
 from jaxml._model.spectrum import Spectrum
-from jaxml._moved import keep_released_paths as _keep_released_paths
+from jaxml._old_pickles import keep_released_paths as _keep_released_paths
 from jaxml._runtime.compiler import cache_compilations
 from jaxml._runtime.limits import TooLargeError
 from jaxml._runtime.status import Status

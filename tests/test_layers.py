@@ -26,7 +26,7 @@ LEVELS = [
     {"learn", "evaluate", "landmarks", "sampling", "virtual_points"},
     LEARNERS := {"baselines", "maurer", "rvml"},
     {"adapt"},
-    EDGES := {"__init__", "_moved", "datasets", "demo", "plot", "sklearn"},
+    EDGES := {"__init__", "_old_pickles", "datasets", "demo", "plot", "sklearn"},
 ]
 SOURCES = sorted((ROOT / "jaxml").rglob("*.py"))
 # `learn.Space` is defined below `learn/`, where the learners can build one from checked examples.

@@ -80,13 +80,13 @@ class Function:
         others = [_hashable(leaf) if a is None else None for leaf, a in zip(leaves, arrays, strict=True)]
         return Function(arrays, tuple(others), structure, role)
 
-    def _parts(self) -> tuple[Callable[..., Array], tuple[object, ...], dict[str, object]]:
+    def parts(self) -> tuple[Callable[..., Array], tuple[object, ...], dict[str, object]]:
         others = [other.value if isinstance(other, _ByIdentity) else other for other in self.others]
         leaves = [other if a is None else a for a, other in zip(self.arrays, others, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)
 
     def __call__(self, *inputs: object) -> Array:
-        function, args, keywords = self._parts()
+        function, args, keywords = self.parts()
         try:
             with jax.default_matmul_precision("highest"):
                 return function(*args, *inputs, **keywords)
@@ -106,7 +106,7 @@ class Function:
 
     @property
     def name(self) -> str:
-        function = self._parts()[0]
+        function = self.parts()[0]
         function = getattr(function, "func", function)
         name = getattr(function, "__name__", None)  # Equinox's wrappers of a module put a placeholder here.
         return name if isinstance(name, str) else type(function).__name__
@@ -130,7 +130,7 @@ class Function:
 
 def is_exactly(wrapped: Callable[..., object], function: Callable[..., object]) -> bool:
     """Whether `wrapped` is that function, with nothing bound to it."""
-    own, args, keywords = Function.of(wrapped, "function")._parts()
+    own, args, keywords = Function.of(wrapped, "function").parts()
     return own is function and not args and not keywords
 
 

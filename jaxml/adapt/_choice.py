@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxml._inputs import arrays, settings
 from jaxml._inputs.frames import Names
+from jaxml._model import stored
 from jaxml._model.features import Chain, Shift
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
@@ -24,6 +25,7 @@ _KEPT = {INPUT: "The input is kept as it is", PCA: "The input is kept, on its pr
 LEAST_GAIN = 0.005
 
 
+@stored.kind("adapt_trial", "name score gain known new")
 class Trial(NamedTuple):
     """One candidate."""
 
@@ -42,6 +44,7 @@ class Trial(NamedTuple):
         return describe("Trial", **{name: value for name, value in self._asdict().items() if value is not None})
 
 
+@stored.kind("adapted_fit", "choice before after trials")
 @pytree
 class AdaptedFit(Fit):
     """A `Fit` with the held-out scores behind it. Its `objective` is 1 - `after`."""

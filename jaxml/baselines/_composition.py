@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxml._descent import loop, optimizers, stopping
 from jaxml._inputs import settings
+from jaxml._model import stored
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
@@ -29,6 +30,7 @@ _ROWS_PER_BATCH = 128
 _NEGLIGIBLE = 1e-5
 
 
+@stored.kind("scml_fit", "bases basis_weights")
 @pytree
 class SCMLFit(Fit):
     """A `Fit` that also lists the bases that it kept."""

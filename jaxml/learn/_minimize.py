@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxml import regularizers
 from jaxml._descent import optimizers
 from jaxml._inputs import arrays, settings
+from jaxml._model import stored
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless, shared_fields
 from jaxml._runtime.driver import Iterate, drive, wrap_callback
@@ -29,6 +30,7 @@ from jaxml.learn._tuple_loss import TupleLoss
 from jaxml.typing import Numbers, Regularizer, Rows
 
 
+@stored.kind("descent_fit", "operator params")
 @pytree
 class DescentFit(Fit):
     """A `Fit` from `minimize`."""

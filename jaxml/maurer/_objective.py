@@ -14,6 +14,7 @@ from jaxml import losses, regularizers
 from jaxml._descent import optimizers
 from jaxml._descent.optimizers import State
 from jaxml._inputs import arrays, labels, settings
+from jaxml._model import stored
 from jaxml._pairs.sets import Differences, LabelledPairs, all_pairs
 from jaxml._papers import maurer as paper
 from jaxml._papers.maurer import Terms
@@ -26,6 +27,7 @@ from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Labels, Loss, Margin, Regularizer, Rows
 
 Batch = tuple[Rows, Labels] | tuple[Rows, Rows, Labels]
+stored.kind("maurer_terms", "lam num_examples margin loss regularizer")(Terms)
 
 
 def ceiling(terms: Terms) -> AnyArray:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._inputs import arrays, frames, labels, settings
+from jaxml._model import stored
 from jaxml._model.metric import column_names, rows_for
 from jaxml._model.result import Fit
 from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs
@@ -22,6 +23,7 @@ from jaxml.maurer._state import StreamState
 from jaxml.typing import Features, Label, Labels, Numbers, Rows
 
 
+@stored.kind("maurer_fit", "terms gap state")
 @pytree
 class MaurerFit(Fit):
     """A `Fit` that also knows its objective's settings, for `certify` and `risk_bound`."""

@@ -11,6 +11,7 @@ from jaxml import learn, losses, regularizers
 from jaxml._inputs import arrays, frames, labels, settings, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
+from jaxml._model import stored
 from jaxml._model.metric import Metric, column_names
 from jaxml._pairs.sets import ListedPairs, Pairs
 from jaxml._runtime.placement import take_rows
@@ -38,6 +39,7 @@ _PAPERS_WIDTHS = (1.0, 0.25)
 _TRIAL_STEPS = 500
 
 
+@stored.kind("maurer_trial", "kernel gamma margin lam auc")
 class Trial(NamedTuple):
     """One candidate of `search`."""
 
@@ -52,6 +54,7 @@ class Trial(NamedTuple):
         return describe("Trial", **self._asdict())
 
 
+@stored.kind("maurer_searched_fit", "kernel trials")
 @pytree
 class SearchedFit(MaurerFit):
     """The result of `search`: a `MaurerFit` that also lists the kernels, margins and values of λ that were tried."""

@@ -1,17 +1,24 @@
 """The state that lets `fit_stream` resume training from an earlier fit."""
 
-import numpy as np
+from typing import Any
 
-from jaxml._descent.optimizers import State
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxml._descent import optimizers
+from jaxml._descent.optimizers import Optimizer, State
 from jaxml._inputs import arrays, frames
 from jaxml._model import kernel as _kernel
+from jaxml._model import saving, stored
 from jaxml._model.features import Chain, KernelColumns, Standardize, as_feature_map
 from jaxml._model.metric import Metric, column_names, embed
 from jaxml._runtime.functions import Function
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._space.coordinates import Coordinates
+from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.examples import admit
 from jaxml._space.space import for_new_rows
 from jaxml.learn import Space
@@ -20,8 +27,8 @@ from jaxml.typing import Anchors, Features, Kernel
 
 
 @pytree
-class StreamState:
-    """The state from which `fit_stream` resumes. It can be pickled if the kernel can. Its fields are internal."""
+class StreamState(saving.Saveable):
+    """The state from which `fit_stream` resumes. `jaxml.save` stores it. Its fields are internal."""
 
     training: State
     front: Chain
@@ -36,8 +43,57 @@ class StreamState:
     names: frames.Names | None = static(default=None)
     """The names of the raw columns."""
 
+    def _matrix(self) -> AnyArray:
+        return jax.tree.leaves(self.training.weights)[0]
+
     def __repr__(self) -> str:
         return describe("StreamState", weights=self.training.weights, steps=self.training.steps)
+
+
+def _is_key(array: AnyArray | jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _numbers(opt_state: optax.OptState) -> tuple[AnyArray, ...]:
+    """What is stored of an optimiser's state. Its classes are optax's, so `resumed` asks the optimiser for them."""
+    return tuple(jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(opt_state))
+
+
+def resumed(training: State, optimizer: Optimizer) -> State | None:
+    """`training` with the optimiser's own classes, or None if its numbers are another optimiser's."""
+    found, fresh = _numbers(training.opt_state), optimizers.start(training.weights, optimizer).opt_state
+    if [each.shape for each in found] != [each.shape for each in _numbers(fresh)]:
+        return None
+    likes, structure = jax.tree.flatten(fresh)
+    leaves = [
+        jax.random.wrap_key_data(each, impl=jax.random.key_impl(like)) if _is_key(like) else each
+        for each, like in zip(found, likes, strict=True)
+    ]
+    return State(training.weights, jax.tree.unflatten(structure, leaves), training.steps)
+
+
+def _stored_parts(state: StreamState) -> tuple[object, ...]:
+    training, basis = state.training, state.coordinates.basis
+    numbers = None if training.opt_state is None else _numbers(training.opt_state)
+    space = state.front, basis.scaler, basis.columns, basis.whitener, state.coordinates.scale
+    rest = state.terms, state.rate, state.input_shape, state.counts_rows, state.default_optimizer, state.names
+    return training.weights, numbers, training.steps, *space, *rest
+
+
+def _from_stored(*parts: Any) -> StreamState:
+    training, (front, *basis, scale), rest = State(*parts[:3]), parts[3:8], parts[8:]
+    no_rows = np.zeros((*parts[0].shape[:-2], 0, 0), parts[0].dtype)
+    return StreamState(training, front, Coordinates(Basis(*basis), no_rows, scale, cached=False), *rest)
+
+
+stored.register(
+    StreamState,
+    "stream_state",
+    "weights optimizer steps front scaler columns whitener scale "
+    "terms rate input_shape counts_rows default_optimizer names",
+    _stored_parts,
+    _from_stored,
+)
 
 
 def in_space(

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -93,7 +94,9 @@ def _ready(
     keyed = optimizers.UNIT_ADAM if optimizer is None else optimizers.keyed(optimizer)
     if training.opt_state is None:
         training = dataclasses.replace(optimizers.start(training.weights, keyed), steps=training.steps)
-    elif state.default_optimizer != (optimizer is None):
+    elif state.default_optimizer == (optimizer is None) and (resumed := _state.resumed(training, keyed)):
+        training = resumed
+    else:
         raise ValueError("state needs the same optimizer= as the stream that it came from.")
     if coordinates.basis.columns is not None and coordinates.basis.whitener is None:
         streams.refuse_precomputed(getattr(coordinates.basis.columns.kernel, "name", None))
@@ -249,10 +252,14 @@ def fit_stream(
         _state.require_same_space(
             state, kernel, anchors, features, rank, standardize=standardize, rescale=rescale, init=init
         )
+        resuming = _ready(state, optimizer, given)
+        terms, weights = resuming[0].terms, state.training.weights
+        # A loaded state refuses here to go on without the user's own loss, before the stream loses a batch.
+        jax.eval_shape(lambda: (terms.loss(weights[0]), terms.regularizer(weights)))
 
     def ready(x: AnyArray, count: int, names: frames.Names | None) -> tuple[StreamState, optimizers.Optimizer]:
         if state is not None:
-            return _ready(state, optimizer, given)
+            return resuming
         terms = given._replace(num_examples=num_examples or count).terms(None, arrays.float_type(x))
         return _ready(_begin(x, terms, rank, rescale, init, key, names, **shared), optimizer, given)
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxml._inputs import arrays, labels, settings
 from jaxml._model import kernel as _kernel
+from jaxml._model import stored
 from jaxml._model.features import Chain
 from jaxml._neighbors.search import nearest
 from jaxml._ridge import systems
@@ -35,6 +36,7 @@ from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 PAPER_LAMS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
+@stored.kind("rvml_cross_validated_fit", "lams scores")
 @pytree
 class CrossValidatedFit(RVMLFit):
     """The result of `cross_validate`: an `RVMLFit` that also holds the candidate `lams` and their `scores`."""

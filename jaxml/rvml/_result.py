@@ -4,11 +4,13 @@ import dataclasses
 
 from jax import Array
 
+from jaxml._model import stored
 from jaxml._model.result import Fit
 from jaxml._runtime.pytree import pytree
 from jaxml.typing import Label
 
 
+@stored.kind("rvml_fit", "virtual_points labels plain")
 @pytree
 class RVMLFit(Fit):
     """The result of RVML: a `Fit` that also keeps its virtual points."""

@@ -10,6 +10,7 @@ from jax import Array
 from jaxml import kernels as built_in
 from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model import kernel as _kernel
+from jaxml._model import stored
 from jaxml._model.features import chain
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import trim
@@ -29,6 +30,7 @@ from jaxml.rvml._targets import TargetRule
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 
+@stored.kind("rvml_trial", "kernel gamma lam accuracy error")
 class Trial(NamedTuple):
     """One candidate of `search`."""
 
@@ -44,6 +46,7 @@ class Trial(NamedTuple):
         return describe("Trial", **self._asdict())
 
 
+@stored.kind("rvml_searched_fit", "kernel trials rows_searched")
 @pytree
 class SearchedFit(RVMLFit):
     """An `RVMLFit` that also records the candidates from which its kernel and λ were chosen."""

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxml._inputs import arrays, frames, labels, settings
-from jaxml._model import saving
+from jaxml._model import saving, stored
 from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._model.metric import Metric
 from jaxml._ridge import systems
@@ -35,6 +35,7 @@ from jaxml.typing import Features, Label, Labels, Numbers, Rows
 _ORIGIN_ROWS = 128
 
 
+@stored.kind("statistics", "count origin x v xx xv vv noise classes mean_weight extremes v_origin names")
 @pytree
 class Statistics(saving.Saveable):
     """Sufficient statistics for linear RVML on rows x and virtual points v, which can be built batch by batch.
@@ -192,26 +193,11 @@ class Statistics(saving.Saveable):
             RVMLFit(metric, to_device(solution.objective), as_jax(status == 0), to_device(lam), None, None, **details)
         )
 
+    def _matrix(self) -> Array:
+        return self._xx
+
     def __repr__(self) -> str:
         return describe("Statistics", rows=self._count, features=self._xv.shape[-2], targets=self._xv.shape[-1])
-
-
-_FIELDS = (
-    "count",
-    "origin",
-    "x",
-    "v",
-    "xx",
-    "xv",
-    "vv",
-    "noise",
-    "classes",
-    "mean_weight",
-    "extremes",
-    "v_origin",
-    "names",
-)
-saving.register("statistics", Statistics, _FIELDS)
 
 
 @jit("width")

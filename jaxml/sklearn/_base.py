@@ -5,7 +5,7 @@ import functools
 import math
 import pickle
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, dataclass_transform
 
 import cloudpickle
 import jax
@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxml import evaluate, kernels
 from jaxml._inputs import arrays, frames, settings
+from jaxml._model import stored
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric, column_names, is_linear_map
@@ -58,6 +59,12 @@ class MetricEstimator(BaseEstimator):
     progress: bool | None = None
 
     _function: ClassVar[Callable[..., Any]]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A pickle names the class by its public name, so that the class is free to move."""
+        if not type(self).__module__.startswith("jaxml."):
+            return super().__reduce_ex__(protocol)
+        return stored.blank, (f"jaxml.sklearn:{type(self).__name__}",), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -15,7 +15,7 @@ import pandas as pd
 import scipy.sparse
 
 import jaxml.sklearn
-from jaxml import adapt, evaluate, kernels, learn, losses, maurer, rvml, virtual_points
+from jaxml import adapt, kernels, learn, losses, maurer, rvml, virtual_points
 from jaxml.baselines import gblmnn, itml, kpca, lfda, lmnn, mlkr, nca, rca, scml
 
 KEY, Y = jax.random.key(0), np.arange(18) % 3
@@ -41,11 +41,6 @@ SMALL |= {"SCMLTriplets": {"num_bases": 4}, "Adapter": {"new_classes": 0, "linea
 
 def cauchy(a, b, width):
     return 1 / (1 + jnp.sum((a[:, None] - b) ** 2, axis=-1) / width)
-
-
-def crowding(z, codes, weights, rows):
-    near = jnp.exp(-jnp.sum((z[rows, None] - z) ** 2, axis=-1))
-    return (near * (codes[rows, None] != codes)).sum(axis=1) / near.sum(axis=1)
 
 
 def scaled_pairs(z, codes, scale):
@@ -93,10 +88,7 @@ def samples():
         "statistics": rvml.Statistics.of(X, V),
         "state": rvml.step(rvml.init(3, 3, adam), (X, V), adam, lam=0.1)[0],
         "spectrum": linear.metric.spectrum(),
-        "bound": rvml.consistency_bound(linear, X, Y),
         "transport": virtual_points.transport(X, Y),
-        "retrieval": evaluate.retrieval_scores(X, Y),
-        "roc": evaluate.roc_curve(X[:5], Y[:5]),
         "get_metric": estimator("RVML").get_metric(),
         "adapt": adapt.fit(X, Y, key=KEY, new_classes=0),
         "adapt_pairs": adapt.fit_pairs(X, X[:, ::-1] + X, key=KEY),
@@ -111,15 +103,7 @@ def samples():
         "rca": rca.fit(X, Y),
         "itml": itml.fit(X, Y, key=KEY),
         "blend": linear.metric.normalized().blend(rvml.fit(X, Y, kernel=kernels.rbf).metric, 0.25),
-        "space": learn.space(X, np.array(list("abc"))[Y], sample_weight=1 + Y),
-        "space_kernel": learn.space(X, Y, kernel=kernels.rbf),
-        "space_targets": learn.space(X, targets=V, kernel=kernels.rbf, anchors=5, key=KEY),
-        "row_loss": learn.RowLoss(crowding),
         "statistics_of_labels": rvml.Statistics.of(X, y=np.array(list("abc"))[Y]),
-        "retrieval_by_class": evaluate.retrieval_scores(X, Y, full_map=True, by_class=True),
-        "ranking": evaluate.ranking_scores(X, X + 1, k=2),
-        "ranking_by_query": evaluate.ranking_scores(X, X + 1, k=(1, 3), by_query=True),
-        "few_shot": evaluate.few_shot_accuracy(X, Y, key=KEY, ways=2, episodes=5),
         "rvml_sparse": rvml.fit(scipy.sparse.csr_array(X), Y, lam=0.01, solver="cg"),
         "rvml_propagated": rvml.fit(X, np.where(np.arange(18) < 6, Y, -1), targets="propagate", unlabeled=-1),
         "rvml_regression": rvml.fit(X, targets=X[:, 0] + 5, kernel=kernels.rbf),
@@ -146,11 +130,6 @@ def use(name, sample):
         return [*table.ravel(), *sample.document_metric(documents[0]), sample.metric.threshold, sample.after]
     if name == "maurer":
         return [maurer.risk_bound(sample, X, Y).value, maurer.certify(sample, X, Y).objective, *sample.margin]
-    if name.startswith("space"):
-        classes = sample.targets.sum() if name == "space_targets" else sample.num_classes + sample.codes.sum()
-        metric = sample.metric(np.eye(sample.dimension, 2))
-        fit = learn.minimize(lambda z, _: jnp.mean(z**2), sample, key=KEY, init=metric, max_steps=1, tol=0)
-        return [*sample.coordinates()[1], *sample.weights[:3], classes, metric.threshold, *metric(X[0]), fit.steps]
     if hasattr(sample, "metric"):
         return [*sample.metric.distance(x[0], x[1:4]), sample.objective, sample.converged]
     uses = {
@@ -158,18 +137,10 @@ def use(name, sample):
         "statistics_wide": lambda: sample.update(WIDE[:5], y=Y[:5]).fit(0.1).metric.distance(WIDE[0], WIDE[1:4]),
         "state": lambda: rvml.step(sample, (X, V), adam, lam=0.1)[0].weights.ravel(),
         "spectrum": lambda: sample.singular_values[:2],
-        "bound": lambda: [sample.value, *sample.terms.values()],
         "transport": lambda: sample.points.ravel(),
-        "retrieval": lambda: sample[:6],
-        "roc": lambda: sample.true_accept_rate,
         "get_metric": lambda: [sample(X[0], X[1])],
         "blend": lambda: [*sample.distance(X[0], X[1:4]), sample.threshold],
-        "row_loss": lambda: [learn.minimize(sample, learn.space(X, Y), max_steps=3, tol=0).objective],
         "statistics_of_labels": lambda: sample.update(X[:2], y=["c", "d"]).fit(0.1).metric.distance(X[0], X[1:4]),
-        "retrieval_by_class": lambda: [*sample[:6], sample.mean_average_precision, *sample.by_class[1][:6]],
-        "ranking": lambda: sample[:4],
-        "ranking_by_query": lambda: [sample.mrr, sample.ndcg_at_k[3], *sample.by_query.mrr[:3]],
-        "few_shot": lambda: list(sample),
     }
     return uses[name]()
 
