@@ -45,7 +45,6 @@ nav:
       - Changelog: changelog.md
   - Contributing:
       - Checks and layers: contributing.md
-      - How a call becomes a program: programs.md
 markdown_extensions:
   - attr_list
   - pymdownx.arithmatex: { generic: true }

@@ -32,6 +32,12 @@ SOURCES = sorted((ROOT / "jaxml").rglob("*.py"))
 # `learn.Space` is defined below `learn/`, where the learners can build one from checked examples.
 OWNERS_OF_SPACE = [ROOT / "jaxml" / "_space" / name for name in ("space.py", "starts.py")]
 PRIVATE_TO_SPACE = {name for name in [*vars(Space), *Space.__annotations__] if re.match("_[a-z]", name)}
+DOOR_WORK = {
+    *("is_traced", "under_transform", "is_readable", "known_true", "stays_on_host"),
+    *("pad_rows", "pad_zeros", "pad_weights", "padded_batch", "padded_size", "size_for"),
+    *("to_host", "to_device", "as_jax", "device_get", "device_put"),
+}
+WITHOUT_DOORS = {"_papers", "_ridge", "_squares", "distances", "kernels", "regularizers"}
 
 
 def layer(part):
@@ -68,6 +74,32 @@ def test_learners_use_only_the_public_side_of_learn(path):
         # Another object may have a private attribute of the same name, but only its own methods should use that.
         if isinstance(node, ast.Attribute) and node.attr in PRIVATE_TO_SPACE:
             assert ast.unparse(node.value) == "self", ast.unparse(node)
+
+
+def called(node):
+    calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
+    return {getattr(call, "id", None) or getattr(call, "attr", None) for call in calls}
+
+
+def door_work_in_cores(source):
+    """What a file's jitted functions do of a door's work, themselves or through the file's other functions."""
+    functions = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
+    reached = {name for name, node in functions.items() if re.match(r"@jit", ast.unparse(node))}
+    while more := set().union(*(called(functions[name]) for name in reached & functions.keys())) - reached:
+        reached |= more
+    return reached & DOOR_WORK
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_tracer_checks_padding_and_host_conversions_stay_at_the_doors(path):
+    source = path.read_text(encoding="utf-8")
+    assert not door_work_in_cores(source)
+    if path.relative_to(ROOT / "jaxml").parts[0].removesuffix(".py") in WITHOUT_DOORS:
+        assert not called(ast.parse(source)) & DOOR_WORK
+
+
+def test_that_check_sees_door_work_in_a_cores_helper():
+    assert door_work_in_cores("def helper(x): return to_host(x)\n@jit()\ndef core(x): return helper(x)") == {"to_host"}
 
 
 def test_the_source_has_real_types_and_starts_no_thread():

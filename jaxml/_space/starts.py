@@ -52,7 +52,8 @@ def principal(sample: Sampled, rank: int, full: bool) -> Array:
     """The identity if the rank is `full`, or else the projection on the principal axes of a sample `for_axes`."""
     if full:
         return jnp.eye(sample.coordinates.dimension, rank, dtype=sample.weights.dtype)
-    return jnp.asarray(widened(principal_axes(sample.centred(), rank)[1], rank))
+    axes = principal_axes(sample.centred(), rank)[1]
+    return jnp.pad(axes, ((0, 0), (0, rank - axes.shape[1])))
 
 
 def scaled_to_variance(operator: Array, sample: Sampled, variance: Scalar) -> Array:
