@@ -28,10 +28,10 @@ def maurer_fit():
 
 # For each entry point: the paper's functions that it must run, and a number that depends on the first of them.
 MAURER = {
-    "fit": ("objective pair_loss hinge", lambda: maurer_fit().objective),
+    "fit": ("objective step pair_loss hinge", lambda: maurer_fit().objective),
     "fit in batches": ("objective hinge", lambda: maurer.fit(X, Y, batch_size=8, **FEW).history[0]),
-    "fit under jit": ("objective hinge", lambda: jax.jit(lambda x: maurer.fit(x, Y, **FEW).objective)(X)),
-    "fit_pairs": ("objective hinge", lambda: maurer.fit_pairs(*PAIRS, **FEW).objective),
+    "fit under jit": ("objective step hinge", lambda: jax.jit(lambda x: maurer.fit(x, Y, **FEW).objective)(X)),
+    "fit_pairs": ("objective step hinge", lambda: maurer.fit_pairs(*PAIRS, **FEW).objective),
     "fit_stream": ("objective step hinge", lambda: maurer.fit_stream([(X, Y)], key=KEY).objective),
     "search": ("objective", lambda: maurer.search(X, Y, margins=[1], lams=[0.1], **SEARCH).objective),
     "solve_convex": ("lower_bound objective", lambda: maurer.solve_convex(*PAIRS, tol=0.6).gap),
@@ -50,8 +50,8 @@ RVML_ = {
         lambda: rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1).objective,
     ),
     "fit, anchored": ("primal_solution", lambda: rvml.fit(X, Y, solver="cholesky", **ANCHORED).objective),
-    "fit by CG": ("primal_minimum", lambda: rvml.fit(X, Y, solver="cg", **ANCHORED).objective),
-    "fit by descent": ("objective", lambda: rvml.fit(X, Y, lam=0.1, optimizer=SGD, **FEW).objective),
+    "fit by CG": ("primal_minimum primal_solution", lambda: rvml.fit(X, Y, solver="cg", **ANCHORED).objective),
+    "fit by descent": ("objective step", lambda: rvml.fit(X, Y, lam=0.1, optimizer=SGD, **FEW).objective),
     "fit_stream": ("primal_solution", lambda: rvml.fit_stream([(X, V)], lam=0.1).objective),
     "Statistics": ("primal_solution", lambda: rvml.Statistics.of(X, V).fit(0.1).objective),
     "cross_validate": ("primal_solution", lambda: rvml.cross_validate(X, Y, key=KEY, lams=[0.1]).objective),
@@ -97,4 +97,4 @@ def test_an_entry_point_runs_its_papers_file(paper, names, call, monkeypatch):
 def test_a_papers_file_knows_nothing_of_padding_tracing_placement_or_progress(paper):
     used = {getattr(value, "__module__", None) or getattr(value, "__name__", "") for value in vars(paper).values()}
     ours = {name for name in used if name.startswith("jaxml")} - {paper.__name__}
-    assert ours <= {"jaxml._runtime.numerics", "jaxml._runtime.pytree"}
+    assert ours <= {"jaxml._runtime.gradient_step", "jaxml._runtime.numerics", "jaxml._runtime.pytree"}

@@ -1,4 +1,4 @@
-"""The one training loop: compiled chunks of optax steps, and the stopping rule between them."""
+"""The loop behind `learn.minimize`: compiled chunks of optax steps, and the stopping rule between them."""
 
 import abc
 import functools
@@ -16,6 +16,7 @@ from jaxml._descent.optimizers import Optimizer, Transformation
 from jaxml._descent.stopping import Progress, Rule
 from jaxml._runtime.derivatives import refusing_derivative
 from jaxml._runtime.driver import Iterate, Solver
+from jaxml._runtime.gradient_step import gradient_step
 from jaxml._runtime.jit import jit
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status, status_where
@@ -51,7 +52,7 @@ class Problem(abc.ABC, Generic[T]):
         self, weights: T, opt_state: optax.OptState, optimizer: Transformation, batch: Array | None
     ) -> tuple[T, optax.OptState, Array]:
         """The next weights and state, and the loss before the step."""
-        return optimizers.step(functools.partial(self.loss, batch=batch), weights, opt_state, optimizer, batch is None)
+        return gradient_step(functools.partial(self.loss, batch=batch), weights, opt_state, optimizer, batch is None)
 
 
 def pick(bits: Array, count: Scalar) -> Array:

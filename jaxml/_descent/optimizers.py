@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxml._runtime.gradient_step import contains_state, gradient_step
 from jaxml._runtime.jit import jit
 from jaxml._runtime.pytree import describe, pytree
 from jaxml._runtime.types import AnyArray
@@ -58,7 +59,7 @@ class Optimizer:
     ) -> tuple[T, optax.OptState]:
         """optax's `update`, with the extra arguments in whichever form this optimiser takes them."""
         extras = {"value": value, "grad": grad, "value_fn": value_fn}
-        if _contains_state(state, optax.contrib.HutchinsonState):
+        if contains_state(state, optax.contrib.HutchinsonState):
             extras["obj_fn"] = value_fn
         update = optax.with_extra_args_support(self.transformation).update
         # Sharpness-aware minimisation (SAM) rejects the arguments that it does not name.
@@ -87,17 +88,12 @@ UNIT_NOVOGRAD = Optimizer(_NOVOGRAD, "novograd", built_in=True)
 BUILT_IN = {each.key: each for each in (UNIT_ADAM, UNIT_NADAM, UNIT_NOVOGRAD)}
 
 
-def _contains_state(opt_state: object, kinds: type | tuple[type, ...]) -> bool:
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kinds))
-    return any(isinstance(node, kinds) for node in nodes)
-
-
 def wants_whole_batch(optimizer: optax.GradientTransformation | None) -> bool:
     """Whether the optimiser uses a line search or L-BFGS, which need the same loss at every step."""
     if optimizer is None:
         return False
     init = keyed(optimizer).transformation.init
-    return _contains_state(
+    return contains_state(
         jax.eval_shape(lambda weights: init(weights), np.zeros((2, 2), np.float32)), _LINE_SEARCH_STATES
     )
 
@@ -180,28 +176,9 @@ def start(weights: optax.Params, optimizer: Optimizer) -> State:
     return State(weights, optimizer.init(weights), jnp.zeros((), jnp.int32))
 
 
-def step(
-    loss: Callable[[T], Array],
-    weights: T,
-    opt_state: optax.OptState,
-    optimizer: Transformation,
-    same_loss: bool = False,
-) -> tuple[T, optax.OptState, Array]:
-    """The next weights and state, and the loss before the step.
-
-    If the last step had the `same_loss`, its line search has the value and the gradient already.
-    """
-    if same_loss and _contains_state(opt_state, optax.ScaleByZoomLinesearchState):
-        value, grad = optax.value_and_grad_from_state(loss)(weights, state=opt_state)
-    else:
-        value, grad = jax.value_and_grad(loss)(weights)
-    updates, opt_state = optimizer.update(grad, opt_state, weights, value=value, grad=grad, value_fn=loss)
-    return optax.apply_updates(weights, updates), opt_state, value
-
-
 def advance(
     loss: Callable[[T], Array], state: State, optimizer: Transformation, same_loss: bool = False
 ) -> tuple[State, Array]:
-    """`step`, on a `State`."""
-    weights, opt_state, value = step(loss, state.weights, state.opt_state, optimizer, same_loss)
+    """`gradient_step`, on a `State`."""
+    weights, opt_state, value = gradient_step(loss, state.weights, state.opt_state, optimizer, same_loss)
     return State(weights, opt_state, state.steps + 1), value

@@ -141,7 +141,7 @@ class Reader:
         return Function.of(self.tensors[node["held"]], node["role"])
 
 
-def _pickled(value: object) -> tuple[Callable[..., object], tuple[object, ...]]:
+def _pickled(value: object) -> tuple[Callable[..., Any], tuple[object, ...]]:
     writer = Writer()
     return unpickle, (VERSIONS[-1], writer.node(value, "value"), writer.tensors)
 

@@ -141,4 +141,4 @@ def all_pairs(pairs: LabelledPairs) -> AllPairs:
     return AllPairs(pairs.labels, jnp.arange(len(weights), dtype="int32"), weights, same, different)
 
 
-Pairs = ListedPairs | LabelledPairs
+TrainingPairs = ListedPairs | LabelledPairs

@@ -21,6 +21,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxml._runtime.gradient_step import gradient_step
 from jaxml._runtime.numerics import ones_where
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.types import AnyArray
@@ -89,6 +90,7 @@ def step(
     embed: Callable[[Array], AnyArray],
     pairs: Pairs,
     terms: Terms,
+    same_batch: bool = False,
 ) -> tuple[Array, optax.OptState, Array]:
     """One step on a batch of pairs, whose embeddings are `embed(operator)`. It also returns the objective before it.
 
@@ -98,15 +100,13 @@ def step(
         vᵢ ← vᵢ - θ (λ / √m) wᵢ - 2θ (r / γ) aᵢ (x - x'),  with the last term only if t < γ.
 
     The paper prints the last vⱼ as vᵢ, and has θ for 2θ in the last term. Its step is thus ours at θ / 2, with 2λ.
-    `maurer.fit` is a loop over this step, with an optimiser that whitens the gradient.
+    `maurer.fit` is a loop over this step, and its default optimiser whitens the gradient.
     """
 
     def on_batch(operator: Array) -> Array:
         return objective(operator, embed(operator), pairs, terms)
 
-    value, gradient = jax.value_and_grad(on_batch)(operator)
-    updates, opt_state = optimizer.update(gradient, opt_state, operator, value=value, grad=gradient, value_fn=on_batch)
-    return optax.apply_updates(operator, updates), opt_state, value
+    return gradient_step(on_batch, operator, opt_state, optimizer, same_batch)
 
 
 def risk_bound(mean_hinge: float, norm: float, margin: float, m: int, delta: float, form: str) -> dict[str, float]:

@@ -14,6 +14,7 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxml._runtime.gradient_step import gradient_step
 from jaxml._runtime.numerics import add_diagonal, dot
 from jaxml._runtime.types import AnyArray, Scalar
 
@@ -67,6 +68,7 @@ def step(
     residuals: Callable[[Array], Array],
     shares: Scalar,
     lam: Scalar,
+    same_batch: bool = False,
 ) -> tuple[Array, optax.OptState, Array]:
     """One step on a batch, whose XL - V is `residuals(operator)`. It also returns the objective before the step.
 
@@ -76,9 +78,7 @@ def step(
     def on_batch(operator: Array) -> Array:
         return objective(operator, residuals(operator), shares, lam)
 
-    value, gradient = jax.value_and_grad(on_batch)(operator)
-    updates, opt_state = optimizer.update(gradient, opt_state, operator, value=value, grad=gradient, value_fn=on_batch)
-    return optax.apply_updates(operator, updates), opt_state, value
+    return gradient_step(on_batch, operator, opt_state, optimizer, same_batch)
 
 
 def rbf_gamma(sigma: Array) -> Array:

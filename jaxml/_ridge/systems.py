@@ -10,7 +10,7 @@ from jax.scipy.linalg import cho_solve
 from jaxml._papers import rvml as paper
 from jaxml._ridge.weighting import differentiated_as
 from jaxml._runtime.jit import jit
-from jaxml._runtime.numerics import cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt, sum_error
+from jaxml._runtime.numerics import cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt, sum_error, weighted_mean
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 
 # A fit is not the one asked for if its ridge was multiplied by this much, and that moved its values by this share.
@@ -67,26 +67,28 @@ def _by_cholesky(matrix: Array, right: Array) -> Array:
 
 
 def solve_system(
-    gram: Array, right: AnyArray, ridge: Array, solver: str, rows: AnyArray | None = None, diagonal: Array | None = None
-) -> tuple[Array, Array]:
+    gram: Array, right: AnyArray, ridge: Array, solver: str, row_weights: AnyArray | None = None,
+    diagonal: Array | None = None,
+) -> tuple[Array, Array]:  # fmt: skip
     """(gram + ridge I)⁻¹ right, and whether that matrix is far enough from singular.
 
-    It is the paper's primal system or, given the weights of the `rows`, its kernel system, which leaves out padding.
+    It is the paper's primal system or, given `row_weights`, its kernel system, which leaves out padding.
     Given its `diagonal`, a `gram` that is computed on the way in need never be stored.
     """
-    diagonal, counted = jnp.diagonal(gram) if diagonal is None else diagonal, True if rows is None else rows > 0
+    diagonal = jnp.diagonal(gram) if diagonal is None else diagonal
+    counted = True if row_weights is None else row_weights > 0
     ridge = jnp.where(counted, _above_rounding(diagonal, ridge), 1)
     # Rounding hides singularity from both factorisations. One step of inverse iteration exposes it.
     scale = lax.stop_gradient(jnp.sqrt(jnp.abs(diagonal + ridge)))
-    probe = jnp.where(counted, np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype), 0)
-    right = jnp.column_stack([right, probe * scale])
+    trial = jnp.where(counted, np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype), 0)
+    right = jnp.column_stack([right, trial * scale])
     solve = _by_cholesky if solver == "cholesky" else jnp.linalg.solve
-    if rows is None:
+    if row_weights is None:
         solved = paper.primal_solution(gram, right, ridge, solve)
     else:
-        solved = paper.kernel_solution(gram, right, ridge / rows.sum(), rows.sum(), solve)
+        solved = paper.kernel_solution(gram, right, ridge, 1, solve)
     response = lax.stop_gradient(solved[:, -1] * scale)
-    least_eigenvalue = jnp.sum(response * probe) / jnp.sum(response**2)
+    least_eigenvalue = jnp.sum(response * trial) / jnp.sum(response**2)
     regular = jnp.abs(least_eigenvalue) > 2 * _rounding(diagonal)
     return solved[:, :-1], regular & jnp.isfinite(solved).all()
 
@@ -144,7 +146,7 @@ def solve_dual(
     diagonal = uncentred = jnp.diagonal(gram)
     if intercept:
         # The constant fills the direction that centring empties, which the centred targets never use.
-        means, v = dot(gram, weights) / n, v - dot(weights, v) / n
+        means, v = dot(gram, weights) / n, v - weighted_mean(v, weights)
         shift = dot(weights, means) / n + dot(weights, diagonal) / n**2
         gram, diagonal = gram - means - means[:, None] + shift, diagonal - 2 * means + shift
     diagonal, scaled = weights * diagonal, root * v
@@ -171,20 +173,20 @@ def solve_dual(
 
 
 def solve_primal(
-    gram: Array, cross: AnyArray, target_square: Scalar, lam: Array, solver: str, rank: int | None = None,
+    covariance: Array, cross: AnyArray, target_square: Scalar, lam: Array, solver: str, rank: int | None = None,
     probed: Probed | None = None,
 ) -> Solution:  # fmt: skip
     """From the means of xᵀx, xᵀv and ‖v‖²."""
     given, cross = cross, jnp.asarray(cross if rank is None else narrowed(cross))
-    weights, regular = solve_system(gram, cross, lam, solver)
-    objective = paper.primal_minimum(weights, cross, target_square)
-    solution = Solution(weights, objective, regular, _is_finite(jnp.diagonal(gram), cross))
+    operator, regular = solve_system(covariance, cross, lam, solver)
+    objective = paper.primal_minimum(operator, cross, target_square)
+    solution = Solution(operator, objective, regular, _is_finite(jnp.diagonal(covariance), cross))
     if probed is not None:
         rows, points, probes, shares = probed
         points = points if rank is None else narrowed(points, given)
-        fitted = dot(rows, solve_system(gram, dot(rows.T, probes * shares[:, None]), lam, solver)[0])
-        solution = solution._replace(residuals=points - dot(rows, weights), probed=probes - fitted)
-    return solution if rank is None else at_rank(solution, dot(cross.T, weights), rank)
+        fitted = dot(rows, solve_system(covariance, dot(rows.T, probes * shares[:, None]), lam, solver)[0])
+        solution = solution._replace(residuals=points - dot(rows, operator), probed=probes - fitted)
+    return solution if rank is None else at_rank(solution, dot(cross.T, operator), rank)
 
 
 @jit("solver", "wide", "traced_weights")

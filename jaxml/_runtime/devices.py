@@ -4,12 +4,12 @@ import jax
 
 
 def platform() -> str:
-    chosen = jax.config.values["jax_default_device"]
+    chosen = jax.default_device.value
     return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
 
 
 def device() -> jax.Device:
-    chosen = jax.config.values["jax_default_device"]
+    chosen = jax.default_device.value
     if chosen is None:
         return jax.local_devices()[0]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen

@@ -82,6 +82,7 @@ class Objective(abc.ABC):
         1.0
     """
 
+    # What `minimize` descends. Maurer's and RVML's own take their paper's step, and `loss` then only supplies its data.
     _problem: ClassVar[type[SpaceProblem]] = SpaceProblem
 
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from jaxml._model import kernel as _kernel
 from jaxml._model.bounds import Bound
 from jaxml._model.features import KernelColumns
 from jaxml._model.training_rows import before_kernel, kernel_columns
-from jaxml._pairs.sets import ListedPairs, Pairs
+from jaxml._pairs.sets import ListedPairs, TrainingPairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.functions import Function
@@ -29,7 +29,7 @@ def _farthest(shared: tuple[KernelColumns | None, Array], rows: Array) -> Array:
 
 
 @jit()
-def _mean(pairs: Pairs, cost: paper.Cost, z: Array) -> Array:
+def _mean(pairs: TrainingPairs, cost: paper.Cost, z: Array) -> Array:
     return pairs.mean(cost, z)
 
 

@@ -16,7 +16,7 @@ from jaxml._inputs.arrays import cast_floats
 from jaxml._model.features import Chain
 from jaxml._model.result import shared_fields
 from jaxml._model.training_rows import before_kernel, kernel_columns
-from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs, all_pairs
+from jaxml._pairs.sets import LabelledPairs, ListedPairs, TrainingPairs, all_pairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.driver import drive
 from jaxml._runtime.functions import is_exactly
@@ -50,7 +50,7 @@ def _regularizer_name(terms: Terms) -> str:
     raise ValueError("A certificate needs losses.hinge and one of the regularizers in jaxml.regularizers.")
 
 
-def _require_room(pairs: Pairs, dimension: int) -> None:
+def _require_room(pairs: TrainingPairs, dimension: int) -> None:
     tables = len(pairs) * (dimension if isinstance(pairs, ListedPairs) else len(pairs))
     job = f"The convex problem on {len(pairs)} rows in {dimension} dimensions"
     way_out = "Use fewer rows or anchors=, or descend with maurer.fit_pairs."
@@ -64,11 +64,11 @@ def _table(pairs: LabelledPairs) -> tuple[Array, Array]:
 
 
 @jit()
-def _objective(singular_values: Array, z: Array, pairs: Pairs, terms: Terms) -> Array:
+def _objective(singular_values: Array, z: Array, pairs: TrainingPairs, terms: Terms) -> Array:
     return paper.objective(jnp.diag(singular_values), z, pairs, terms)
 
 
-def _program(points: np.ndarray, pairs: Pairs, terms: Terms) -> _semidefinite.Program:
+def _program(points: np.ndarray, pairs: TrainingPairs, terms: Terms) -> _semidefinite.Program:
     if isinstance(pairs, ListedPairs):
         rows, same, weights = points[pairs.left] - points[pairs.right], pairs.same, pairs.weights
     else:

@@ -88,6 +88,7 @@ def fit(
     )  # fmt: skip
     terms, valid = check_terms(lam, _problem.count(pairs), margin, loss, regularizer, examples.x.dtype)
     objective = OnLabels(pairs, terms, space_for(examples, terms, rescale), valid)
+    # The paper's objective adds the penalty. `minimize` is told of it only for its checks and its result.
     found = learn.minimize(
         objective, objective.space, lam=terms.strength, regularizer=terms.regularizer, key=settings.random_key(key),
         rank=rank, init=init, optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol,

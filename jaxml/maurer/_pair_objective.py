@@ -67,7 +67,7 @@ class _Listed:
 
 
 @pytree
-class _Probes:
+class _FixedBatches:
     """Fixed batches whose mean stands for all the pairs, when those are too many. Its z is stacked by batch."""
 
     batches: AllPairs
@@ -84,15 +84,15 @@ class _Labelled:
     terms: Terms
     in_batches: AllPairs | None = None
     """The same rows, reweighted so that a batch's mean loss is an unbiased estimate of the full loss."""
-    probes: AllPairs | None = None
+    fixed: AllPairs | None = None
 
     def __call__(self, batch: Array | None) -> tuple[_Pick, paper.Pairs]:
         if batch is not None and self.in_batches is not None:
             points = jax.tree.map(lambda each: each[batch], self.in_batches)
             return lambda embed: embed(points.identities), points
-        if (probes := self.probes) is None:
+        if (fixed := self.fixed) is None:
             return lambda embed: embed(None), self.points
-        return lambda embed: jax.lax.map(embed, jnp.asarray(probes.identities)), _Probes(probes)
+        return lambda embed: jax.lax.map(embed, jnp.asarray(fixed.identities)), _FixedBatches(fixed)
 
 
 @pytree
@@ -108,7 +108,7 @@ class _Problem(SpaceProblem):
     def step(
         self, weights: Array, opt_state: optax.OptState, optimizer: Transformation, batch: Array | None
     ) -> tuple[Array, optax.OptState, Array]:
-        return paper.step(weights, opt_state, optimizer, *self._on(batch), self._terms)
+        return paper.step(weights, opt_state, optimizer, *self._on(batch), self._terms, batch is None)
 
     @property
     def _terms(self) -> Terms:
@@ -117,12 +117,12 @@ class _Problem(SpaceProblem):
 
     def _on(self, batch: Array | None) -> tuple[Callable[[Array], Array], paper.Pairs]:
         """What takes the operator to a batch's embeddings, and the pairs among them."""
-        embed, pairs = self.step_loss(batch)
-        return lambda operator: embed(functools.partial(self.embed, operator)), pairs
+        pick, pairs = self.step_loss(batch)
+        return lambda operator: pick(functools.partial(self.embed, operator)), pairs
 
 
 @jit()
-def _probes(sweep: Sweep, in_batches: AllPairs) -> AllPairs:
+def _fixed_batches(sweep: Sweep, in_batches: AllPairs) -> AllPairs:
     rows = sweep.rows(jnp.zeros(1, jnp.uint32), jnp.int32(0), _ESTIMATE_BATCHES)
     return jax.tree.map(lambda each: each[rows], in_batches)
 
@@ -228,13 +228,13 @@ class OnLabels(_PairObjective):
     def loss(self, space: learn.Space, batch_size: int | None) -> Any:
         if batch_size is None:
             return _Labelled(self._points, self._terms)
-        probes = _probes(*self._sweep(_POINTS_PER_BATCH)) if len(space) > _ALL_PAIRS_ROWS else None
-        return _Labelled(self._points, self._terms, self._sweep(batch_size)[1], probes)
+        fixed = _fixed_batches(*self._sweep(_POINTS_PER_BATCH)) if len(space) > _ALL_PAIRS_ROWS else None
+        return _Labelled(self._points, self._terms, self._sweep(batch_size)[1], fixed)
 
     def smooth_loss(self, space: learn.Space) -> Any:
         many = len(self._points) ** 2 > _ESTIMATE_BATCHES * _POINTS_PER_BATCH**2
-        probes = _probes(*self._sweep(_POINTS_PER_BATCH)) if many else None
-        return _Labelled(self._points, self._smooth_terms, None, probes)
+        fixed = _fixed_batches(*self._sweep(_POINTS_PER_BATCH)) if many else None
+        return _Labelled(self._points, self._smooth_terms, None, fixed)
 
     def stopping(self, batch_size: int | None, default_optimizer: bool) -> learn.Stopping:
         if batch_size is None:

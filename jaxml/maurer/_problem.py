@@ -10,7 +10,7 @@ from jaxml._inputs import arrays, frames, labels, settings
 from jaxml._model import stored
 from jaxml._model.metric import column_names, rows_for
 from jaxml._model.result import Fit
-from jaxml._pairs.sets import LabelledPairs, ListedPairs, Pairs
+from jaxml._pairs.sets import LabelledPairs, ListedPairs, TrainingPairs
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import to_host
@@ -98,7 +98,7 @@ def with_names(
 
 def check_batch(
     data: tuple[Rows | Labels, ...], sample_weight: Numbers | None = None, unlabeled: Label | None = None
-) -> tuple[AnyArray, Pairs]:
+) -> tuple[AnyArray, TrainingPairs]:
     """The raw rows and the pairs of `(x, y)` or `(xa, xb, same)`."""
     if len(data) not in (2, 3):
         raise ValueError(f"The data must be x, y or xa, xb, same; got {len(data)} arguments.")
@@ -125,7 +125,7 @@ def check_batch(
 def revisit(
     fit: MaurerFit, data: tuple[Rows | Labels, ...], sample_weight: Numbers | None = None,
     unlabeled: Label | None = None,
-) -> tuple[AnyArray, Pairs]:  # fmt: skip
+) -> tuple[AnyArray, TrainingPairs]:  # fmt: skip
     """Check a finished fit and its training data for a bound or certificate, and return the rows and pairs."""
     if not isinstance(fit, MaurerFit):
         raise TypeError(f"fit must be a result of maurer, got {type(fit).__name__}.")
@@ -133,6 +133,6 @@ def revisit(
     return check_batch(with_names(data, column_names(fit.metric))[0], sample_weight, unlabeled)
 
 
-def count(pairs: Pairs) -> Scalar:
+def count(pairs: TrainingPairs) -> Scalar:
     """The m in λ/√m: the rows or pairs of positive weight."""
     return (pairs.weights > 0).sum()

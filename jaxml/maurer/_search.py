@@ -13,7 +13,7 @@ from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
 from jaxml._model import stored
 from jaxml._model.metric import Metric, column_names
-from jaxml._pairs.sets import ListedPairs, Pairs
+from jaxml._pairs.sets import ListedPairs, TrainingPairs
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import bar, silenced, warn
 from jaxml._runtime.pytree import describe, pytree, static
@@ -112,7 +112,7 @@ class _Data(NamedTuple):
     def at(self, index: np.ndarray) -> "_Data":
         return take_rows(self._replace(names=None), index)._replace(names=self.names)
 
-    def checked(self, key: Array, **options: Unpack[SpaceOptions]) -> tuple[Examples, Pairs]:
+    def checked(self, key: Array, **options: Unpack[SpaceOptions]) -> tuple[Examples, TrainingPairs]:
         if self.same is None:
             return _problem.from_labels(self.x, self.y, self.weights, key=key, names=self.names, **options)
         return _problem.from_pairs(self.x, self.y, self.same, self.weights, key, self.names, **options)
@@ -187,10 +187,10 @@ class _Fitter(NamedTuple):
 
     kernel: _kernel.Kernel | None
     space: learn.Space
-    pairs: Pairs
+    pairs: TrainingPairs
 
     @staticmethod
-    def _terms(pairs: Pairs, margin: float, lam: float, dtype: np.dtype) -> tuple[Terms, Flag]:
+    def _terms(pairs: TrainingPairs, margin: float, lam: float, dtype: np.dtype) -> tuple[Terms, Flag]:
         return check_terms(lam, len(pairs), margin, losses.hinge, regularizers.gram_norm, dtype)
 
     @staticmethod

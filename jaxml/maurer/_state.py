@@ -66,7 +66,7 @@ def resumed(training: State, optimizer: Optimizer) -> State | None:
         return None
     likes, structure = jax.tree.flatten(fresh)
     leaves = [
-        jax.random.wrap_key_data(each, impl=jax.random.key_impl(like)) if _is_key(like) else each
+        jax.random.wrap_key_data(jnp.asarray(each), impl=jax.random.key_impl(like)) if _is_key(like) else each
         for each, like in zip(found, likes, strict=True)
     ]
     return State(training.weights, jax.tree.unflatten(structure, leaves), training.steps)

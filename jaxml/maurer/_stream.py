@@ -17,7 +17,7 @@ from jaxml._descent import optimizers, stopping
 from jaxml._inputs import arrays, frames, settings, streams
 from jaxml._model.features import chain
 from jaxml._model.metric import Metric, column_names
-from jaxml._pairs.sets import ListedPairs, Pairs
+from jaxml._pairs.sets import ListedPairs, TrainingPairs
 from jaxml._papers import maurer as paper
 from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.jit import jit
@@ -107,7 +107,7 @@ def _ready(
     return dataclasses.replace(state, counts_rows=counts_rows, default_optimizer=optimizer is None), keyed
 
 
-def _padded(x: np.ndarray, pairs: Pairs) -> tuple[np.ndarray, Pairs]:
+def _padded(x: np.ndarray, pairs: TrainingPairs) -> tuple[np.ndarray, TrainingPairs]:
     """The batch at one of a few sizes, with the padding at weight 0."""
     pairs = pairs.padded()
     return pad_rows(x, len(pairs) * (2 if isinstance(pairs, ListedPairs) else 1)), pairs
@@ -120,7 +120,7 @@ def _extent(coordinates: _coordinates.Coordinates, x: Array, operator: Array) ->
 
 @jit("optimizer")
 def _step(
-    state: StreamState, x: Array, pairs: Pairs, optimizer: optimizers.Optimizer
+    state: StreamState, x: Array, pairs: TrainingPairs, optimizer: optimizers.Optimizer
 ) -> tuple[optimizers.State, Array]:
     training, embed = state.training, dataclasses.replace(state.coordinates, rows=x).embed
     # The stream's length is unknown, so the default rate decays without a horizon.

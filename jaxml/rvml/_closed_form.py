@@ -15,7 +15,7 @@ from jaxml._model.result import Fit, shared_fields
 from jaxml._ridge import systems
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot
+from jaxml._runtime.numerics import dot, weighted_mean
 from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.progress import warn
@@ -94,9 +94,9 @@ def _solve_wide(
     scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form, probes: Probes | None
 ) -> systems.Solution:
     x, v = scaler(x), targets.dense(x.dtype)
-    v = v - dot(weights, v) / weights.sum() if form.intercept else v
+    v = v - weighted_mean(v, weights) if form.intercept else v
     solve = functools.partial(systems.solve_rows, x, v, weights, lam, form.solver, True, form.traced_weights)
-    solution = _threshold.in_the_dual(solve, probes, weights, centred=True)
+    solution = _threshold.solve_with_probes(solve, probes, weights, centred=True)
     if form.rank is None:
         return solution
     return systems.at_rank(solution, dot(v.T * weights, dot(x, solution.weights)) / weights.sum(), form.rank)
@@ -121,7 +121,7 @@ def _solve_exact(
         gram = _kernel.gram(kernel, rows, rows)
     options = form.solver, form.intercept, form.rank, form.traced_weights
     solve = functools.partial(systems.solve_dual, gram, targets.dense(x.dtype), weights, lam, *options)
-    return kernel, rows, _threshold.in_the_dual(solve, probes, weights, form.intercept)
+    return kernel, rows, _threshold.solve_with_probes(solve, probes, weights, form.intercept)
 
 
 def _in_the_dual(
@@ -148,7 +148,7 @@ def _in_the_primal(
     if examples.scaler is None:
         review(examples, _statistics.deviations(basis, statistics))
     statistics = dataclasses.replace(statistics, _noise=examples.noise)
-    probed = None if probes is None else _threshold.in_the_primal(probes, examples, targets)
+    probed = None if probes is None else _threshold.probed_rows(probes, examples, targets)
     return _statistics.solve_in(basis, statistics, lam, form, probed)[:2]
 
 

@@ -182,7 +182,9 @@ class _Problem(SpaceProblem):
         self, weights: Array, opt_state: optax.OptState, optimizer: optimizers.Transformation, batch: Array | None
     ) -> tuple[Array, optax.OptState, Array]:
         residuals = functools.partial(self._residuals, batch)
-        return paper.step(weights, opt_state, optimizer, residuals, self.step_loss.shares(batch), self.lam)
+        return paper.step(
+            weights, opt_state, optimizer, residuals, self.step_loss.shares(batch), self.lam, batch is None
+        )
 
     def _residuals(self, batch: Array | None, weights: Array) -> Array:
         return self.step_loss(self.embed(weights, batch), batch)

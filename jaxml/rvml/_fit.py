@@ -64,7 +64,7 @@ def fit(
             By default there is one if `targets` is an array that comes with no `y`, or that lies far from 0.
         rank: Only the best `rank` dimensions are kept, instead of one for each class. This implies `intercept`.
         optimizer: An optax optimiser replaces the closed form with gradient descent. Each step uses all the rows, or
-            `batch_size` of them.
+            `batch_size` of them. `max_steps` and `tol` apply only to this descent.
         key: A random key is needed only to draw anchors or batches.
 
     Returns:

@@ -13,7 +13,7 @@ from jaxml._model.metric import embed
 from jaxml._neighbors.search import nearest
 from jaxml._papers import rvml as paper
 from jaxml._runtime.jit import jit
-from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum
+from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum, weighted_mean
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray
@@ -110,7 +110,7 @@ def _path(
         v, outside = _within_reach(targets, x, weights)
     else:
         v = targets.dense(x.dtype)
-        v = v - dot(weights, v) / n if kernel is None or intercept else v
+        v = v - weighted_mean(v, weights) if kernel is None or intercept else v
     if thin:
         values, directions = jnp.linalg.eigh(outer_gram((root * x).T))
         vectors = dot(root * x, directions)

@@ -63,7 +63,7 @@ def _without_offsets(rows: SparseRows) -> tuple[SparseRows, Shift | None]:
 
 @jit("standardize")
 def _scaler(columns: Any, shares: Array, standardize: bool | str) -> tuple[Standardize, Array]:
-    """The scaler that dense rows would get, and the columns' variances after it."""
+    """The scaler that dense rows would get, except that it drops a constant column, and the variances after it."""
 
     def total(values: Array) -> Array:
         return type(columns)((values, columns.indices, columns.indptr), shape=columns.shape) @ shares

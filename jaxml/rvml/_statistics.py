@@ -329,7 +329,7 @@ def solve_in(
     target_square = statistics._vv + (0 if form.intercept else dot(statistics._v, statistics._v))
     probed = probed and probed._replace(points=probed.points.dense(gram.dtype))
     if basis.columns is None:
-        # The rows were only roughly scaled, which spared a pass for their mean and deviation.
+        # The rows may be only roughly scaled, which spares a fit at a given λ a pass for their mean and deviation.
         assert isinstance(basis.scaler, Standardize)
         noise = 0 if statistics._noise is None else statistics._noise
         spans = None if statistics._extremes is None else statistics._extremes[1] - statistics._extremes[0]

@@ -98,13 +98,13 @@ def probes_for(examples: Examples, basis: Basis | None, frame: Frame) -> Probes 
     return _probes(*gather_shards((signatures, examples.codes, weights)), frame.index)
 
 
-def in_the_primal(probes: Probes, examples: Examples, targets: Targets) -> Probed:
+def probed_rows(probes: Probes, examples: Examples, targets: Targets) -> Probed:
     """Its rows are still to be put in the system's coordinates, and its points made dense."""
     x, points, own = take_rows((examples.x, targets, to_host(probes.targets)), to_host(probes.numbers))
     return Probed(x, points, own, probes.shares)
 
 
-def in_the_dual(
+def solve_with_probes(
     solve: Callable[[Array | None], Solution], probes: Probes | None, weights: Array, centred: bool
 ) -> Solution:
     """`solve(the probes' targets)`, with the residuals of the frame's rows alone, as a primal system has them."""
