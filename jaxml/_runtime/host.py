@@ -38,3 +38,8 @@ def principal_axes(rows: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]
     if wide:
         vectors = rows.T @ (vectors / np.sqrt(np.maximum(values, 1e-5 * nonzero(values[0]))))
     return np.maximum(values, 0), vectors
+
+
+def narrowed(operator: np.ndarray) -> np.ndarray:
+    """An operator that gives the same distances, with no more columns than rows."""
+    return np.transpose(np.linalg.qr(operator.T, "r")) if operator.shape[1] > len(operator) else operator

@@ -18,7 +18,7 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import Batch, pad_rows, pad_weights, size_for
 from jaxml._runtime.placement import gather_shards, place, take_rows
-from jaxml._runtime.tracing import is_readable, is_traced
+from jaxml._runtime.tracing import is_readable, is_traced, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import anchors as _anchors
 from jaxml._space import samples, scaling, supervision, weightless
@@ -88,7 +88,7 @@ def scaled(examples: Examples) -> Examples:
     x, weights, noise = examples.x, examples.weights, examples.noise
     scaler, deviations = scaling.fitted(rough_scaler(examples), x, weights, noise, examples.standardize)
     review(examples, deviations)
-    return dataclasses.replace(examples, scaler=scaler)
+    return dataclasses.replace(examples, scaler=to_host(scaler))  # It must not tie later work to the rows' devices.
 
 
 def scaler_of(examples: Examples) -> Standardize | Chain:

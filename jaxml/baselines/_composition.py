@@ -12,6 +12,7 @@ from jaxml._model import stored
 from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, shared_fields
+from jaxml._runtime import host
 from jaxml._runtime.driver import Callback, Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
@@ -123,8 +124,7 @@ class Composition:
         weights = np.asarray(last.state)
         used = np.flatnonzero(weights) if weights.any() else [0]
         operator = self.bases[:, used] * np.sqrt(weights[used])
-        # Distances need no more columns than the space has.
-        fit = self._fit(np.transpose(np.linalg.qr(operator.T, "r")) if len(used) > len(operator) else operator, last)
+        fit = self._fit(host.narrowed(operator), last)
         return SCMLFit(
             **shared_fields(fit), bases=to_device(self.bases[:, used]), basis_weights=to_device(weights[used])
         )

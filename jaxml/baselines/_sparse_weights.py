@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._ridge.systems import narrowed
+from jaxml._runtime import host
 from jaxml.baselines._triplets import Triplets
 
 _WIDTHS = (1.0, 0.5, 0.1)  # The first smoothing width, its factor a round, and the least.
@@ -39,7 +39,7 @@ class _Programme:
 
     def violations(self, weights: np.ndarray) -> np.ndarray:
         used, (rows, others) = np.flatnonzero(weights), (self.triplets.rows, self.triplets.others)
-        z = (self.x @ narrowed(self.bases[:, used] * np.sqrt(weights[used]))).astype(self.projections.dtype)
+        z = (self.x @ host.narrowed(self.bases[:, used] * np.sqrt(weights[used]))).astype(self.projections.dtype)
         size, squares = max(_BLOCK_NUMBERS // (others.shape[1] * max(z.shape[1], 1)), 1), []
         for start in range(0, len(rows), size):
             gaps = z.take(others[start : start + size], axis=0) - z[rows[start : start + size], None]

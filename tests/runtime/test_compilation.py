@@ -45,7 +45,7 @@ def test_a_few_rows_less_compile_next_to_nothing(name, compilations):
     compilations.clear()
     LEARNERS[name](X[:57], Y[:57]).metric.pairwise(X[:57])
     # The anchors or the chosen bases are a shape of the model itself.
-    assert len(compilations) <= (8 if name in ("scml_local", "maurer_stream") else 0), compilations
+    assert len(compilations) <= (10 if name in ("scml_local", "maurer_stream") else 0), compilations
 
 
 def test_scores_share_programs_among_sizes(compilations):

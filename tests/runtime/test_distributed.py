@@ -36,12 +36,13 @@ def test_four_devices_agree_and_never_gather_the_rows(kind, on_one_device, monke
     for found, expected in zip(jobs(sharder(kind)), on_one_device, strict=True):
         assert_close(found, expected, 1e-3)
     texts = [
-        traced.lower().compile().as_text()
-        for _, traced, arrays in programs
+        (name, traced.lower().compile().as_text())
+        for name, traced, arrays in programs
         if any(len(getattr(array, "devices", tuple)()) > 1 for array in arrays)
     ]
-    assert sum("all-reduce" in text for text in texts) >= 4
-    assert not any(re.search(rf"f32\[{len(X)},({X.shape[1]}|20)\]", text) for text in texts)
+    assert sum("all-reduce" in text for _, text in texts) >= 4
+    gathering = {name for name, text in texts if re.search(rf"f32\[{len(X)},({X.shape[1]}|20)\]", text)}
+    assert gathering <= {"_labelled_whitening"}  # Its sample may hold 2²² numbers, which here is all the rows.
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

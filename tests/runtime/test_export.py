@@ -92,7 +92,7 @@ def test_hot_programs_scatter_no_floats(accelerator_path, programs):
         learner.fit(X, Y, key=KEY, batch_size=16, max_steps=2, tol=0)
     scattering = {name for name, traced, _ in programs if "scatter" in for_accelerators(traced)}
     assert {"_on_devices", "_take_chunk"} <= {name for name, _, _ in programs} - scattering
-    assert "_midway" in scattering  # It adds only 256 rows, and shows that this check can fail.
+    assert "scatter" in for_accelerators(jax.jit(jax.grad(lambda x: x[Y].sum())).trace(X))  # So the check can fail.
     hardest = jax.jit(jax.grad(lambda z: losses.batch_triplet_loss(z, Y, mining="hard")))
     assert "scatter" not in hardest.lower(X).as_text()
 

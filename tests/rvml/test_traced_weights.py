@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxml import kernels, rvml, virtual_points
-from jaxml._space import samples, tuples
+from jaxml._space import bases, samples, tuples
 from jaxml.baselines import kpca
 from tests.helpers import KEY, assert_close, blobs, random_pairs
 
@@ -79,7 +79,7 @@ def test_traced_weights_of_pairs_draw_the_same_anchors():
 
     def anchors(weights):
         found = tuples.check({"xa": xa, "xb": xb}, same, weights, kernel=kernels.rbf, anchors=20, key=KEY)
-        return found.examples.basis.columns.anchors
+        return bases.basis_of(bases.with_width(found.examples), 0.1).columns.anchors
 
     assert_close(jax.jit(anchors)(MASK), anchors(MASK))
 

@@ -200,7 +200,7 @@ def test_traced_rows_of_weight_0_have_no_say_in_any_estimate():
     spoiled = np.where(weights[:, None] > 0, x, 1000 * x[::-1])
     found = jax.jit(lambda weights: rvml.fit(spoiled, y, kernel=kernels.rbf, sample_weight=weights))(weights)
     expected = rvml.fit(x[::10], y[::10], kernel=kernels.rbf)
-    assert_close(found.metric.threshold, expected.metric.threshold, 1e-3)
+    assert_close(found.metric.threshold, expected.metric.threshold, 5e-3)  # Rounding moves leverages near 1.
     assert_close(found.metric(x[:60]), expected.metric(x[:60]), 1e-3)
 
 
