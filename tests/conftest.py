@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+import jaxml
 from jaxml._runtime import tracing
 from jaxml._runtime.functions import holds_user_code
 from jaxml._runtime.jit import Core
@@ -29,6 +31,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 # Tracing makes many short-lived objects, and lowering records a deep Python stack for each operation.
 gc.set_threshold(100_000)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_configure(config):
+    """The workers need many of the same programs, so they share a cache, which lasts for one run."""
+    if "JAXML_TEST_PROGRAMS" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAXML_TEST_PROGRAMS"] = folder.name
+    jaxml.cache_compilations(os.environ["JAXML_TEST_PROGRAMS"])
+
 
 settings.register_profile(
     "quick",

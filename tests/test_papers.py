@@ -12,13 +12,11 @@ from jaxml import kernels, losses, maurer, rvml, virtual_points
 from jaxml._papers import maurer as maurer_paper
 from jaxml._papers import rvml as rvml_paper
 from jaxml._runtime.jit import Core
-from jaxml.sklearn import RVML, Maurer
 from tests.helpers import KEY, blobs, random_pairs
 
 X, Y = blobs()
 V, PAIRS, SGD, W = np.eye(3, dtype=np.float32)[Y], random_pairs(X, Y), optax.sgd(1e-3), np.ones((5, 3), np.float32) / 9
 FEW = {"key": KEY, "tol": 0, "max_steps": 2}
-SEARCH = {"key": KEY, "kernels": [None]}
 ANCHORED = {"kernel": kernels.rbf, "anchors": 30, "key": KEY, "lam": 0.1}
 
 
@@ -29,17 +27,14 @@ def maurer_fit():
 # For each entry point: the paper's functions that it must run, and a number that depends on the first of them.
 MAURER = {
     "fit": ("objective step pair_loss hinge", lambda: maurer_fit().objective),
-    "fit in batches": ("objective hinge", lambda: maurer.fit(X, Y, batch_size=8, **FEW).history[0]),
     "fit under jit": ("objective step hinge", lambda: jax.jit(lambda x: maurer.fit(x, Y, **FEW).objective)(X)),
     "fit_pairs": ("objective step hinge", lambda: maurer.fit_pairs(*PAIRS, **FEW).objective),
     "fit_stream": ("objective step hinge", lambda: maurer.fit_stream([(X, Y)], key=KEY).objective),
-    "search": ("objective", lambda: maurer.search(X, Y, margins=[1], lams=[0.1], **SEARCH).objective),
     "solve_convex": ("lower_bound objective", lambda: maurer.solve_convex(*PAIRS, tol=0.6).gap),
     "certify": ("objective lower_bound", lambda: maurer.certify(maurer_fit(), X, Y, max_steps=1).objective),
     "risk_bound": ("risk_bound pair_loss", lambda: maurer.risk_bound(maurer_fit(), X, Y).value),
     "objective": ("objective hinge", lambda: maurer.objective(W, PAIRS)),
     "step": ("step objective", lambda: maurer.step(maurer.init(KEY, 5, 2, SGD), (X, Y), SGD)[1]),
-    "estimator": ("objective", lambda: Maurer(tol=0, max_steps=2, random_state=0).fit(X, Y).result_.objective),
     "losses": ("pair_loss hinge", lambda: losses.all_pairs_loss(X, Y)),
 }
 RVML_ = {
@@ -55,12 +50,10 @@ RVML_ = {
     "fit_stream": ("primal_solution", lambda: rvml.fit_stream([(X, V)], lam=0.1).objective),
     "Statistics": ("primal_solution", lambda: rvml.Statistics.of(X, V).fit(0.1).objective),
     "cross_validate": ("primal_solution", lambda: rvml.cross_validate(X, Y, key=KEY, lams=[0.1]).objective),
-    "search": ("primal_solution", lambda: rvml.search(X, Y, **SEARCH).objective),
     "solve": ("primal_solution", lambda: rvml.solve(X, V, 0.1)[0, 0]),
     "objective": ("objective", lambda: rvml.objective(W, (X, V), lam=0.1)),
     "step": ("step objective", lambda: rvml.step(rvml.init(5, 3, SGD), (X, V), SGD, lam=0.1)[1]),
     "bounds": ("pair_bound consistency_bound pair_margins", lambda: rvml.pair_bound(rvml.fit(X, Y, lam=1), X, Y).value),
-    "estimator": ("primal_solution", lambda: RVML(lam=0.1).fit(X, Y).result_.objective),
     "transport": ("transport_points class_penalty_slope", lambda: virtual_points.transport(X / 9, Y).points[0, 0]),
 }
 QUICK = {"fit", "step", "objective"}

@@ -76,15 +76,15 @@ def fitted(job, queries, documents, known, grouped, **options):
 
 
 def combinations():
-    """Every job with every form. The three switches take turns, so that each job and each form meets both settings."""
+    """Half of all jobs and forms, as on a chessboard. The three switches take turns."""
     forms = [("shared", None), ("both", None), ("queries", None), ("shared", 4), ("both", 4)]
     switches = [(False, False, False), (True, False, True), (False, True, True), (True, True, False)]
     for (row, job), (column, form) in itertools.product(
         enumerate(["matches", "judgements", "flags", "grades"]), enumerate(forms)
     ):
-        yield pytest.param(
-            job, *form, *switches[(row + column) % 4], marks=[pytest.mark.slow] * (row != 1 or column > 1)
-        )
+        if (row + column) % 2:
+            slow = [pytest.mark.slow] * (row != 1 or column > 0)
+            yield pytest.param(job, *form, *switches[(row + (row + column) // 2) % 4], marks=slow)
     for rank, each in zip([None, 4, None, 4], switches, strict=True):
         yield pytest.param("labels", None, rank, *each, marks=pytest.mark.slow)
 

@@ -42,11 +42,14 @@ def mrr(first, second, queries, documents):
     return evaluate.ranking_scores(first(queries), second(documents)).mrr
 
 
-QUICK = [("flags", "both", None), ("matches", "shared", 4)]
+# Each job and each form comes up. test_crossed.py crosses them.
 COMBINATIONS = [
-    pytest.param(job, *form, marks=() if (job, *form) in QUICK else pytest.mark.slow)
-    for job in ("matches", "judgements", "flags", "grades")
-    for form in (("shared", None), ("shared", 4), ("queries", None), ("both", None), ("both", 4))
+    ("flags", "both", None),
+    ("matches", "shared", 4),
+    *(
+        pytest.param(*each, marks=pytest.mark.slow)
+        for each in [("judgements", "queries", None), ("grades", "shared", None), ("judgements", "both", 4)]
+    ),
 ]
 
 

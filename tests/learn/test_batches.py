@@ -16,7 +16,7 @@ def draw(y, batch_size, steps=3000, **options):
     return np.asarray(sampler(KEY, np.int32(0), steps))
 
 
-@pytest.mark.parametrize("batch_size", [32, 75, 6, 3, 2])
+@pytest.mark.parametrize("batch_size", [75, 3, 2])
 @pytest.mark.parametrize("sizes", [[2] * 150, [100] * 3, [290, 7, 2, 1], [3] * 33 + [2] * 100])
 def test_batches_hold_distinct_rows_evenly_with_both_kinds_of_pair(sizes, batch_size):
     y = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))

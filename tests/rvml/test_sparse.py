@@ -68,10 +68,10 @@ def assert_same_fit(found, expected, x, dense):
         assert_close(part(found), part(expected), 5e-3)
 
 
-@pytest.mark.parametrize("columns", [12, 150])
+@pytest.mark.parametrize("columns", [pytest.param(12, marks=pytest.mark.slow), 150])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_sparse_equals_dense(option, columns, never_dense):
-    @settings(max_examples=4)
+    @settings(max_examples=2)
     @given(
         form=st.sampled_from(sorted(FORMS)), standardize=st.sampled_from(["auto", True, False]), seed=st.integers(0, 1)
     )

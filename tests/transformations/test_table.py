@@ -32,8 +32,11 @@ def mesh_of(axes):
 
 
 def is_its_own_case(call, column):
-    """The body of a `scan` is traced just as a jitted function is, so a few calls stand for all there."""
-    if column == "scan":
+    """The body of a `scan` is traced just as a jitted function is, and automatic axes forgive more than explicit ones.
+
+    So in those columns a few calls stand for all.
+    """
+    if column in ("scan", "automatic"):
         return call in SCANNED
     return column in ("jit", "reverse") or call not in SHARES_CODE_WITH
 

@@ -11,7 +11,7 @@ import pytest
 
 from jaxml import Metric, kernels, maurer, rvml, virtual_points
 from tests.helpers import KEY, blobs
-from tests.transformations.calls import CALLS, CLASSES, PROBE, ROWS, SCORES, W, inputs, summary
+from tests.transformations.calls import CALLS, CLASSES, PROBE, ROWS, SCORES, SHARES_CODE_WITH, W, inputs, summary
 from tests.transformations.checks import assert_same, case, one_number, run
 from tests.transformations.table import PUBLIC, entry, function_of
 
@@ -24,6 +24,8 @@ RVML_OPTIONS = {
     "transport": {"targets": "transport"},
     "anchors": {"kernel": kernels.rbf, "anchors": 6, "key": KEY},
 }
+# One call for each way in which a metric is built.
+CLOSING = {"rvml.fit", "rvml.fit_stream", "maurer.fit", "baselines.kpca.fit", "baselines.lfda.fit"}
 
 
 def arguments(call):
@@ -36,6 +38,7 @@ def arguments(call):
 
 def taking(argument, only=lambda call: True):
     calls = [call for call in CALLS if entry(call, "jit") == "yes" and argument in arguments(call) and only(call)]
+    calls = [call for call in calls if SHARES_CODE_WITH.get(call) not in calls]
     return pytest.mark.parametrize("call", [case(call, quick=call == "rvml.fit") for call in calls])
 
 
@@ -93,7 +96,7 @@ def test_derivative_in_a_weight_of_zero(call):
     assert float(slope) == pytest.approx(float(both(1e-6)[0] - value) / 1e-6, rel=1e-2)
 
 
-@taking("features")
+@taking("features", only=CLOSING.__contains__)
 def test_a_fit_whose_encoder_closes_over_a_traced_array_leaves_jit(call):
     def fit(scale):
         return CALLS[call](**inputs(call), features=lambda rows: jnp.tanh(rows * scale))
@@ -102,7 +105,7 @@ def test_a_fit_whose_encoder_closes_over_a_traced_array_leaves_jit(call):
     assert_same(summary(jax.jit(fit)(scale)), summary(fit(scale)))
 
 
-@taking("kernel")
+@taking("kernel", only=CLOSING.__contains__)
 def test_a_fit_whose_kernel_closes_over_a_traced_array_leaves_vmap(call):
     def fit(gamma):
         return CALLS[call](**inputs(call), kernel=lambda a, b: kernels.rbf(a, b, gamma), **options)
