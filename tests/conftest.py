@@ -9,9 +9,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import jaxml
-from jaxml._runtime import tracing
+from jaxml._runtime import jit, tracing
 from jaxml._runtime.functions import holds_user_code
-from jaxml._runtime.jit import Core
 from jaxml._runtime.versions import enable_x64
 
 os.environ["MPLBACKEND"] = "agg"
@@ -88,24 +87,24 @@ def compilations():
 
 @pytest.fixture(autouse=True, scope="module")
 def _few_programs():
-    """JAX keeps every program, and a Linux process dies at 65,530 memory maps."""
-    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 40_000:
+    """JAX keeps the programs of eager operations, and a Linux process dies at 65,530 memory maps."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 50_000:
         jax.clear_caches()
 
 
 @pytest.fixture
 def programs(monkeypatch):
     """The name, the trace and the arrays of each float32 program that the library runs during a test."""
-    found, call = {}, Core._call
+    found, call = {}, jit.Core._call
 
     def record(core, held, *positional, **keywords):
         if not (tracing.under_transform(positional, keywords) or holds_user_code(positional, keywords)):
-            traced = core._jitted(tracing.accelerator_path(), ()).trace(*positional, **keywords)
+            traced = jit._jitted(core, (), tracing.accelerator_path()).trace(*positional, **keywords)
             if not jax.config.jax_enable_x64:  # A trace can be lowered only under the setting that made it.
                 found[core, *traced.jaxpr.in_avals] = core.__name__, traced, jax.tree.leaves((positional, keywords))
         return call(core, held, *positional, **keywords)
 
-    monkeypatch.setattr(Core, "_call", record)
+    monkeypatch.setattr(jit.Core, "_call", record)
     return found.values()
 
 

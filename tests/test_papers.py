@@ -1,7 +1,6 @@
 """Every entry point of each method runs its paper's one file: a change there changes what it returns."""
 
 import functools
-import gc
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 from jaxml import kernels, losses, maurer, rvml, virtual_points
 from jaxml._papers import maurer as maurer_paper
 from jaxml._papers import rvml as rvml_paper
-from jaxml._runtime.jit import Core
+from jaxml._runtime import jit
 from tests.helpers import KEY, blobs, random_pairs
 
 X, Y = blobs()
@@ -62,7 +61,6 @@ CASES = [
     for paper, cases in ((maurer_paper, MAURER), (rvml_paper, RVML_))
     for name, case in cases.items()
 ]
-CORES = [value for value in gc.get_objects() if type(value) is Core]
 
 
 @pytest.mark.parametrize(("paper", "names", "call"), CASES)
@@ -80,8 +78,7 @@ def test_an_entry_point_runs_its_papers_file(paper, names, call, monkeypatch):
     for name in names:
         monkeypatch.setattr(paper, name, altered(name, getattr(paper, name)))
     # Programs of the true formulas must not run now, nor those of the altered ones later.
-    for core in CORES:
-        monkeypatch.setattr(core, "_jitted", functools.cache(core._jit))
+    monkeypatch.setattr(jit, "_jitted", functools.cache(jit._jitted.__wrapped__))
     assert float(call()) != pytest.approx(plain, rel=1e-3)
     assert ran == set(names)
 

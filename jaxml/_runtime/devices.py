@@ -5,7 +5,7 @@ import jax
 
 def platform() -> str:
     chosen = jax.default_device.value
-    return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
+    return jax.default_backend() if chosen is None else str(getattr(chosen, "platform", chosen))
 
 
 def device() -> jax.Device:

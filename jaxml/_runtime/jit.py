@@ -1,14 +1,15 @@
 """`jax.jit` for the library's cores: with its compiler options, and safe for a call that holds a user's function."""
 
-import dataclasses
 import functools
+import hashlib
 import inspect
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxml._runtime import compiler, devices, versions
 from jaxml._runtime.functions import holds_user_code
@@ -22,28 +23,24 @@ _SMALL_NUMBERS = 2**15
 _COPIED_BYTES = 2**18
 
 
-@dataclasses.dataclass(frozen=True)
-class _Trace:
-    """What a call was seen to compute. Traces with equal keys share a program."""
-
-    run: Callable[[list[jax.Array]], list[jax.Array]] = dataclasses.field(compare=False)
-    key: Hashable
-
-
-_Held = dict[Hashable, tuple[_Trace, list[AnyArray], jax.tree_util.PyTreeDef]]
+_Held = dict[Hashable, tuple["Core[list[jax.Array]]", list[AnyArray], jax.tree_util.PyTreeDef]]
 
 
 class Core(Generic[T]):
     """A jitted function. Type checkers see only the result's type, since NumPy may stand in for an `Array`."""
 
-    def __init__(self, function: Callable[..., T], static: tuple[str, ...], any_order: bool) -> None:
-        self._function, self._static, self._any_order = function, static, any_order
-        self._jitted = functools.cache(self._jit)
+    def __init__(
+        self, function: Callable[..., T], static: tuple[str, ...] = (), any_order: bool = False, key: Hashable = None
+    ) -> None:
+        """Cores with an equal `key` share their programs."""
+        self._function, self._static, self._any_order, self._key = function, static, any_order, key or function
         functools.update_wrapper(self, function)
 
-    def _jit(self, on_accelerator: bool, options: compiler.Options) -> Callable[..., T]:
-        """A core may branch on `accelerator_path`, so each value of that has a `jax.jit` of its own."""
-        return jax.jit(broadcasting()(self._function), static_argnames=self._static, compiler_options=dict(options))
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Core) and self._key == other._key
 
     def __call__(self, *positional: object, **keywords: object) -> T:
         return self._call({}, *positional, **keywords)
@@ -60,10 +57,11 @@ class Core(Generic[T]):
         large = any(isinstance(leaf, np.ndarray) and leaf.nbytes > _COPIED_BYTES for leaf in leaves)
         leaves = [leaf.copy() if isinstance(leaf, np.ndarray) and not large else leaf for leaf in leaves]
         positional, keywords = jax.tree.unflatten(structure, leaves)
+        case = accelerator_path(), *(getattr(leaf, "shape", None) for leaf in leaves)
         if under_transform(leaves):  # JAX takes compiler options only from the outermost `jit`.
-            return self._jitted(accelerator_path(), ())(*positional, **keywords)
+            return _jitted(self, (), case)(*positional, **keywords)
         small = devices.platform() != "cpu" and all(getattr(leaf, "size", 1) <= _SMALL_NUMBERS for leaf in leaves)
-        result = self._jitted(accelerator_path(), compiler.options(small, self._any_order))(*positional, **keywords)
+        result = _jitted(self, compiler.options(small, self._any_order), case)(*positional, **keywords)
         return jax.block_until_ready(result) if large else result
 
     def _traced_afresh(self, held: _Held, arguments: dict[str, object]) -> T:
@@ -82,11 +80,40 @@ class Core(Generic[T]):
             run, inputs = versions.taking_constants(jaxpr), [*jaxpr.consts, *leaves]
             if under_transform(inputs):  # Lowering drops the rules of custom derivatives, which may yet be needed.
                 return jax.tree.unflatten(jax.tree.structure(output), jax.jit(run)(inputs))
-            text = jax.jit(run).lower(inputs).as_text()
-            key = object() if re.search("callback|is_host_transfer", text) else text  # It only points to Python code.
-            held[signature] = _Trace(run, key), list(jaxpr.consts), jax.tree.structure(output)
-        trace, constants, output = held[signature]
-        return jax.tree.unflatten(output, _program(trace)([*constants, *leaves]))
+            held[signature] = Core(run, key=_key(jaxpr, run, inputs)), list(jaxpr.consts), jax.tree.structure(output)
+        replay, constants, output = held[signature]
+        return jax.tree.unflatten(output, replay([*constants, *leaves]))
+
+
+def _inner_arrays(jaxpr: ClosedJaxpr) -> Iterator[AnyArray]:
+    """The arrays that are part of a trace and not its inputs, such as those that a user's own `jit` closes over."""
+    for equation in jaxpr.eqns:
+        yield from (each.val for each in equation.invars if isinstance(each, Literal) and np.ndim(each.val))
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from getattr(inner, "consts", ())
+                yield from _inner_arrays(inner)
+
+
+def _key(jaxpr: ClosedJaxpr, run: Callable[..., object], inputs: list[AnyArray]) -> Hashable:
+    """Equal for traces that compute the same. It is None if the program calls Python, which its text cannot show."""
+    text = jax.jit(run, keep_unused=True).lower(inputs).as_text()  # It must show which inputs are read.
+    if re.search("callback|is_host_transfer", text):
+        return None
+    # The text may leave these out. JAX's arrays never change, and a cached program keeps its own alive.
+    arrays = _inner_arrays(jaxpr)
+    return text, *(
+        id(x) if isinstance(x, jax.Array) else hashlib.sha1(np.asarray(x).tobytes()).digest() for x in arrays
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(core: Core[T], options: compiler.Options, case: Hashable) -> Callable[..., T]:
+    """One `jax.jit` for each `case` of shapes, so that old programs can be let go.
+
+    JAX would keep them all. Each holds some 25 memory maps, and a Linux process dies at 65,530.
+    """
+    return jax.jit(broadcasting()(core._function), static_argnames=core._static, compiler_options=dict(options))
 
 
 def jit(*static: str, any_order: bool = False) -> Callable[[Callable[..., T]], Core[T]]:
@@ -98,8 +125,3 @@ def jitted(function: Callable[P, T]) -> Callable[P, T]:
     """For a public function of arrays, whose signature type checkers and documentation must see."""
     core = jit()(function)
     return functools.wraps(function)(lambda *positional, **keywords: core(*positional, **keywords))
-
-
-@functools.lru_cache(maxsize=128)  # Bounded, since a closure that holds a changing number is a new program each time.
-def _program(trace: _Trace) -> Core[list[jax.Array]]:
-    return Core(trace.run, (), False)

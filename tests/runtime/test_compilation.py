@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +117,23 @@ def test_one_function_means_what_its_closure_holds_now_and_new_arrays_compile_no
         metric(X)
 
 
+def test_programs_that_differ_only_in_which_input_they_read_are_not_shared():
+    first, second = np.ones(6, np.float32), np.full(6, 2, np.float32)
+    for chosen in (0, 1):
+        encoder = functools.partial(lambda x, both, chosen=chosen: x * both[chosen], both=(first, second))
+        assert_close(Metric(encoder, np.eye(6, dtype=np.float32))(X), X * (1 + chosen))
+
+
+@pytest.mark.parametrize("container", [np.float32, jnp.array])
+@pytest.mark.parametrize("inside", [jax.jit, jax.checkpoint, lambda f: functools.partial(jax.lax.map, f)])
+def test_new_arrays_are_obeyed_however_deep_a_closure_holds_them(inside, container):
+    for seed in range(2):
+        matrix = np.random.default_rng(seed).standard_normal((6, 600), np.float32)
+        held = container(matrix)
+        encoder = inside(lambda x: x @ held)  # noqa: B023
+        assert_close(Metric(encoder, np.eye(600, dtype=np.float32))(X), X @ matrix)
+
+
 def test_a_closure_may_hold_what_is_being_differentiated():
     def objective(width):
         return rvml.fit(X, Y, lam=0.1, kernel=lambda a, b: kernels.rbf(a, b, width)).objective
@@ -127,23 +145,32 @@ def test_a_closure_may_hold_what_is_being_differentiated():
         assert_close(jax.grad(objective)(width), jax.grad(built_in)(width), 1e-3)
 
 
-def test_old_programs_and_the_users_objects_are_let_go(monkeypatch):
-    programs, build = [], jit._program.__wrapped__
-
-    def noted(trace):
-        programs.append(weakref.ref(program := build(trace)))
-        return program
-
-    monkeypatch.setattr(jit, "_program", functools.lru_cache(maxsize=3)(noted))
+def test_the_users_objects_are_let_go(monkeypatch):
+    monkeypatch.setattr(jit, "_jitted", functools.lru_cache(maxsize=3)(jit._jitted.__wrapped__))
     functions = []
     for power in range(6):
         encoder = functools.partial(lambda x, power: x**power, power=power)
         Metric(encoder, np.eye(6, dtype=np.float32))(X)
         functions.append(weakref.ref(encoder.func))
-    del encoder
     gc.collect()
-    assert [program() is not None for program in programs] == [False] * 3 + [True] * 3
     assert not any(function() for function in functions[:3])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts Linux's memory maps")
+def test_ever_new_shapes_do_not_use_up_the_memory_maps(monkeypatch):
+    def added_maps(sizes):
+        gc.collect()
+        before = Path("/proc/self/maps").read_text().count("\n")
+        for size in sizes:
+            core(np.ones(size, np.float32))
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("\n") - before
+
+    core = jit.jit()(lambda x: jnp.tanh(x) * 2)
+    monkeypatch.setattr(jit, "_jitted", functools.cache(build := jit._jitted.__wrapped__))
+    unbounded = added_maps(range(2, 32))
+    monkeypatch.setattr(jit, "_jitted", functools.lru_cache(maxsize=3)(build))
+    assert unbounded > 60 and added_maps(range(32, 62)) < unbounded / 3
 
 
 @pytest.mark.slow
