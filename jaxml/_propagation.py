@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxml._neighbors.graph import spread_labels
 from jaxml._neighbors.search import nearest
@@ -10,7 +10,7 @@ from jaxml._papers import rvml as paper
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, nonzero, segment_sum
 from jaxml._runtime.progress import silenced
-from jaxml._runtime.tracing import known_true, to_host
+from jaxml._runtime.tracing import to_host, varying_like
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
 from jaxml._transport.sinkhorn import scaled_to
@@ -25,7 +25,6 @@ def nodes(x: AnyArray, weights: AnyArray) -> AnyArray:
         return copies.originals(*to_host((x, None, weights > 0))).astype("int32")
 
 
-@jit("num_classes", "neighbors")
 def _spread(
     x: Array, codes: Array, weights: Array, node: Array, spread: Array, num_classes: int, neighbors: int
 ) -> tuple[Array, Array]:
@@ -43,14 +42,17 @@ def _spread(
     return found / jnp.where(reached, totals, 1) * reached, known
 
 
-@jit()
 def _filled(x: Array, points: Array, weights: Array) -> Array:
     """A row that no label reaches takes the point of the nearest row that one does."""
     reached = points.any(axis=1)
-    return jnp.where(reached[:, None], points, points[nearest(x, x, 1, allowed=reached & (weights > 0))[1][:, 0]])
+
+    def sources() -> Array:
+        return jnp.where(reached, own, nearest(x, x, 1, allowed=reached & (weights > 0))[1][:, 0])
+
+    own = varying_like(jnp.arange(len(x), dtype="int32"), x, points, weights)
+    return points[lax.cond(reached.all(), lambda: own, sources)]
 
 
-@jit()
 def _balanced(points: Array, known: Array, weights: Array, shares: Array) -> Array:
     """The rows that are not `known` supply what each class lacks of its share, by an entropic transport."""
     labelled = dot(weights * known, points)
@@ -61,12 +63,12 @@ def _balanced(points: Array, known: Array, weights: Array, shares: Array) -> Arr
     return jnp.where(known[:, None], points, plan / nonzero(plan.sum(axis=1, keepdims=True)))
 
 
+@jit("num_classes", "neighbors")
 def propagated(
-    x: AnyArray, codes: AnyArray, weights: AnyArray, node: AnyArray, spread: AnyArray, shares: AnyArray | None,
-    num_classes: int, neighbors: int,
-) -> AnyArray:  # fmt: skip
+    x: Array, codes: Array, weights: Array, node: Array, spread: Array, shares: Array | None, num_classes: int,
+    neighbors: int,
+) -> Array:  # fmt: skip
     """For rows that are padded at weight 0 with copies of the last, and whose code is -1 if they have no label."""
     points, known = _spread(x, codes, weights, node, spread, num_classes, neighbors)
-    if not known_true(to_host(points).any(axis=1).all()):
-        points = _filled(x, points, weights)
+    points = _filled(x, points, weights)
     return points if shares is None else _balanced(points, known, weights, shares)

@@ -14,11 +14,10 @@ from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
-from jaxml._runtime.padding import joined, padded_batch, trim
+from jaxml._runtime.padding import padded_batch, trim
 from jaxml._runtime.placement import gather_shards, take_rows
-from jaxml._runtime.progress import warn
 from jaxml._runtime.pytree import describe, pytree
-from jaxml._runtime.tracing import as_jax, is_traced, to_device, to_host
+from jaxml._runtime.tracing import as_jax, select, to_device, to_host, warn_unless
 from jaxml._runtime.types import AnyArray
 from jaxml._transport.landmarks import diverse_rows
 from jaxml._transport.sinkhorn import class_regularized_plan
@@ -27,7 +26,6 @@ from jaxml.typing import Label, Labels, Numbers, Rows
 __all__ = ["Transport", "classes", "propagate", "transport"]
 
 _PLAN_COPIES = 6
-_LANDMARK_STEP = 128
 
 
 def _counted(y: Labels, x: Sized, num_classes: int | None) -> tuple[AnyArray, int]:
@@ -84,20 +82,20 @@ def _destinations(
         points = arrays.columns(landmarks, "landmarks")
         arrays.same_width(points, "landmarks", x, "x")
         return arrays.less_offset(points, origin, x.dtype), np.ones(len(points), x.dtype), len(points)
-    counted = weights > 0 if weights is not None and is_traced(weights) else None
-    if weights is not None and counted is None:
-        x = take_rows(x, np.flatnonzero(weights))
+    counted = None if weights is None else weights > 0
     if landmarks is None or isinstance(landmarks, str):
         settings.choice(landmarks, "landmarks", (None, "sum", "farthest"))
         index = diverse_rows(x, origin, min(num_classes, len(x)), False, None, landmarks or "sum", counted)
     else:
-        index = diverse_rows(x, origin, settings.count(landmarks, "landmarks"), True, None, "sum", counted)
+        wanted = settings.count(landmarks, "landmarks")
+        index = diverse_rows(x, origin, wanted, True, None, "sum", counted)
+        settings.require(len(index) == wanted, f"{wanted} landmarks were asked for, but only {len(index)} rows count.")
     # Each fold finds its own number of landmarks, and padding lets them share a compilation.
-    size = len(index) if is_traced(index) else -(-len(index) // _LANDMARK_STEP) * _LANDMARK_STEP
+    padded, _, listed = padded_batch(index := to_host(index))
     # Padding, and each -1, is a copy of the first landmark. They share its mass, so nothing changes.
-    index = joined([to_host(index), np.full(size - (count := len(index)), -1, np.int32)])
-    copies = 1 + ((index < 0) | (np.arange(size) == 0)) * (index < 0).sum()
-    return take_rows(x, index + (index < 0) * (index[0] + 1)), copies.astype(x.dtype), count
+    spare = (padded < 0) | (listed == 0)
+    copies = 1 + (spare | (np.arange(len(padded)) == 0)) * spare.sum()
+    return take_rows(x, select(spare, index[0], padded)), copies.astype(x.dtype), len(index)
 
 
 @jit()
@@ -180,12 +178,11 @@ def transport(
     )
     error = to_host(error)
     converged = (error <= tol) & (valid_epsilon & valid_eta & valid_weights)
-    if not is_traced(converged) and not converged:
-        message = (
-            f"The transport did not converge: its marginals are off by {float(error):.1e}, above tol={tol}. "
-            "Standardise x, or raise epsilon or max_iterations."
-        )
-        warn(message)
+    warn_unless(
+        converged,
+        f"The transport did not converge: its marginal_error is above tol={tol}. "
+        "Standardise x, or raise epsilon or max_iterations.",
+    )
     placed, points, plan = _placed(plan, points, origin.astype(x.dtype), count)
     return to_device(Transport(trim(placed, len(x)), trim(points, count), trim(plan, len(x), count), error, converged))
 

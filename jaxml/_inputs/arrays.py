@@ -19,10 +19,12 @@ from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import typical_row
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, is_traced, to_host, under_transform
+from jaxml._runtime.tracing import is_readable, is_traced, select, to_host, under_transform
 from jaxml._runtime.types import A, AnyArray, Flag, Scalar
 
 T = TypeVar("T")
+
+_FAR_DEVIATIONS = 10
 
 
 class _Typed(Protocol):
@@ -241,6 +243,13 @@ def sample_weights(sample_weight: object, x: AnyArray, x_name: str = "x") -> tup
     return normalized(weights), valid
 
 
+def rows_to_keep(x: object, weights: AnyArray | None) -> np.ndarray | None:
+    """The rows of positive weight, or None if all stay. Traced weights and sharded rows keep their shape."""
+    if isinstance(weights, np.ndarray) and not weights.all() and placement.row_sharding(x) is None:
+        return np.flatnonzero(weights)
+    return None
+
+
 def normalized(weights: A) -> A:
     """Weights that sum to the count of the positive ones."""
     weights = weights / weights.max()  # Their sum must not overflow.
@@ -285,9 +294,12 @@ def unit_of(z: AnyArray, safe_exponent: int) -> Scalar:
     return unit.astype(float_type(z)) if is_traced(unit) else float(unit)
 
 
-def rounding_noise(x: AnyArray) -> AnyArray:
-    """For each column, the deviation that rounding alone could give it."""
-    sample = flat(placement.take_rows(x, np.linspace(0, len(x) - 1, 9).astype(np.int32)))
+def rounding_noise(x: AnyArray, weights: AnyArray | None = None) -> AnyArray:
+    """For each column, the deviation that rounding alone could give it. It tells nothing of a row of weight 0."""
+    spaced: AnyArray = np.linspace(0, len(x) - 1, 9).astype(np.int32)
+    if weights is not None:
+        spaced = select(placement.take_rows(weights, spaced) > 0, spaced, weights.argmax())
+    sample = flat(placement.take_rows(x, spaced))
     if x.dtype.kind in "biu":
         return np.zeros(sample.shape[1], float_type(x))
     eps: float | np.ndarray = float(jnp.finfo(x.dtype).eps)
@@ -345,6 +357,14 @@ def target_offset(points: AnyArray) -> AnyArray:
     centre = host.typical_row(sample := np.asarray(sample, np.float64))
     spread = np.abs(sample - centre).mean(axis=0)
     return np.where(np.abs(centre) > 16 * spread, coarse(centre, spread), 0)
+
+
+def are_far_from_0(points: AnyArray) -> bool:
+    """Whether targets are known to lie so far from 0 that they would spoil a kernel fit that has no intercept."""
+    if not is_readable(sample := placement.take_rows(points, sample_index(len(points), 2048))):
+        return False
+    sample = np.asarray(sample, float)
+    return bool(np.sum(sample.mean(axis=0) ** 2) > _FAR_DEVIATIONS**2 * sample.var(axis=0).sum() > 0)
 
 
 def less_offset(points: AnyArray, offset: AnyArray, dtype: DTypeLike) -> AnyArray:

@@ -4,6 +4,7 @@ Labels are encoded on the host, since JAX has no strings and would cut integers 
 large arrays of small integers that are on an accelerator already are encoded there.
 """
 
+import collections
 import numbers
 from collections.abc import Sequence, Sized
 from typing import NamedTuple, TypeVar
@@ -170,6 +171,18 @@ def encode(y: object, x: Sized, name: str = "y", x_name: str = "x", num_classes:
     return Encoded(codes, classes, num_classes)
 
 
+def decode(classes: np.ndarray, codes: AnyArray) -> AnyArray:
+    """The user's labels for some codes."""
+    if not is_traced(codes):
+        return classes[np.asarray(codes)]
+    if classes.dtype.kind not in "biuf" or not _holds(dtype := jax.dtypes.canonicalize_dtype(classes.dtype), classes):
+        raise ValueError(
+            f"A traced prediction is a JAX array, which cannot hold these {classes.dtype} labels. "
+            "Pass integer codes as y_train, such as np.unique(y_train, return_inverse=True)[1]."
+        )
+    return jnp.asarray(classes.astype(dtype))[codes]
+
+
 def group_codes(groups: object, x: Sized, x_name: str = "x") -> np.ndarray:
     """A code for each row's source."""
     codes = _unique(values(groups, "groups"))[1]
@@ -193,6 +206,8 @@ def _spellings(mark: object, width: int) -> set[str]:
 
 
 def are_unlabeled(y: object, unlabeled: object) -> np.ndarray:
+    if not is_readable(y):
+        raise ValueError("This drops unlabeled= rows on the host, so it needs labels from outside any jit.")
     given, missing = _as_given(y), _is_missing(unlabeled)
     given = given.astype(str) if given.dtype.kind == "S" else given
     mark = unlabeled.decode() if isinstance(unlabeled, bytes) else unlabeled
@@ -280,6 +295,21 @@ def require_no_mark_in(encoded: Encoded, weights: AnyArray | None = None) -> Fla
     return require_no_mark(encoded.classes, np.bincount(codes if weights is None else codes[weights > 0], None, count))
 
 
+class SeenLabels:
+    """Counts a stream's labels, to refuse a lone -1 as a fit on all the rows would."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[object] = collections.Counter()
+
+    def add(self, y: object) -> None:
+        if not is_readable(y):
+            return
+        found, counts = np.unique(values(y), return_counts=True)
+        self._counts.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+        if self._counts.keys() & {-1, "-1"}:
+            require_no_mark(np.array(list(self._counts)), np.array(list(self._counts.values())))
+
+
 def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | None = None) -> Encoded:
     """Like `encode`, with code -1 for the rows whose label is `unlabeled`."""
     arrays.same_length(x, "x", range(arrays.length(y)), "y")
@@ -304,6 +334,12 @@ def flags(y: object, name: str = "y") -> np.ndarray:
             "For regression targets, use rvml.fit(x, targets=...)."
         )
     return table > 0
+
+
+def flag_table(y: object, name: str) -> jax.Array:
+    """For pure functions: `flags` as floats. Traced values other than 0 and 1 cannot be refused, and become NaN."""
+    table = jnp.asarray(y if is_traced(y) else flags(y, name), float)
+    return jnp.where((table == 0) | (table == 1), table, jnp.nan)
 
 
 def comparable(y: object, x: Sized, x_name: str = "x") -> AnyArray:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxml._runtime.tracing import is_traced, to_host, under_transform
+from jaxml._runtime.tracing import is_traced, select, to_host, under_transform
 from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Margin
 
@@ -43,9 +43,7 @@ def number_or_nan(value: object, name: str, dtype: DTypeLike = float, *, zero_ok
 
 def nan_unless(valid: Flag, values: AnyArray) -> AnyArray:
     """What a function with no status returns where a check failed on a traced value."""
-    if is_traced(valid) or (valid is not True and isinstance(values, jax.Array)):
-        return jnp.where(valid, values, np.nan)
-    return values if valid is True else np.where(valid, values, np.nan)
+    return values if valid is True else select(valid, values, np.nan)
 
 
 def optional_weight(value: object, name: str) -> AnyArray | None:
@@ -136,6 +134,6 @@ def host_generator(key: jax.Array) -> np.random.Generator:
 def require_eager(what: str, *values: object) -> None:
     if under_transform(values):
         raise ValueError(
-            f"{what} makes choices on the host, so it cannot run under jit, vmap or grad. "
+            f"{what} works on the host, so it cannot run under jit, vmap or grad. "
             "Call it outside the transformation, and pass its result in."
         )

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxml._inputs import arrays
+from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.tracing import is_traced
@@ -102,6 +103,10 @@ def rows(x: Any, name: str = "x") -> SparseRows:
     return SparseRows(matrix)
 
 
+def can_stack(parts: list[object]) -> bool:
+    return all(map(is_large, parts)) and not is_traced(parts)
+
+
 def stacked(parts: list[SparseRows]) -> SparseRows:
     from scipy.sparse import vstack
 
@@ -113,3 +118,20 @@ def signatures(x: AnyArray | SparseRows) -> np.ndarray:
     if not isinstance(x, SparseRows):
         return np.asarray(x)
     return x.matrix @ np.random.default_rng(0).standard_normal((x.shape[1], _SIGNATURE), np.float32)
+
+
+def distinct_rows(x: AnyArray | SparseRows) -> tuple[np.ndarray, np.ndarray] | None:
+    """`arrays.distinct_rows`, or None if the rows are traced."""
+    return None if is_traced(x) else arrays.distinct_rows(signatures(x))
+
+
+def without_offsets(x: SparseRows) -> tuple[SparseRows, np.ndarray | None]:
+    """A column with no zeros may lie far from 0, as a year does. Shifting it keeps its digits and adds no entry."""
+    matrix = x.matrix
+    if is_traced(x) or not (full := np.bincount(matrix.indices, minlength=x.shape[1]) == len(x)).any():
+        return x, None
+    sample, offset = matrix[sample_index(len(x), 16)][:, full].toarray().astype(float), np.zeros(x.shape[1])
+    offset[full] = arrays.coarse(np.median(sample, axis=0), np.ptp(sample, axis=0))
+    return SparseRows(
+        type(matrix)((matrix.data - offset[matrix.indices], matrix.indices, matrix.indptr), x.shape)
+    ), offset

@@ -1,16 +1,11 @@
 """Reading an iterable of batches."""
 
-import collections
 import contextlib
 import numbers
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-import numpy as np
-
-from jaxml._inputs import labels
 from jaxml._runtime.progress import bar
-from jaxml._runtime.tracing import is_readable
 
 T = TypeVar("T")
 
@@ -43,21 +38,6 @@ def in_batch(number: int) -> Iterator[None]:
     except ValueError as error:
         error.args = (f"In batch {number}: {error}",) if len(error.args) == 1 else error.args
         raise
-
-
-class SeenLabels:
-    """Counts a stream's labels, to refuse a lone -1 as a fit on all the rows would."""
-
-    def __init__(self) -> None:
-        self._counts: collections.Counter[object] = collections.Counter()
-
-    def add(self, y: object) -> None:
-        if not is_readable(y):
-            return
-        found, counts = np.unique(labels.values(y), return_counts=True)
-        self._counts.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-        if self._counts.keys() & {-1, "-1"}:
-            labels.require_no_mark(np.array(list(self._counts)), np.array(list(self._counts.values())))
 
 
 def refuse_precomputed(kernel: object) -> None:

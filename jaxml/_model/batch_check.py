@@ -14,7 +14,7 @@ from jaxml._runtime.functions import Function
 from jaxml._runtime.jit import jit
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, under_transform
+from jaxml._runtime.tracing import warn_unless
 from jaxml._runtime.types import AnyArray
 
 # The difference allowed, relative to the largest output. It is well above half precision's rounding error.
@@ -61,22 +61,18 @@ def warn_if_batch_matters(
 
 
 @jit()
-def _first_row(dissimilarity: Function, queries: jax.Array, gallery: jax.Array) -> jax.Array:
-    return jnp.atleast_1d(dissimilarity(queries, gallery))[0].astype(float)
+def _same_first_row(dissimilarity: Function, batches: list[jax.Array], gallery: jax.Array) -> jax.Array:
+    mixed, alone = (jnp.atleast_1d(dissimilarity(queries, gallery))[0].astype(float) for queries in batches)
+    scale = jnp.abs(mixed).max(where=jnp.isfinite(mixed), initial=0)
+    return jnp.allclose(alone, mixed, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
 
 
 def warn_if_queries_matter(dissimilarity: Function, queries: AnyArray, gallery: AnyArray) -> None:
     """Warn if a query's dissimilarities differ between a batch of other queries and a batch of its own copies."""
-    if not dissimilarity.user_supplied or not is_readable(queries, gallery) or under_transform():
-        return
     spread = np.linspace(0, len(queries) - 1, _TRIAL_QUERIES).astype(np.int32)
-    found = [_first_row(dissimilarity, take_rows(queries, rows), gallery) for rows in (spread, 0 * spread)]
-    if not is_readable(found):  # It closes over a tracer.
-        return
-    mixed, alone = np.asarray(found)
-    scale = np.abs(mixed).max(where=np.isfinite(mixed), initial=0)
-    if not np.allclose(alone, mixed, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
-        warn(
-            f"The values of {dissimilarity.name} for one query depend on the other queries, which reach it in padded "
-            "blocks. Compute whatever it needs of all the queries beforehand, and let it close over that."
-        )
+    batches = [take_rows(queries, rows) for rows in (spread, 0 * spread)]
+    warn_unless(
+        not dissimilarity.user_supplied or _same_first_row(dissimilarity, batches, gallery),
+        f"The values of {dissimilarity.name} for one query depend on the other queries, which reach it in padded "
+        "blocks. Compute whatever it needs of all the queries beforehand, and let it close over that.",
+    )

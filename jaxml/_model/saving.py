@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxml._inputs import settings
 from jaxml._model import stored
 from jaxml._model.features import (
     KernelColumns,
@@ -27,7 +28,6 @@ from jaxml._model.local_metric import LocalMetric
 from jaxml._model.metric import Metric
 from jaxml._runtime.files import replacing
 from jaxml._runtime.functions import Function
-from jaxml._runtime.tracing import is_traced
 from jaxml._runtime.types import AnyArray
 
 _FORMAT = "jaxml-metric"
@@ -115,8 +115,9 @@ def save(path: str | os.PathLike[str], metric: Metric | LocalMetric | Saveable) 
         if isinstance(metric, Metric)
         else metric.slopes
     )
-    if is_traced(metric) or np.ndim(matrix) != 2:
-        raise ValueError("save takes one concrete metric: call it outside jit, and pick one from a vmap batch.")
+    settings.require_eager("save", metric)
+    if np.ndim(matrix) != 2:
+        raise ValueError("save takes one concrete metric: pick one from a vmap batch.")
     writer = _FileWriter()
     structure, tensors = json.dumps(writer.node(metric, "metric")), writer.tensors
     header = {"format": _FORMAT, "version": stored.VERSIONS[-1], "structure": structure}

@@ -16,7 +16,7 @@ from jaxml._neighbors.host import HostGallery, Ranked
 from jaxml._neighbors.search import dissimilarities, least_dissimilar, nearest
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.functions import Function
-from jaxml._runtime.padding import trim
+from jaxml._runtime.padding import padded_size, trim
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import accelerator_path, constant, to_device
@@ -34,7 +34,7 @@ def _search(
 ) -> Ranked:
     if dissimilarity is None:
         return Ranked(*nearest(queries, gallery, depth, excluded))
-    return Ranked(*least_dissimilar(queries, gallery, depth, excluded, dissimilarity))
+    return Ranked(*least_dissimilar(queries, gallery, depth, excluded, dissimilarity)[:2])
 
 
 def _sorted_on_host(
@@ -94,6 +94,7 @@ def in_two_passes(
 
     `score(numbers, ranked)` gives those queries' rows of the table, and which of them a longer list could change.
     """
+    depth = min(padded_size(depth, least=4), len(gallery))  # A few depths let galleries share a program.
     with bar("ranking", progress, total=len(wanted), unit=" queries") as shown:
         for length in (depth, len(gallery)):
             settled = np.zeros(len(queries), bool)

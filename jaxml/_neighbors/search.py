@@ -23,7 +23,7 @@ from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import FEW_COLUMNS, dot, typical_row
 from jaxml._runtime.padding import padded_batch, trim
 from jaxml._runtime.tracing import varying_like
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.types import AnyArray, Flag
 
 # XLA's CPU `max` is several times faster than its `top_k`, so whole groups are ruled out first.
 _GROUP = 64
@@ -347,13 +347,12 @@ def least_dissimilar(
     excluded: AnyArray | None,
     dissimilarity: Function,
     allowed: AnyArray | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Flag]:
     """Like `nearest`, under any function from two sets of rows to a matrix.
 
-    A NaN in that matrix raises an error. Under a trace, it makes all the values of its query NaN.
+    A NaN in that matrix raises an error. Under a trace, it makes all the values of its query NaN, and the flag false.
     """
     shared = (dissimilarity, gallery, allowed)
     block = with_settings(_dissimilar_block, (k,))
     values, index = map_rows(block, shared, queries, excluded, width=len(gallery), least=256)
-    settings.require((values == values).all(), "dissimilarity returned NaN.")
-    return values, index
+    return values, index, settings.require((values == values).all(), "dissimilarity returned NaN.")

@@ -14,7 +14,7 @@ from jaxml._papers.maurer import Cost
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import nonzero, ones_where
-from jaxml._runtime.padding import pad_zeros, size_for
+from jaxml._runtime.padding import pad_rows, pad_zeros, size_for
 from jaxml._runtime.placement import gather
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.types import AnyArray, Scalar
@@ -142,3 +142,9 @@ def all_pairs(pairs: LabelledPairs) -> AllPairs:
 
 
 TrainingPairs = ListedPairs | LabelledPairs
+
+
+def with_padding(x: np.ndarray, pairs: TrainingPairs) -> tuple[np.ndarray, TrainingPairs]:
+    """A stream's batch at one of a few sizes, with the padding at weight 0."""
+    pairs = pairs.padded()
+    return pad_rows(x, len(pairs) * (2 if isinstance(pairs, ListedPairs) else 1)), pairs

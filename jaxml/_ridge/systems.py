@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxml._papers import rvml as paper
-from jaxml._ridge.weighting import differentiated_as
+from jaxml._runtime.derivatives import differentiated_as
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt, sum_error, weighted_mean
 from jaxml._runtime.types import AnyArray, Flag, Scalar

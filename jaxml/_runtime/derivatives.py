@@ -1,6 +1,7 @@
-"""Refusing a derivative that would be wrong, at the moment when it is really asked for."""
+"""Giving a value another formula's derivative, or refusing one that would be wrong, only when it is asked for."""
 
 import functools
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
@@ -9,7 +10,10 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxml._runtime.tracing import broadcasting, constant
+
 T = TypeVar("T")
+_Arguments = tuple[object, ...]
 
 
 def _refuse(*_: object, message: str, **__: object) -> Array:
@@ -56,3 +60,21 @@ def refusing_factor(inputs: list[Array], message: str) -> Array:
 def _factor_jvp(message: str, primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Array, Array]:
     change = sum(each.sum().astype(jnp.float32) for each in tangents[0] if jnp.issubdtype(each.dtype, jnp.floating))
     return refusing_factor(primals[0], message), _marked.bind(change, message=message, forward_ok=False)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_value_of(formula: Callable[..., T], value: T, arguments: _Arguments) -> T:
+    return value
+
+
+@_as_value_of.defjvp
+def _formula_jvp(
+    formula: Callable[..., T], primals: tuple[T, _Arguments], tangents: tuple[T, _Arguments]
+) -> tuple[T, T]:
+    with broadcasting():
+        return _as_value_of(formula, *primals), jax.jvp(formula, primals[1], tangents[1])[1]
+
+
+def differentiated_as(formula: Callable[..., T], value: T, *arguments: object) -> T:
+    """`value`, which must equal `formula(*arguments)`. The formula runs only when a derivative is taken."""
+    return _as_value_of(formula, constant(value), arguments)

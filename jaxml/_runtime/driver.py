@@ -6,7 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxml._runtime.progress import bar
-from jaxml._runtime.status import Status, warn_unless
+from jaxml._runtime.status import Status
+from jaxml._runtime.tracing import warn_unless
 from jaxml._runtime.types import AnyArray, Scalar
 
 S = TypeVar("S")

@@ -1,18 +1,14 @@
 """Functions as pytrees, and telling the library's own from those that a user supplies."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Hashable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._runtime import versions
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import broadcasting, is_traced
 from jaxml._runtime.types import AnyArray
 
 
@@ -111,43 +107,8 @@ class Function:
         name = getattr(function, "__name__", None)  # Equinox's wrappers of a module put a placeholder here.
         return name if isinstance(name, str) else type(function).__name__
 
-    def without_closure(self, *examples: jax.ShapeDtypeStruct) -> "Function":
-        """The same encoder or kernel, with any tracers that it closes over as leaves, so that it can leave a `jit`.
-
-        It is traced on inputs like `examples`, and the trace is then mapped over blocks of that many rows.
-        """
-
-        def call(arrays: list[AnyArray | None], inputs: list[Array]) -> Array:
-            with broadcasting():
-                return dataclasses.replace(self, arrays=arrays)(*inputs)
-
-        jaxpr = jax.make_jaxpr(call)(self.arrays, list(examples))
-        if not is_traced(jaxpr.consts):
-            return self
-        replay = _Replay(versions.taking_constants(jaxpr), examples, self.name)
-        return Function.of(functools.partial(replay, [*jaxpr.consts, *jax.tree.leaves(self.arrays)]), self.role)
-
 
 def is_exactly(wrapped: Callable[..., object], function: Callable[..., object]) -> bool:
     """Whether `wrapped` is that function, with nothing bound to it."""
     own, args, keywords = Function.of(wrapped, "function").parts()
     return own is function and not args and not keywords
-
-
-class _Replay:
-    """The trace of a function whose result has one leading axis for the rows of each input."""
-
-    def __init__(
-        self, run: Callable[[list[Array]], list[Array]], examples: tuple[jax.ShapeDtypeStruct, ...], name: str
-    ):
-        self._run, self._examples, self.__name__ = run, examples, name
-
-    def __call__(self, bound: list[Array], *inputs: Array) -> Array:
-        # Each level of the recursion cuts one input into blocks, and binds it.
-        if (axis := len(self._examples) - len(inputs)) == len(self._examples):
-            return self._run(bound)[0]
-        rows, like = inputs[0], self._examples[axis]
-        blocks = jnp.resize(rows, (-(-len(rows) // like.shape[0]), *like.shape)).astype(like.dtype)
-        found = jax.vmap(lambda block: self([*bound, block], *inputs[1:]), out_axes=axis)(blocks)
-        joined = jax.lax.collapse(found, axis, axis + 2)
-        return jax.lax.slice_in_dim(joined, 0, len(rows), axis=axis)

@@ -1,5 +1,6 @@
 """`jax.jit` for the library's cores: with its compiler options, and safe for a call that holds a user's function."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -8,12 +9,14 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxml._runtime import compiler, devices, versions
-from jaxml._runtime.functions import holds_user_code
-from jaxml._runtime.tracing import accelerator_path, broadcasting, under_transform
+from jaxml._runtime.functions import Function, holds_user_code
+from jaxml._runtime.tracing import accelerator_path, broadcasting, is_traced, under_transform
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -125,3 +128,39 @@ def jitted(function: Callable[P, T]) -> Callable[P, T]:
     """For a public function of arrays, whose signature type checkers and documentation must see."""
     core = jit()(function)
     return functools.wraps(function)(lambda *positional, **keywords: core(*positional, **keywords))
+
+
+def without_closure(function: Function, result: AnyArray, *examples: jax.ShapeDtypeStruct) -> Function:
+    """The same encoder or kernel, with any tracers that it closes over as leaves, so that it can leave a `jit`.
+
+    There are none unless a `result` that it went into is traced. It is traced on inputs like `examples`, and the
+    trace is then mapped over blocks of that many rows.
+    """
+
+    def call(arrays: list[AnyArray | None], inputs: list[Array]) -> Array:
+        with broadcasting():
+            return dataclasses.replace(function, arrays=arrays)(*inputs)
+
+    if not is_traced(result) or not is_traced((jaxpr := jax.make_jaxpr(call)(function.arrays, list(examples))).consts):
+        return function
+    replay = _Replay(versions.taking_constants(jaxpr), examples, function.name)
+    return Function.of(functools.partial(replay, [*jaxpr.consts, *jax.tree.leaves(function.arrays)]), function.role)
+
+
+class _Replay:
+    """The trace of a function whose result has one leading axis for the rows of each input."""
+
+    def __init__(
+        self, run: Callable[[list[Array]], list[Array]], examples: tuple[jax.ShapeDtypeStruct, ...], name: str
+    ):
+        self._run, self._examples, self.__name__ = run, examples, name
+
+    def __call__(self, bound: list[Array], *inputs: Array) -> Array:
+        # Each level of the recursion cuts one input into blocks, and binds it.
+        if (axis := len(self._examples) - len(inputs)) == len(self._examples):
+            return self._run(bound)[0]
+        rows, like = inputs[0], self._examples[axis]
+        blocks = jnp.resize(rows, (-(-len(rows) // like.shape[0]), *like.shape)).astype(like.dtype)
+        found = jax.vmap(lambda block: self([*bound, block], *inputs[1:]), out_axes=axis)(blocks)
+        joined = jax.lax.collapse(found, axis, axis + 2)
+        return jax.lax.slice_in_dim(joined, 0, len(rows), axis=axis)

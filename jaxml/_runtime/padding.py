@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxml._runtime.jit import jit
 from jaxml._runtime.tracing import is_readable, stays_on_host, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.types import A, AnyArray
 
 T = TypeVar("T")
 
@@ -56,6 +56,11 @@ def pad_zeros(tree: T, size: int) -> T:
     return jax.tree.map(pad, tree)
 
 
+def widened(matrix: A, columns: int) -> A:
+    """With columns of zeros."""
+    return pad_zeros(matrix.T, columns).T if columns > matrix.shape[1] else matrix
+
+
 def pad_weights(weights: AnyArray | None, n: int, size: int, dtype: DTypeLike) -> AnyArray:
     """The weights of `n` rows, 1 by default, then 0 for the padding."""
     return pad_zeros(np.ones(n, dtype) if weights is None else weights, size)
@@ -70,9 +75,11 @@ class Batch(NamedTuple):
     weights: AnyArray
 
 
-def padded_batch(x: AnyArray, codes: object = None, weights: AnyArray | None = None, cubic: bool = False) -> Batch:
-    """The rows at a size that other sets share. The weights are 1 by default."""
-    size = size_for(x, codes, weights, cubic=cubic)
+def padded_batch(
+    x: AnyArray, codes: object = None, weights: AnyArray | None = None, cubic: bool = False, size: int | None = None
+) -> Batch:
+    """The rows at that `size`, or at one that other sets share. The weights are 1 by default."""
+    size = size or size_for(x, codes, weights, cubic=cubic)
     return Batch(*pad_rows((x, codes), size), pad_weights(weights, len(x), size, x.dtype))
 
 

@@ -43,7 +43,12 @@ def place(x: AnyArray) -> AnyArray:
 
 
 def differentiable_on_mesh(x: AnyArray) -> AnyArray:
-    """JAX takes a gradient on explicit axes only under `jax.set_mesh`. Without that, they are made automatic."""
+    """JAX takes a gradient on explicit axes only under `jax.set_mesh`. Without that, they are made automatic.
+
+    A trace cannot change its mesh, so there the rows are gathered.
+    """
+    if is_traced(x):
+        return gather_shards(x)
     sharding = row_sharding(x)
     if sharding is None or not isinstance(sharding.mesh, Mesh) or not jax.sharding.get_abstract_mesh().empty:
         return x

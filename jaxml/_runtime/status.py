@@ -2,11 +2,9 @@
 
 import enum
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_traced, to_host
+from jaxml._runtime.tracing import select, to_host, warn_unless
 from jaxml._runtime.types import AnyArray, Flag
 
 
@@ -34,19 +32,8 @@ class Status(enum.IntEnum):
 
 
 def status_where(holds: Flag, status: Status | AnyArray, otherwise: Status | AnyArray) -> AnyArray:
-    """`jnp.where` for a door, which needs no program if the host can read the condition."""
-    codes = to_host([np.asarray(each, np.int32) if isinstance(each, Status) else each for each in (status, otherwise)])
-    holds = to_host(holds)
-    if is_traced(holds, codes) or np.ndim(holds):
-        return jnp.where(holds, codes[0], codes[1])
-    return np.asarray(codes[0] if holds else codes[1])
-
-
-def warn_unless(holds: Flag, message: str) -> Flag:
-    """Warn if a condition is known to fail. It is returned, for the caller's status."""
-    if not is_traced(holds) and not holds:
-        warn(message)
-    return holds
+    codes = (np.asarray(each, np.int32) if isinstance(each, Status) else each for each in (status, otherwise))
+    return select(to_host(holds), *map(to_host, codes))
 
 
 def short_of(status: Status | AnyArray, holds: Flag, failure: Status, warning: str) -> AnyArray:

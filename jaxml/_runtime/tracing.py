@@ -11,6 +11,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxml._runtime import devices, versions
+from jaxml._runtime.progress import warn
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 
 T = TypeVar("T")
@@ -34,6 +35,19 @@ def under_transform(*trees: object) -> bool:
 def known_true(holds: Flag) -> bool:
     """Whether a condition is known to hold. A traced one never is, so use this only for shortcuts and warnings."""
     return not is_traced(holds) and bool(holds)
+
+
+def warn_unless(holds: Flag, message: str) -> Flag:
+    """Warn if a condition is known to fail. It is returned, for the caller's status."""
+    if not is_traced(holds) and not holds:
+        warn(message)
+    return holds
+
+
+def select(holds: Flag, chosen: Scalar, otherwise: Scalar) -> AnyArray:
+    """`where` for a door. It needs no program if all three are on the host."""
+    in_jax = any(isinstance(each, jax.Array) for each in (holds, chosen, otherwise))
+    return jax.numpy.where(holds, chosen, otherwise) if in_jax else np.where(holds, chosen, otherwise)
 
 
 def upper_bound(count: Scalar, most: int) -> int:

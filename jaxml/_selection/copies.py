@@ -22,8 +22,7 @@ from jaxml._runtime.numerics import as_float, dot, hashed, nonzero, segment_sum,
 from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import silenced
-from jaxml._runtime.status import warn_unless
-from jaxml._runtime.tracing import constant, known_true, to_host
+from jaxml._runtime.tracing import constant, to_host, varying_like, warn_unless
 from jaxml._runtime.types import AnyArray
 from jaxml._space import samples
 
@@ -102,15 +101,35 @@ def _count_copies(squares: Array, distinct: Array, most: Array) -> Array:
 
 
 @jit(any_order=True)
-def _first_near_copy(z: Array, rows: Array, distinct: Array, most: Array) -> tuple[Array, Array]:
-    """For each of `rows`, the least number among it and its near copies. Then whether any has a near copy."""
+def _near_copies(z: Array, rows: Array, distinct: Array, most: Array) -> Array:
+    """For each of `rows`, the numbers of its near copies, filled up with its own."""
     squares, index = nearest(z[rows], z, min(_NEIGHBOURS, len(z) - 1), rows, distinct)
     counts = _count_copies(squares, distinct[rows], most[rows])
-    linked = jnp.where(jnp.arange(index.shape[1]) < counts[:, None], index, rows[:, None])
-    first = jnp.minimum(linked.min(axis=1), rows)
-    if len(rows) == len(z):  # One row of a cluster may see a wider cluster than the others do. They must follow it.
-        first = jnp.minimum(first[linked].min(axis=1), first)
-    return first, counts.any()
+    return jnp.where(jnp.arange(index.shape[1]) < counts[:, None], index, rows[:, None])
+
+
+@jit(any_order=True)
+def _first_near_copy(z: Array, blocks: Array | None, distinct: Array, most: Array) -> Array:
+    """For each row, the least number among it and its near copies.
+
+    Comparing all the rows takes quadratic time, so of random `blocks` of rows, the first shows whether that is needed.
+    """
+    own = jnp.arange(len(z), dtype="int32")
+    if blocks is None:
+        linked = _near_copies(z, own, distinct, most)
+    else:
+
+        def next_block(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            turn, _, linked = carry
+            found = _near_copies(z, rows := blocks[turn], distinct, most)
+            goes_on = (turn + 1 < len(blocks)) & ((turn > 0) | (found != rows[:, None]).any())
+            return turn + 1, goes_on, linked.at[rows].set(found, unique_indices=True)
+
+        start = jnp.int32(0), jnp.array(True), jnp.tile(own[:, None], _NEIGHBOURS)
+        linked = lax.while_loop(lambda carry: carry[1], next_block, varying_like(start, z, distinct, most))[2]
+    first = jnp.minimum(linked.min(axis=1), own)
+    # One row of a cluster may see a wider cluster than the others do. They must follow it.
+    return jnp.minimum(first[linked].min(axis=1), first)
 
 
 def already_named(groups: object) -> contextlib.AbstractContextManager[None]:
@@ -157,15 +176,13 @@ def originals(x: AnyArray, codes: AnyArray | None = None, counted: AnyArray | No
     sketches, keys = map_rows(_sketch, sample, x, width=2 * x.shape[1])
     z, (keys, codes), counted = padded_batch(sketches, (keys, codes), counted)
     equal, distinct, most = to_host(_exact_copies(keys, codes, counted))
-    own = np.arange(len(z), dtype=np.int32)
-    near: AnyArray = own
-    wanted: AnyArray = np.array(True)
-    if n > _SEARCHED_AT_ONCE:  # Comparing all the rows takes quadratic time, so a sample shows whether that is needed.
-        wanted = to_host(_first_near_copy(z, own[sample_index(n, _PROBES)], distinct, most)[1])
+    blocks = np.resize(np.random.default_rng(0).permutation(n).astype(np.int32), (-(-len(z) // _PROBES), _PROBES))
     if n > _MOST_ROWS:
-        warn_unless(~wanted, f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
-    elif not known_true(~wanted):
-        near = own + wanted * (to_host(_first_near_copy(z, own, distinct, most)[0]) - own)
+        alone = (to_host(_near_copies(z, blocks[0], distinct, most)) == blocks[0][:, None]).all()
+        warn_unless(alone, f"Some rows are near copies of others, in too large a set to find them all. {_NAME_THEM}")
+        near: AnyArray = np.arange(len(z), dtype=np.int32)
+    else:
+        near = to_host(_first_near_copy(z, blocks if n > _SEARCHED_AT_ONCE else None, distinct, most))
     if isinstance(most, np.ndarray) and most.max() >= _NEIGHBOURS + 1:
         z, distinct = np.asarray(z), np.asarray(distinct)
         if (size := _largest_cluster(z, distinct, most)) >= _NEIGHBOURS:

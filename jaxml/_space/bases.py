@@ -11,7 +11,7 @@ from jaxml._inputs import settings
 from jaxml._model import kernel as _kernel
 from jaxml._runtime.limits import memory_limit
 from jaxml._runtime.placement import differentiable_on_mesh, row_sharding, take_rows
-from jaxml._runtime.tracing import is_traced, to_device, to_host
+from jaxml._runtime.tracing import to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import anchors as _anchors
 from jaxml._space import coordinates as _coordinates
@@ -93,7 +93,7 @@ def basis_of(examples: Examples, lam: Scalar = _anchors.NOMINAL_LAM, may_be_exac
 
 def coordinates_of(examples: Examples, basis: Basis | None) -> Coordinates:
     """Sharded rows stay on their devices, unless the kernel is exact or they are traced."""
-    if basis is not None and row_sharding(examples.x) is not None and not is_traced(examples.x):
+    if basis is not None and row_sharding(examples.x) is not None:
         return _coordinates.in_basis(to_device(to_host(basis)), differentiable_on_mesh(examples.x))
     x, _, weights = in_one_place(examples)
     if basis is not None:

@@ -13,11 +13,11 @@ from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
 from jaxml._ridge.systems import narrowed
 from jaxml._runtime.functions import Function
-from jaxml._runtime.jit import jit
+from jaxml._runtime.jit import jit, without_closure
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.status import Status, status_where, warn_unless
-from jaxml._runtime.tracing import as_jax, is_traced, known_true, to_device, to_host
+from jaxml._runtime.status import Status, status_where
+from jaxml._runtime.tracing import as_jax, to_device, to_host, warn_unless
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import supervision
 from jaxml._space.examples import Examples
@@ -38,16 +38,16 @@ def _judged(z: Array, codes: Array | None, same: Array | None, weights: Array, f
     return jnp.ones((), z.dtype) if same is None else midway_of_pairs(z, same, weights), spread
 
 
-def _without_closures(feature_map: Chain, example: jax.ShapeDtypeStruct) -> Chain:
+def _without_closures(feature_map: Chain, weights: AnyArray, example: jax.ShapeDtypeStruct) -> Chain:
     """A user's encoder or kernel may close over tracers, which must be leaves if the metric is to leave its trace."""
     found: list[Features] = []
     for stage in feature_map.stages:
         if isinstance(stage, Function) and not found:
-            stage = stage.without_closure(example)
+            stage = without_closure(stage, weights, example)
         elif isinstance(stage, KernelColumns) and isinstance(stage.kernel, Function):
             shapes = (1, stage.anchors.shape[1]), stage.anchors.shape
-            kernel = stage.kernel.without_closure(*(jax.ShapeDtypeStruct(each, stage.anchors.dtype) for each in shapes))
-            stage = dataclasses.replace(stage, kernel=kernel)
+            examples = [jax.ShapeDtypeStruct(each, stage.anchors.dtype) for each in shapes]
+            stage = dataclasses.replace(stage, kernel=without_closure(stage.kernel, weights, *examples))
         found.append(stage)
     return Chain(tuple(found))
 
@@ -76,9 +76,8 @@ class Frame:
     def metric(self, features: Features, weights: AnyArray, z: AnyArray, threshold: Scalar | None = None) -> Metric:
         threshold = self._judge(z, None)[0] if threshold is None else threshold
         threshold = threshold if isinstance(threshold, jax.Array) else np.asarray(threshold, weights.dtype)
-        whole = chain(self.front, features)
-        if is_traced(weights):
-            whole = _without_closures(whole, jax.ShapeDtypeStruct((1, *self.input_shape), weights.dtype))
+        example = jax.ShapeDtypeStruct((1, *self.input_shape), weights.dtype)
+        whole = _without_closures(chain(self.front, features), weights, example)
         return to_device(Metric(whole, as_jax(to_device(weights)), threshold, self.input_shape, _columns=self.names))
 
     def fit(
@@ -102,10 +101,11 @@ class Frame:
         `cure` names the setting that can collapse this learner's metric.
         """
         threshold, spread = self._judge(z, threshold, least_extent)
-        if not known_true(status == int(Status.STOPPED)):
-            causes = f"{cure}{', or ' * bool(cure)}check that the rows, and the kernel's values, differ."
-            warn_unless(spread, f"The metric maps every row to one point: {causes}")
-            status = status_where(spread, status, Status.COLLAPSED)
+        causes = f"{cure}{', or ' * bool(cure)}check that the rows, and the kernel's values, differ."
+        spread = warn_unless(
+            spread | (status == int(Status.STOPPED)), f"The metric maps every row to one point: {causes}"
+        )
+        status = status_where(spread, status, Status.COLLAPSED)
         status = status_where(to_host(self.valid) & to_host(valid), status, Status.BAD_INPUT)
         numbers = {"objective": objective, "converged": status == int(Status.CONVERGED), "lam": lam, "history": history}
         numbers |= {"steps": steps, "_status": status}

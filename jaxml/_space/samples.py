@@ -11,7 +11,7 @@ from jaxml._inputs import arrays
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.jit import jit
-from jaxml._runtime.padding import pad_rows, pad_weights
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.tracing import is_traced
 from jaxml._runtime.types import AnyArray
@@ -30,8 +30,9 @@ class Sample(NamedTuple):
 
 def of_rows(index: AnyArray, size: int, weights: AnyArray | None, dtype: DTypeLike) -> Sample:
     """The rows `index` of a set with these `weights`, as a sample of `size`."""
-    own = None if weights is None else arrays.normalized(take_rows(weights, index))
-    return Sample(pad_rows(index, size), pad_weights(own, len(index), size, dtype))
+    own = np.ones(len(index), dtype) if weights is None else arrays.normalized(take_rows(weights, index))
+    batch = padded_batch(index, None, own, size=size)
+    return Sample(batch.x, batch.weights)
 
 
 def draw(n: int, size: int, weights: AnyArray | None, dtype: DTypeLike, codes: AnyArray | None = None) -> Sample:

@@ -13,11 +13,11 @@ from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, hashed, nonzero, principal_axes, weighted_mean
-from jaxml._runtime.padding import pad_zeros, padded_batch, trim
+from jaxml._runtime.padding import padded_batch, trim
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import to_host
-from jaxml._runtime.types import A, AnyArray, Scalar
+from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space.coordinates import Coordinates
 from jaxml._space.space import Sampled, Space, sampled
 
@@ -37,11 +37,6 @@ def check_rank(rank: int | None, default: int, space: Space) -> tuple[int, int]:
         )
         warn(f"rank is {rank}, but the space has only {space.dimension} dimensions, so the other columns are 0.")
     return min(rank, space.dimension), rank
-
-
-def widened(matrix: A, columns: int) -> A:
-    """With columns of zeros."""
-    return pad_zeros(matrix.T, columns).T if columns > matrix.shape[1] else matrix
 
 
 def for_axes(space: Space, rank: int) -> Sampled:

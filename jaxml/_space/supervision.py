@@ -8,7 +8,7 @@ from jax import Array
 from jaxml._inputs import arrays, labels
 from jaxml._inputs.sparse import SparseRows
 from jaxml._runtime.padding import trim
-from jaxml._runtime.placement import gather_shards, row_sharding, take_rows
+from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import samples
 from jaxml.typing import Label, Labels, Numbers
@@ -44,7 +44,7 @@ def check(
     unlabeled: Label | None,
     num_classes: int | None,
 ) -> Supervision:
-    encoded, kept, dtype = None, None, arrays.float_type(x)
+    encoded, dtype = None, arrays.float_type(x)
     if y is not None:
         arrays.same_length(x, "x", range(len(x) if unlabeled is None else arrays.length(y)), "y")
         y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
@@ -53,8 +53,8 @@ def check(
     codes, classes, num_classes = (None, None, None) if encoded is None else encoded[:3]
     if encoded is not None and unlabeled is None:
         valid &= labels.require_no_mark_in(encoded, weights)
-    if isinstance(weights, np.ndarray) and not weights.all() and row_sharding(x) is None:
-        codes, weights = take_rows((codes, weights), kept := np.flatnonzero(weights))
+    if (kept := arrays.rows_to_keep(x, weights)) is not None:
+        codes, weights = take_rows((codes, weights), kept)
     if encoded is not None and codes is not None:
         valid = valid & encoded.valid & labels.require_two_classes(codes, weights)
     return Supervision(

@@ -4,20 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxml._inputs import arrays, frames, labels, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model.kernel import PRECOMPUTED
 from jaxml._model.metric import rows_for
-from jaxml._runtime.blocks import sample_index
-from jaxml._runtime.padding import joined, padded_batch
+from jaxml._runtime.jit import jit
+from jaxml._runtime.numerics import segment_sum
+from jaxml._runtime.padding import joined, padded_batch, trim
 from jaxml._runtime.placement import gather_shards, take_rows
-from jaxml._runtime.tracing import is_traced, known_true
 from jaxml._runtime.types import AnyArray
 from jaxml._space import examples as _examples
+from jaxml._space import samples
 from jaxml._space.examples import Examples
 from jaxml._space.thresholds import Compared
 from jaxml.typing import Features, Labels, Numbers, Rows
@@ -36,7 +36,7 @@ class Tuples(NamedTuple):
 
 def stack(named: Mapping[str, object], features: Features | None = None) -> Any:
     """The arrays' rows, one array after another. Concrete sparse ones stay so, if `features` can take them."""
-    features = features if all(map(sparse.is_large, named.values())) and not is_traced(dict(named)) else None
+    features = features if sparse.can_stack(list(named.values())) else None
     (first_name, first), *_ = checked = [
         (name, gather_shards(rows_for(features, x, name))) for name, x in named.items()
     ]
@@ -53,10 +53,15 @@ def _compared(members: tuple[np.ndarray, ...], same: AnyArray | None, weights: A
     if same is None:
         same, weights = np.arange(2 * len(weights)) < len(weights), joined([weights, weights])
         members = np.append(members[0], members[0 if len(members) == 3 else 2]), np.append(members[1], members[-1])
-    kinds = [np.arange(len(same))] if is_traced(same) else [np.flatnonzero(same), np.flatnonzero(~same)]
-    index = np.concatenate([pairs[sample_index(len(pairs), _PAIRS_OF_A_KIND)] for pairs in kinds])
-    rows, same, weights = padded_batch(np.column_stack([side[index] for side in members]), same[index], weights[index])
-    return Compared(rows.T.ravel(), same, weights)
+    drawn = [samples.scattered(len(same), _PAIRS_OF_A_KIND, kind) for kind in (same, ~same)]
+    shares = [take_rows(weights * kind, pairs) for kind, pairs in zip((same, ~same), drawn, strict=True)]
+    index, _, weights = padded_batch(joined(drawn), None, joined(shares))
+    return Compared(joined(take_rows(members, index)), take_rows(same, index), weights)
+
+
+@jit()
+def _totals(place: Array, _: None, weights: Array) -> Array:
+    return segment_sum(weights, place, len(place))
 
 
 def check(
@@ -79,20 +84,21 @@ def check(
     same = labels.same_flags(flags, range(m), sides[0]) if len(sides) == 2 else None
     weights, valid = arrays.sample_weights(sample_weight, np.empty((m, 0), x.dtype), sides[0])
     weights = np.ones(m) if weights is None else weights
-    kept = np.flatnonzero(weights) if known_true(weights.min() == 0) else np.arange(m)
+    kept = np.arange(m) if (kept := arrays.rows_to_keep(x, weights)) is None else kept
     origin = (kept + m * np.arange(len(sides))[:, None]).ravel()
     if len(kept) < m:
         x, (same, weights) = take_rows(x, origin), take_rows((same, weights), kept)
     place = np.arange(len(x), dtype=np.int32)
     row_weights = None if sample_weight is None else joined([weights] * len(sides))
-    if shared.get("kernel") is not None and not is_traced(x):
+    if shared.get("kernel") is not None and (distinct := sparse.distinct_rows(x)) is not None:
         # Tuples usually share their points, and a kernel's cost is cubic in the number of points.
-        first, place = arrays.distinct_rows(sparse.signatures(x))
+        first, place = distinct
         x, origin = take_rows(x, first), origin[first]
-        if is_traced(row_weights):
-            row_weights = jax.ops.segment_sum(jnp.asarray(row_weights), place, len(x))
-        else:
-            row_weights = np.bincount(place, row_weights)
+        row_weights = (
+            np.bincount(place)
+            if row_weights is None
+            else trim(_totals(*padded_batch(place, None, row_weights)), len(x))
+        )
     with arrays.naming_rows(lambda row: f"row {origin[row] % m} of {sides[origin[row] // m]}"):
         examples = _examples.check(x, sample_weight=row_weights, names=names or columns, **shared)
     valid = valid & examples.valid & (same is None or not both_kinds or labels.require_both_kinds(same, weights > 0))

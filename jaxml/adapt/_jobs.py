@@ -17,7 +17,7 @@ from jaxml._inputs import arrays
 from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
-from jaxml._runtime.padding import pad_rows, padded_size
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.tracing import constant
 from jaxml._runtime.types import AnyArray
 from jaxml._selection import copies
@@ -166,14 +166,15 @@ class Judgements(Job):
         others = random.choice(len(self.documents), min(len(self.documents), _DOCUMENTS_PER_BATCH), replace=False)
         queries, documents = np.unique(self.left[chosen]), np.union1d(self.right[chosen], others)
         # Padding gives the batches few shapes. Its queries have no target, and its documents are not counted.
-        shape = padded_size(len(queries), cubic=False), -(-len(documents) // 512) * 512
+        a = self.queries[padded_batch(queries).x]
+        b = self.documents[padded_batch(documents, size=-(-len(documents) // 512) * 512).x]
+        shape = len(a), len(b)
         targets, counted = np.zeros(shape, np.float32), np.zeros(shape, bool)
         places = np.searchsorted(queries, self.left[chosen]), np.searchsorted(documents, self.right[chosen])
         targets[places] = self.values[chosen]
         # A query's other relevant documents, which were not chosen or are held out, must not count against it.
         spared = (self._grades[queries] + self._own_copies[queries])[:, documents].toarray() > 0
         counted[: len(queries), : len(documents)] = ~spared
-        a, b = self.queries[pad_rows(queries, shape[0])], self.documents[pad_rows(documents, shape[1])]
         targets /= host.nonzero(targets.sum(axis=1, keepdims=True))
         return arrays.flat(a), arrays.flat(b), (targets, counted | (targets > 0))
 

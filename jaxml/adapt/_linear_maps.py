@@ -14,8 +14,8 @@ from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
+from jaxml._runtime.padding import widened
 from jaxml._runtime.tracing import to_device
-from jaxml._space.starts import widened
 
 # The weight of the covariance within classes or pairs, beside a sphere. At 0 it is the cosine of centred rows.
 WHITENINGS = (0.0, 0.2, 0.5)

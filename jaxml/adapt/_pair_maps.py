@@ -15,8 +15,8 @@ from jaxml._model.metric import Metric
 from jaxml._runtime import host
 from jaxml._runtime.blocks import sample_index, with_settings
 from jaxml._runtime.numerics import dot, unit_rows
+from jaxml._runtime.padding import widened
 from jaxml._runtime.tracing import to_device
-from jaxml._space.starts import widened
 from jaxml.adapt import _choice
 from jaxml.adapt._candidates import MOMENT_ROWS
 from jaxml.adapt._jobs import Job, Judgements

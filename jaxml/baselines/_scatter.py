@@ -14,12 +14,12 @@ from jaxml._inputs import settings
 from jaxml._model.result import Fit, failed_unless
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.numerics import dot, eigh, nonzero, segment_sum, weighted_mean
-from jaxml._runtime.padding import padded_batch, padded_size
+from jaxml._runtime.padding import padded_batch, padded_size, widened
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.status import Status
 from jaxml._runtime.tracing import in_float64, under_transform, upper_bound
 from jaxml._runtime.types import AnyArray, Scalar
-from jaxml._space.starts import check_rank, widened
+from jaxml._space.starts import check_rank
 from jaxml.baselines._spanned import Spanned, least_variance, require_room
 
 

@@ -12,13 +12,13 @@ from jaxml._model.features import chain
 from jaxml._model.forest import Forest, Tree
 from jaxml._model.metric import Metric, embed
 from jaxml._model.result import Fit
+from jaxml._neighbors.classmates import neighbors_by_class
 from jaxml._pairs.row_losses import mean_over_rows
 from jaxml._runtime import host
 from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.functions import Function
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.padding import pad_rows, pad_zeros
 from jaxml._space import examples as _examples
 from jaxml._space import supervision
 from jaxml._space.examples import in_one_place, scaler_of
@@ -26,7 +26,7 @@ from jaxml._space.frame import frame_of
 from jaxml._space.wild_values import already_warned
 from jaxml.baselines import lmnn
 from jaxml.baselines._grower import Grower, require_room
-from jaxml.baselines._large_margin import row_loss, target_neighbors
+from jaxml.baselines._large_margin import row_loss
 from jaxml.typing import Features, Label, Labels, Numbers, Rows
 
 __all__ = ["fit"]
@@ -97,8 +97,8 @@ def fit(
     require_room(examples.rows, examples.x.shape[1], depth)
     examples = _examples.scaled(examples)
     scaler, frame, (rows, codes, weights) = scaler_of(examples), frame_of(examples), in_one_place(examples)
-    scaled = np.asarray(embed(scaler, rows))[: examples.rows]
-    grower, n = Grower(scaled, depth, settings.host_generator(key), np.asarray(weights[: len(scaled)])), len(scaled)
+    scaled, n = np.asarray(embed(scaler, rows)), examples.rows
+    grower = Grower(scaled[:n], depth, settings.host_generator(key), np.asarray(weights[:n]))
     with already_warned():
         start = lmnn.fit(
             x,
@@ -114,10 +114,10 @@ def fit(
             **shared,
         )
     linear = np.asarray(start.metric.weights)
-    loss = row_loss(*pad_zeros(target_neighbors(examples, k), len(weights)), np.asarray(push, scaled.dtype))
+    loss = row_loss(*neighbors_by_class(scaled, codes, k, True, weights), np.asarray(push, scaled.dtype))
 
     def at(z: np.ndarray) -> list[np.ndarray]:
-        return list(map(np.asarray, _value_and_slope(pad_rows(z, len(weights)), loss, codes, weights)))
+        return list(map(np.asarray, _value_and_slope(z, loss, codes, weights)))
 
     def boost(z: np.ndarray, rate: float) -> Solver[tuple[list[Tree], np.ndarray]]:
         """Its state is the trees so far, and the rows' embeddings."""
@@ -127,9 +127,11 @@ def fit(
             tree, change = grower.grow(
                 -float(supervision.count(examples)) * slope[:n] / host.nonzero(np.asarray(weights))[:n, None]
             )
+            moved = z.copy()  # Its padding stays where it is.
             for step in [*(rate / 2**attempt for attempt in range(_HALVINGS)), 0.0]:
-                if step and (reached := at(z + step * change))[0] <= value:
-                    z, (value, slope), rate = z + step * change, reached, step
+                moved[:n] = z[:n] + step * change
+                if step and (reached := at(moved))[0] <= value:
+                    z, (value, slope), rate = moved, reached, step
                     break
             trees.append(tree._replace(leaves=step * tree.leaves))
             yield Iterate((trees, z), value, np.int32(len(trees)))

@@ -16,7 +16,7 @@ from jaxml._runtime.blocks import counted_weights, sum_rows
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, eigh, jittered_cholesky, nonzero, safe_sqrt
-from jaxml._runtime.padding import trim
+from jaxml._runtime.padding import trim, widened
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.progress import warn
 from jaxml._runtime.tracing import constant, is_finite, to_host
@@ -26,7 +26,6 @@ from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples, in_one_place, scaler_of
 from jaxml._space.frame import embedded, frame_of
-from jaxml._space.starts import widened
 from jaxml.typing import Anchors, Features, Kernel, Labels, Numbers, Rows
 
 __all__ = ["fit"]

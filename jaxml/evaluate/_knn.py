@@ -14,13 +14,14 @@ from jaxml._inputs.settings import nan_unless
 from jaxml._neighbors.search import least_dissimilar, nearest
 from jaxml._neighbors.sharded import nearest_on_devices
 from jaxml._runtime.blocks import map_rows
+from jaxml._runtime.derivatives import differentiated_as
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import safe_sqrt
 from jaxml._runtime.padding import padded_batch
-from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.tracing import as_jax, broadcasting, is_traced, to_host
-from jaxml._runtime.types import AnyArray, Scalar
+from jaxml._runtime.placement import gather_shards, take_rows
+from jaxml._runtime.tracing import as_jax, broadcasting, to_host
+from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml.evaluate._embeddings import Dissimilarity, Embeddings, as_array, embeddings, mean, unsharded
 from jaxml.typing import Label, Labels, Rows
 
@@ -29,38 +30,29 @@ def _root(unit: Array, squares: Array) -> Array:
     return safe_sqrt(squares) * unit
 
 
-def _lengths(squares: AnyArray, unit: Scalar) -> AnyArray:
+def _lengths(squares: AnyArray, unit: Scalar) -> Array:
     return map_rows(_root, unit, squares, width=squares.shape[1])
-
-
-@jax.custom_jvp
-def _with_derivative_of(values: Array, recomputed: Array) -> Array:
-    """`values`. A program that takes no derivative never computes `recomputed`."""
-    return values
-
-
-_with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*primals), tangents[1]))
 
 
 def _squares_to(gallery: Array, queries: Array, index: Array) -> Array:
     return jnp.sum((queries[:, None] - gallery[index]) ** 2, axis=-1)
 
 
-@jit()
-def _differentiable(squares: Array, index: Array, queries: Array, gallery: Array) -> Array:
+def _recomputed(index: Array, queries: Array, gallery: Array) -> Array:
     """The search cannot be differentiated, but the distances to the rows that it found can."""
-    recomputed = map_rows(_squares_to, gallery, queries, index, width=index.shape[1] * gallery.shape[1], least=1)
-    return _with_derivative_of(squares, recomputed)
+    return map_rows(_squares_to, gallery, queries, index, width=index.shape[1] * gallery.shape[1], least=1)
 
 
-def _mask(mask: Labels | None, name: str, rows: Sized, rows_name: str) -> AnyArray | None:
+def _mask(mask: Labels | None, name: str, rows: Sized, rows_name: str) -> tuple[AnyArray | None, Flag]:
     if mask is None:
-        return None
+        return None, True
     flags = to_host(gather_shards(arrays.numbers(mask, name)))
-    if flags.ndim != 1 or not (is_traced(flags) or np.isin(flags, (0, 1)).all()):
-        raise ValueError(f"{name} must hold True or False for each row, and not row numbers or weights.")
+    valid = settings.require(
+        flags.ndim == 1 and ((flags == 0) | (flags == 1)).all(),
+        f"{name} must hold True or False for each row, and not row numbers or weights.",
+    )
     arrays.same_length(rows, rows_name, flags, name)
-    return flags > 0
+    return flags > 0, valid
 
 
 def _search(
@@ -72,18 +64,17 @@ def _search(
     )
     gallery, queries = z.sets[0], z.sets[-1]
     excluded = np.arange(len(gallery), dtype=np.int32) if z_test is None else None
-    allowed, k = _mask(train_mask, "train_mask", gallery, "z_train"), settings.count(k, "k")
+    (allowed, valid), k = _mask(train_mask, "train_mask", gallery, "z_train"), settings.count(k, "k")
     for available in (
         len(gallery) - (z_test is None),
         *(() if allowed is None else [allowed.sum() - (z_test is None)]),
     ):
-        enough = settings.require(k <= available, f"k is {k}, but there are only {available} rows to choose from.")
-    z = z if enough is True else z._replace(valid=z.valid & enough)
+        valid &= settings.require(k <= available, f"k is {k}, but there are only {available} rows to choose from.")
     require_memory(24 * len(queries) * k, f"Listing {k} neighbours of {len(queries)} rows", "Pass a smaller k.")
     if z.dissimilarity is None:
-        return z, *nearest_on_devices(queries, gallery, k, excluded, allowed)
-    values, index = least_dissimilar(queries, gallery, k, excluded, z.dissimilarity, allowed)
-    return z._replace(valid=z.valid & ~jnp.isnan(values).any()) if is_traced(values) else z, values, index
+        return z._replace(valid=z.valid & valid), *nearest_on_devices(queries, gallery, k, excluded, allowed)
+    values, index, defined = least_dissimilar(queries, gallery, k, excluded, z.dissimilarity, allowed)
+    return z._replace(valid=z.valid & valid & defined), values, index
 
 
 @broadcasting()
@@ -115,10 +106,9 @@ def knn_search(
         ([[1.0, 3.0]], [[1, 2]])
     """
     z, found, index = _search(z_train, z_test, k, dissimilarity, train_mask)
-    if z.dissimilarity is None and is_traced(z.sets):
-        found = _differentiable(found, index, z.sets[-1], z.sets[0])
-    values = _lengths(found, z.unit) if z.dissimilarity is None else found
-    return as_jax(nan_unless(z.valid, values)), as_jax(index)
+    if z.dissimilarity is None:
+        found = _lengths(differentiated_as(_recomputed, found, index, z.sets[-1], z.sets[0]), z.unit)
+    return as_jax(nan_unless(z.valid, found)), as_jax(index)
 
 
 def _vote_block(_: None, votes: Array, within: Array | None) -> Array:
@@ -130,7 +120,7 @@ def _vote_block(_: None, votes: Array, within: Array | None) -> Array:
 
 def _vote(codes: AnyArray, index: Array, within: AnyArray | None = None) -> AnyArray:
     """Only the neighbours `within` reach have a vote."""
-    votes = jnp.asarray(codes)[index] if is_traced(codes, index, within) else np.asarray(codes)[np.asarray(index)]
+    votes = take_rows(to_host(codes), to_host(index))
     k = votes.shape[1]
     if k == 1:
         return votes[:, 0]
@@ -155,17 +145,6 @@ def _with_unknown(classes: np.ndarray, unknown: Label | None) -> np.ndarray:
         return mixed
     joined = np.append(classes, np.asarray(unknown))
     return joined if joined[:-1].tolist() == classes.tolist() else mixed
-
-
-def _as_jax_labels(classes: np.ndarray) -> np.ndarray:
-    if classes.dtype.kind in "biuf":
-        narrowed = classes.astype(jax.dtypes.canonicalize_dtype(classes.dtype))
-        if np.array_equal(narrowed, classes, equal_nan=True):
-            return narrowed
-    raise ValueError(
-        f"A traced knn_predict returns a JAX array, which cannot hold these {classes.dtype} labels. "
-        "Pass integer codes as y_train, such as np.unique(y_train, return_inverse=True)[1]."
-    )
 
 
 @broadcasting()
@@ -214,7 +193,7 @@ def knn_predict(
             codes + ~within[:, 0] * (len(classes) - codes),
             _with_unknown(classes, unknown),
         )
-    return jnp.asarray(_as_jax_labels(classes))[codes] if is_traced(codes) else classes[np.asarray(codes)]
+    return labels.decode(classes, codes)
 
 
 @broadcasting()
@@ -251,8 +230,9 @@ def knn_accuracy(
     arrays.same_length(np.empty((arrays.shape(z_train)[0], 0)), "z_train", train, "y_train")
     arrays.same_length(index, "z_test", test, "y_test")
     right = to_host(_vote(train, index)) == test
-    scored = _mask(train_mask if test_mask is None and z_test is None else test_mask, "test_mask", test, "y_test")
-    valid = z.valid & labels.are_classes(train, test)
+    test_mask = train_mask if test_mask is None and z_test is None else test_mask
+    scored, valid = _mask(test_mask, "test_mask", test, "y_test")
+    valid &= z.valid & labels.are_classes(train, test)
     if scored is None:
         return mean(right, valid)
     any_scored = settings.require(scored.any(), "test_mask leaves no row to score.")
@@ -292,9 +272,9 @@ def one_shot_error(z: Rows, y: Labels, *, key: Array, trials: int = 100) -> floa
         Maurer, Learning Similarity with Operator-valued Large-margin Classifiers, JMLR 9, 2008.
     """
     (z,), valid, *_ = embeddings({"z": z})
-    if is_traced(y):
+    if (encoded := labels.encode(unsharded(y), z, x_name="z")).classes is None:
         raise ValueError("one_shot_error needs y to count the classes: close over it instead of tracing it.")
-    codes = np.asarray(labels.encode(y, z, x_name="z").codes)
+    codes = np.asarray(encoded.codes)
     labels.require_two_classes(codes)
     labels.require_same_pairs(codes)
     sizes, trials = np.bincount(codes), settings.count(trials, "trials")

@@ -13,7 +13,6 @@ from jaxml._inputs.settings import nan_unless
 from jaxml._neighbors import ranking
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.numerics import dot, nonzero
-from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import broadcasting, in_float64, is_traced, under_transform
 from jaxml._runtime.types import AnyArray, Flag
@@ -136,8 +135,7 @@ def _on_host(
             score, spare, np.asarray(ranked.values), grades[found].toarray(), barred, counts[rows], best[rows]
         )
 
-    # A few depths let calls with different numbers of exclusions share a program.
-    depth = min(padded_size(k + 1 + spare, least=_FIRST_DEPTH), len(documents))
+    depth = max(k + 1 + spare, _FIRST_DEPTH)
     table, scored = np.zeros((len(queries), 2 + _SCORES_AT_K * len(cuts))), np.flatnonzero(counts)
     return ranking.in_two_passes(of_block, table, queries, documents, scored, depth, None, z.dissimilarity, progress)
 

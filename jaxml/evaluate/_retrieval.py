@@ -12,7 +12,7 @@ from jaxml._neighbors import ranking
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import map_rows, with_settings
 from jaxml._runtime.numerics import dot, nonzero
-from jaxml._runtime.padding import padded_batch, padded_size
+from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import (
     broadcasting,
@@ -111,8 +111,7 @@ def _table(z: Embeddings, codes: AnyArray, asked: _Queries, k: int, full_map: bo
     """The rows of `_by_query` for all queries."""
     gallery, queries, depth = z.sets[0], z.sets[-1], len(z.sets[0])
     if asked.relevant is not None and not full_map:
-        # A few depths let galleries share a program.
-        depth = min(padded_size(max(k, int(asked.relevant.max())) + 1, least=4), depth)
+        depth = min(max(k, int(asked.relevant.max())) + 1, depth)
     excluded = asked.own if is_traced(asked.own) or asked.own.max() >= 0 else None
     if asked.relevant is None or under_transform(z):
         score, check = with_settings(_by_query, (k,)), with_settings(_is_unsettled, (k,))

@@ -18,8 +18,7 @@ from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.jit import jit
 from jaxml._runtime.padding import padded_batch, trim
 from jaxml._runtime.placement import gather_shards
-from jaxml._runtime.status import warn_unless
-from jaxml._runtime.tracing import broadcasting, constant, known_true, to_host
+from jaxml._runtime.tracing import broadcasting, constant, to_host, warn_unless
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._squares import accurate_squares
 from jaxml.evaluate import _roc, _tally
@@ -72,8 +71,7 @@ def _count(pairs: _Pairs, progress: bool | None) -> tuple[_tally.Tally, Flag]:
         tally = _tally.of_listed(pairs.values, pairs.kinds)
     else:
         tally = _tally.of_labelled(pairs.values, pairs.kinds, progress)
-        if not known_true(pairs.unit == 1):
-            tally = tally._replace(levels=tally.levels.astype(float) * pairs.unit)
+        tally = tally._replace(levels=tally.levels * pairs.unit)
     return tally, pairs.valid & tally.same.any() & tally.different.any()
 
 

@@ -10,16 +10,17 @@ from jax.typing import ArrayLike
 
 from jaxml import regularizers
 from jaxml._descent import optimizers
+from jaxml._descent.preconditioner import Preconditioner
 from jaxml._inputs import arrays, settings
 from jaxml._model import stored
 from jaxml._model.metric import Metric
 from jaxml._model.result import Fit, failed_unless, shared_fields
 from jaxml._runtime.driver import Iterate, drive, wrap_callback
 from jaxml._runtime.functions import Function, is_exactly
-from jaxml._runtime.padding import trim
+from jaxml._runtime.padding import trim, widened
 from jaxml._runtime.pytree import pytree
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import as_jax, constant, is_traced, to_device, to_host, under_transform
+from jaxml._runtime.tracing import as_jax, constant, is_traced, known_true, to_device, to_host, under_transform
 from jaxml._space import starts
 from jaxml._space.problem import as_pytree
 from jaxml._space.space import Space
@@ -52,6 +53,14 @@ def _as_objective(
     if isinstance(loss, Objective):
         raise TypeError("tuples= goes with a plain loss function. An Objective makes its own batches.")
     return TupleLoss(loss, space, tuples, tuple_labels)
+
+
+def _preconditioner(objective: Objective, space: Space) -> Preconditioner | None:
+    """A multiple of the identity is not worth its time in each step."""
+    found = objective.preconditioner(space)
+    if found is None or known_true(~to_host(found.extra).any()):
+        return None
+    return dataclasses.replace(found, axes=space._padded(found.axes))
 
 
 def minimize(
@@ -143,14 +152,16 @@ def minimize(
     sampler = None if batch_size is None else as_pytree(objective.sampler(space, batch_size), "sampler")
     weights = first if params is None else (first, params)
     problem = to_device(problem)
-    descent = Descent(objective, defaults, space, problem, batch_size, sampler, key)
+    descent = Descent(
+        objective, defaults, space, problem, batch_size, sampler, key, lambda: _preconditioner(objective, space)
+    )
     if rule.tol:  # The derivative of an optimum does not go through the steps.
         descent = dataclasses.replace(descent, problem=constant(problem), sampler=constant(sampler))
         weights = constant(weights)
 
     def result(last: Iterate) -> DescentFit:
         operator, params = problem.split(to_host(last.state))
-        found = starts.widened(trim(operator, space.dimension), columns)
+        found = widened(trim(operator, space.dimension), columns)
         fit = space._result(found, last.objective, last.status, weight, last.history, last.steps, defaults.threshold)
         fields = shared_fields(failed_unless(valid, Status.BAD_INPUT, fit))
         return DescentFit(**fields, operator=as_jax(to_device(found)), params=to_device(params))
@@ -161,7 +172,7 @@ def minimize(
         settings.require_eager("callback=", problem, weights)
     solver = descent.solver(weights, optimizer, rule)
     last = drive(solver, defaults.name, progress, wrap_callback(callback, result), rule.warns_after)
-    last = descent.verified(last, first, optimizer, tol)
+    last = descent.verified(last, first, optimizer, tol != 0 and not known_true(last.status != int(Status.CONVERGED)))
     if rule.tol and is_traced(problem, last):
         last = descent.differentiable(problem, last)
     if isinstance(objective, BatchLoss) and space._weighted and is_traced(space._weights):

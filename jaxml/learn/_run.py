@@ -1,6 +1,7 @@
 """Running one descent on a space, and verifying how it ended."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jaxml._runtime.driver import Iterate, Solver, drive
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import nonzero, safe_sqrt
 from jaxml._runtime.status import Status, short_of, status_where
-from jaxml._runtime.tracing import constant, known_true, to_host
+from jaxml._runtime.tracing import constant, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space.problem import SpaceProblem, as_pytree
 from jaxml._space.space import Space
@@ -87,17 +88,11 @@ class Descent:
     batch_size: int | None
     sampler: Sampler | None
     key: Array | None
-
-    def _preconditioner(self) -> Preconditioner | None:
-        """A multiple of the identity is not worth its time in each step."""
-        found = self.objective.preconditioner(self.space)
-        if found is None or known_true(~to_host(found.extra).any()):
-            return None
-        return dataclasses.replace(found, axes=self.space._padded(found.axes))
+    preconditioner: Callable[[], Preconditioner | None]
 
     def _for_default_optimizer(self, weights: optax.Params) -> SpaceProblem:
         """With the preconditioner, and steps in proportion to the weights."""
-        problem, preconditioner, by_norm = self.problem, self._preconditioner(), self.defaults.optimizer == "novograd"
+        problem, preconditioner, by_norm = self.problem, self.preconditioner(), self.defaults.optimizer == "novograd"
         sizes = _step_sizes(problem.split(weights), preconditioner, self.space.dimension, self.defaults.rate, by_norm)
         return dataclasses.replace(
             problem, preconditioner=preconditioner, step_sizes=sizes if problem.has_params else sizes[0]
@@ -116,7 +111,7 @@ class Descent:
         """The end of a descent on constant data, with the derivative that the optimum of `problem` has."""
         if (smooth := self.objective.smooth_loss(self.space)) is not None:
             problem = dataclasses.replace(problem, step_loss=as_pytree(smooth, "smooth_loss"))
-        preconditioner = constant(self._preconditioner())
+        preconditioner = constant(self.preconditioner())
         converged, value = last.status == int(Status.CONVERGED), constant(last.objective)
         weights, value = _optimum.with_derivative(problem, last.state, value, preconditioner, converged)
         return last._replace(state=weights, objective=value)
@@ -130,13 +125,13 @@ class Descent:
         """Whether the descent kept out of the jitter of an exact kernel, which the finished metric does not have."""
         coordinates = self.problem.coordinates
         jitter, scale, lam = to_host((coordinates.jitter, coordinates.scale, self.problem.lam))
-        if jitter is None or (lam is not None and known_true(100 * jitter * scale**2 <= lam)):
-            return True
-        if known_true(value <= (1 + _STALL / 3) * to_host(last.objective)):
+        if jitter is None:
             return True
         as_descended = dataclasses.replace(coordinates, jitter=0 * jitter)
         promised = to_host(_total(dataclasses.replace(self.problem, coordinates=as_descended), last.state))
-        return _is_not_below((1 + _STALL) * promised, value)
+        as_reported = value <= (1 + _STALL / 3) * to_host(last.objective)
+        outweighed = lam is not None and 100 * jitter * scale**2 <= lam
+        return outweighed | as_reported | _is_not_below((1 + _STALL) * promised, value)
 
     def _gains_little_more(self, last: Iterate, value: AnyArray) -> Flag:
         again = dataclasses.replace(self, problem=constant(self.problem))
@@ -145,9 +140,9 @@ class Descent:
         return _is_not_below(again._value(further), (1 - _STALL) * value)
 
     def verified(
-        self, last: Iterate, first: AnyArray, optimizer: optax.GradientTransformation | None, tol: float | None
+        self, last: Iterate, first: AnyArray, optimizer: optax.GradientTransformation | None, levelled: bool
     ) -> Iterate:
-        """The last iterate with its final status and objective. Levelling off is not yet convergence."""
+        """The last iterate with its final status and objective. If it may have `levelled` off, that is checked too."""
         check = self.objective.stopping(self.batch_size, optimizer is None).check
         value, status = self._value(last), last.status
         passed: dict[Status, Flag] = {}
@@ -155,7 +150,7 @@ class Descent:
             steady: Flag = to_host(_is_steady(first, self.problem.split(last.state)[0], last.steps))
             steady = settings.require(steady, "The weights exploded: lower the optimizer's learning rate.")
             status = status_where(steady, status, Status.DIVERGED)
-        elif tol != 0 and not known_true(status != int(Status.CONVERGED)):
+        elif levelled:
             if check == "gradient":
                 passed[Status.STALLED] = _is_flat(*constant((self.problem, last.state)))
             elif check == "descent":

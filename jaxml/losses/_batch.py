@@ -9,7 +9,7 @@ from jax import Array
 from jaxml import distances
 from jaxml._inputs import arrays, labels
 from jaxml._runtime.numerics import as_float, dot, nonzero, unit_rows
-from jaxml._runtime.tracing import constant, is_traced
+from jaxml._runtime.tracing import constant
 from jaxml.typing import Label, Labels
 
 Memory = tuple[Array, Labels]
@@ -38,12 +38,6 @@ def codes_together(a: Labels, a_name: str, b: Labels, b_name: str) -> tuple[Arra
     return jnp.asarray(first), jnp.asarray(second)
 
 
-def flags_of(y: Labels, name: str = "y") -> Array:
-    """A matrix with a column for each label. Traced values other than 0 and 1 cannot be refused, and become NaN."""
-    table = jnp.asarray(y if is_traced(y) else labels.flags(y, name), float)
-    return jnp.where((table == 0) | (table == 1), table, jnp.nan)
-
-
 def tamed(rows: Array, known: Array, like: Array | None = None) -> Array:
     """Rows that are not `known` may hold anything, so a constant copy of an ordinary row takes their place."""
     ordinary = jnp.where(known.any(), rows[known.argmax()], 0) if like is None else like[0]
@@ -57,7 +51,7 @@ def _relations(ys: list[Labels], count: int, unlabeled: Label | None) -> tuple[A
     if any(map(labels.are_flags, ys)):
         if len({arrays.shape(y)[1:] for y in ys}) > 1:
             raise ValueError("y and memory[1] must both be flags, with the same number of columns.")
-        flags = jnp.concatenate([flags_of(y) for y in ys])
+        flags = jnp.concatenate([labels.flag_table(y, "y") for y in ys])
         return dot(flags[:count], flags.T) != 0, flags.any(axis=1), flags
     known = None
     if unlabeled is not None:

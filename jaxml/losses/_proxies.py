@@ -11,7 +11,7 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._runtime.numerics import nonzero, safe_sqrt
 from jaxml._runtime.sharding import reduces_rows
 from jaxml._runtime.tracing import broadcasting
-from jaxml.losses._batch import cosines, embeddings, flags_of, log_sum_exp, mean
+from jaxml.losses._batch import cosines, embeddings, log_sum_exp, mean
 from jaxml.typing import Label, Labels
 
 
@@ -20,7 +20,7 @@ def _to_proxies(z: Array, y: Labels, proxies: Array, unlabeled: Label | None) ->
     rows, proxies = embeddings(z), embeddings(proxies, "proxies")
     arrays.same_width(rows, "z", proxies, "proxies")
     if labels.are_flags(y):
-        if (flags := flags_of(y)).shape != (len(rows), len(proxies)):
+        if (flags := labels.flag_table(y, "y")).shape != (len(rows), len(proxies)):
             raise ValueError(
                 f"As flags, y must have a row for each of z and a column for each proxy; got {flags.shape}."
             )

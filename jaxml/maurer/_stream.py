@@ -14,16 +14,16 @@ from jax.typing import ArrayLike
 
 from jaxml import losses, regularizers
 from jaxml._descent import optimizers, stopping
-from jaxml._inputs import arrays, frames, settings, streams
+from jaxml._inputs import arrays, frames, labels, settings, streams
 from jaxml._model.features import chain
 from jaxml._model.metric import Metric, column_names
-from jaxml._pairs.sets import ListedPairs, TrainingPairs
+from jaxml._pairs.sets import TrainingPairs, with_padding
 from jaxml._papers import maurer as paper
 from jaxml._runtime.driver import Iterate, Solver, drive, wrap_callback
 from jaxml._runtime.jit import jit
-from jaxml._runtime.padding import pad_rows
-from jaxml._runtime.status import Status, status_where, warn_unless
-from jaxml._runtime.tracing import to_device
+from jaxml._runtime.padding import widened
+from jaxml._runtime.status import Status, status_where
+from jaxml._runtime.tracing import to_device, warn_unless
 from jaxml._runtime.types import AnyArray
 from jaxml._space import coordinates as _coordinates
 from jaxml._space import examples as _examples
@@ -80,7 +80,7 @@ def _begin(
     if init is None:
         learned, columns = starts.check_rank(rank, RANK, space)
         operator: AnyArray
-        operator, rate = starts.widened(starts.mixtures(sampled(space, starts.SCALE_ROWS), key, learned), columns), RATE
+        operator, rate = widened(starts.mixtures(sampled(space, starts.SCALE_ROWS), key, learned), columns), RATE
     else:
         operator, rate = starts.warm_start(init, space, rank), RESUMING_RATE
     return _state.in_space(space, space.metric(operator), operator, np.zeros((), np.int32), terms, rate)
@@ -105,12 +105,6 @@ def _ready(
     counts_rows = state.counts_rows and given.num_examples is None
     state = dataclasses.replace(state, training=training, coordinates=coordinates, terms=terms)
     return dataclasses.replace(state, counts_rows=counts_rows, default_optimizer=optimizer is None), keyed
-
-
-def _padded(x: np.ndarray, pairs: TrainingPairs) -> tuple[np.ndarray, TrainingPairs]:
-    """The batch at one of a few sizes, with the padding at weight 0."""
-    pairs = pairs.padded()
-    return pad_rows(x, len(pairs) * (2 if isinstance(pairs, ListedPairs) else 1)), pairs
 
 
 @jit()
@@ -138,7 +132,7 @@ def _steps(
     """One step a batch. From the first batch's rows, count and names, `ready` gives the state and the optimiser."""
     seen, contrasted = (0.0, False) if resumed is None else (float(resumed.terms.num_examples), True)
     recent: collections.deque[float] = collections.deque(maxlen=_CHUNK)
-    step, seen_labels, earlier, latest = _step.for_a_loop(), streams.SeenLabels(), np.inf, np.inf
+    step, seen_labels, earlier, latest = _step.for_a_loop(), labels.SeenLabels(), np.inf, np.inf
     for number, batch in streams.batches_of(batches, {2: "(x, y)", 3: "(xa, xb, same)"}, "Maurer", False):
         with streams.in_batch(number):
             settings.require_eager("A stream", batch)
@@ -153,7 +147,9 @@ def _steps(
             if state.counts_rows:
                 terms = dataclasses.replace(state.terms, num_examples=np.asarray(seen, dtype))
                 state = dataclasses.replace(state, terms=terms)
-            rows, padded = _padded(np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs)
+            rows, padded = with_padding(
+                np.asarray(_examples.admit(state.front, x, "x", state.input_shape, dtype)), pairs
+            )
             training, value = step(state, rows, arrays.cast_floats(padded, dtype), optimizer)
             state = dataclasses.replace(state, training=training)
             recent.append(float(value))

@@ -15,7 +15,7 @@ from jaxml._ridge import systems
 from jaxml._runtime.blocks import sum_rows
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, outer_gram
-from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size
+from jaxml._runtime.padding import pad_rows, pad_zeros, padded_size, widened
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.progress import bar
 from jaxml._runtime.pytree import pytree
@@ -160,9 +160,7 @@ def _smaller_form(examples: Examples, basis: Basis | None, lam: Scalar) -> Coord
     factor = _low_rank_factor(np.asarray(gram)[:n, :n])
     if not 0 < factor.shape[1] <= n // 2:
         return gram
-    rows = pad_rows(
-        pad_zeros(factor.T, padded_size(factor.shape[1], cubic=True) if lam else factor.shape[1]).T, len(gram)
-    )
+    rows = pad_rows(widened(factor, padded_size(factor.shape[1], cubic=True)) if lam else factor, len(gram))
     return Coordinates(Basis(Chain(())), to_device(rows), factor.dtype.type(1))
 
 

@@ -22,6 +22,7 @@ from jaxml._model.result import Fit, failed_unless
 from jaxml._papers import rvml as paper
 from jaxml._ridge.systems import solve_rows
 from jaxml._runtime.blocks import map_rows
+from jaxml._runtime.derivatives import differentiated_as
 from jaxml._runtime.driver import Callback, wrap_callback
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import as_float, dot, weighted_mean
@@ -29,7 +30,7 @@ from jaxml._runtime.padding import trim
 from jaxml._runtime.placement import gather_shards, row_sharding
 from jaxml._runtime.pytree import pytree, static
 from jaxml._runtime.status import Status
-from jaxml._runtime.tracing import broadcasting, constant, is_traced, known_true, to_host
+from jaxml._runtime.tracing import as_jax, constant, to_host
 from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import bases
 from jaxml._space.examples import Examples
@@ -207,32 +208,22 @@ class _Regression(learn.Objective):
         return _Residuals(*space.pad((self.points, to_host(space.weights))), np.int32(len(space)), self.intercept)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_optimum(intercept: bool, operator: Array, space: learn.Space, points: Array, lam: Array) -> Array:
-    """`operator`, with the derivative of the closed form that it has converged to."""
-    return operator
+def _optimum(intercept: bool, space: learn.Space, points: Array, lam: Array) -> Array:
+    u, v = (each - weighted_mean(each, space.weights) * intercept for each in (space.coordinates(), points))
+    return jnp.asarray(solve_rows(u, v, space.weights, lam, "lu").weights)
 
 
-@_as_optimum.defjvp
-def _optimum_jvp(
-    intercept: bool, primals: tuple[Array, learn.Space, Array, Array], tangents: tuple[Array, learn.Space, Array, Array]
-) -> tuple[Array, Array]:
-    def optimum(space: learn.Space, points: Array, lam: Array) -> AnyArray:
-        u, v = (each - weighted_mean(each, space.weights) * intercept for each in (space.coordinates(), points))
-        return solve_rows(u, v, space.weights, lam, "lu").weights
-
-    with broadcasting():
-        return _as_optimum(intercept, *primals), jax.jvp(optimum, primals[1:], tangents[1:])[1]
-
-
-@jit("intercept")
-def _differentiable(fit: learn.DescentFit, space: learn.Space, points: Array, lam: Array, intercept: bool) -> Fit:
-    """Make a fit that was run on constant data differentiable in that data, through the closed form."""
-    operator = _as_optimum(intercept, fit.operator, space, points, lam)
-    metric, z = space.metric(operator), jnp.asarray(space.embed(operator, np.arange(len(space))))
+def _value_at(intercept: bool, operator: Array, space: learn.Space, points: Array, lam: Array) -> Array:
     residuals = _Residuals(points, space.weights, np.int32(len(space)), intercept)
-    value = paper.objective(operator, residuals(z, None), residuals.shares(None), lam)
-    return dataclasses.replace(fit, metric=metric, lam=lam, objective=fit.objective + (value - constant(value)))
+    z = jnp.asarray(space.embed(operator, np.arange(len(space))))
+    return paper.objective(operator, residuals(z, None), residuals.shares(None), lam)
+
+
+def _differentiable(fit: learn.DescentFit, space: learn.Space, points: AnyArray, lam: Scalar, intercept: bool) -> Fit:
+    """Give a fit that was run on constant data the derivatives of the closed form that it has converged to."""
+    operator = differentiated_as(functools.partial(_optimum, intercept), fit.operator, space, points, lam)
+    value = differentiated_as(functools.partial(_value_at, intercept), fit.objective, operator, space, points, lam)
+    return dataclasses.replace(fit, metric=space.metric(operator), lam=as_jax(lam), objective=value)
 
 
 @jit("dtype")
@@ -271,15 +262,14 @@ def fit_by_descent(
         arrays.same_width(init.weights, "init's embedding", points, "the virtual points")
     first = np.zeros((space.dimension, points.shape[1]), space.dtype) if init is None else constant(init)
     watch: Callback[Fit] = wrap_callback(callback, lambda fit: finished(fit, examples, targets, plain))
-    fit: Fit = learn.minimize(
+    found = learn.minimize(
         _Regression(constant(points), form.intercept), constant(space), lam=constant(lam), init=first, key=key,
         optimizer=optimizer, batch_size=batch_size, max_steps=max_steps, tol=tol, callback=watch, progress=progress,
     )  # fmt: skip
-    if is_traced(space, points, lam):
-        fit = _differentiable(fit, space, points, lam, form.intercept)
+    fit = _differentiable(found, space, points, lam, form.intercept)
     fit = failed_unless(made | ~to_host(fit.converged), Status.OUT_OF_STEPS, fit)
     examples, basis = _closed_form.feature_space(examples, lam)
-    if not known_true(~to_host(fit.converged)) and _threshold.needs_probes(examples, basis):
+    if _threshold.needs_probes(examples, basis):
         # At the optimum, the rows that were left out would lie where they do in the closed form.
         exact = _closed_form.outcome(examples, basis, targets, lam, form)
         chosen = _threshold_if_optimal(fit.converged, exact.solution.regular, exact.threshold, fit.metric.threshold)

@@ -17,13 +17,12 @@ from jaxml._inputs.sparse import SparseRows
 from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._papers import rvml as paper
 from jaxml._ridge import systems
-from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.status import Status, short_of, status_where
-from jaxml._runtime.tracing import constant, is_traced, to_host
+from jaxml._runtime.tracing import constant, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import supervision
 from jaxml._space.frame import of_rows
@@ -45,20 +44,7 @@ _SLACK = 30
 def serves(x: Rows, targets: TargetRule, lam: ArrayLike | None, solver: str) -> bool:
     """Whether a linear closed form is to keep these rows sparse."""
     wanted = sparse.is_sparse(x) if solver == "cg" else solver == "auto" and sparse.is_large(x)
-    regular = is_traced(lam) or not np.array_equal(lam, 0)  # type: ignore[arg-type]
-    return wanted and regular and _targets.are_fixed(targets)
-
-
-def _without_offsets(rows: SparseRows) -> tuple[SparseRows, Shift | None]:
-    """A column with no zeros may lie far from 0, as a year does. Shifting it keeps its digits and adds no entry."""
-    matrix = rows.matrix
-    if is_traced(rows) or not (full := np.bincount(matrix.indices, minlength=rows.shape[1]) == len(rows)).any():
-        return rows, None
-    sample, offset = matrix[sample_index(len(rows), 16)][:, full].toarray().astype(float), np.zeros(rows.shape[1])
-    offset[full] = arrays.coarse(np.median(sample, axis=0), np.ptp(sample, axis=0))
-    shift = Shift.by(offset)
-    moved = type(matrix)((matrix.data - shift.offset[matrix.indices], matrix.indices, matrix.indptr), rows.shape)
-    return SparseRows(moved), shift
+    return wanted and _targets.are_fixed(targets) and (lam is None or settings.optional_weight(lam, "lam") is not None)
 
 
 @jit("standardize")
@@ -163,12 +149,19 @@ def _with_equal_products(rows: Any, scaler: Standardize) -> np.ndarray:
     return np.tril(factor)[np.argsort(order), : max(rank, 1)] * bool(rank)
 
 
-def _spare(rows: SparseRows, scaler: Standardize, codes: AnyArray, shares: AnyArray, lam: AnyArray) -> np.ndarray:
+@jit()
+def _spare(x: tuple[Any, Any], scaler: Standardize, codes: Array, shares: Array, lam: Array) -> Array:
     """1 less each row's leverage, with its copies'. It is for a few rows, on which one probe would be too noisy."""
-    u, marks, shares = _with_equal_products(rows.matrix, scaler), sparse.signatures(rows), np.asarray(shares, float)
-    hat = (1 + u @ np.linalg.solve(u.T * shares @ u + lam * np.eye(u.shape[1]), u.T)) * shares
-    copies = (marks[:, None] == marks).all(axis=2) & np.equal.outer(codes, codes)
-    return (1 - (hat * copies).sum(axis=1)).astype(scaler.scale.dtype)
+
+    def products(row: Array) -> Array:
+        found = x[0] @ (scaler.scale**2 * (x[1] @ (row - shares)))
+        return found - dot(shares, found)
+
+    marks, root = x[0] @ (scaler.scale * _threshold.multipliers(len(scaler.scale), shares.dtype)), safe_sqrt(shares)
+    copies = (marks[:, None] == marks) & (codes[:, None] == codes)
+    gram = root[:, None] * jax.lax.map(products, jnp.eye(len(shares), dtype=shares.dtype)) * root
+    centred = root[:, None] * (copies - dot(shares, copies))
+    return lam * systems.solve_system(gram, centred, lam, "lu", shares)[0].diagonal() / nonzero(root)
 
 
 def _default_lam(known: Supervision, rows: SparseRows, scaler: Standardize, targets: Targets, form: Form) -> AnyArray:
@@ -197,7 +190,7 @@ def fit(
     rule, intercept = _targets.check_given(rule, known, rank is not None or intercept, y is not None)
     form = Form.of(standardize, "cg", intercept, rank)._replace(traced_weights=known.traced_weights)
     targets, dtype = gather_shards(_targets.fixed(rule, known)), known.dtype
-    rows, shift = _without_offsets(raw if known.kept is None else raw[known.kept])
+    rows, offset = sparse.without_offsets(raw if known.kept is None else raw[known.kept])
     (n, d), job = rows.shape, f"A fit of {rows.shape[1]} sparse columns to {targets.width} classes or targets"
     require_memory(6 * (n + d) * targets.width * dtype.itemsize, job, "Use fewer columns.")
     both_ways, weights = rows.both_ways(dtype), np.ones(n, dtype) if known.weights is None else known.weights
@@ -210,14 +203,14 @@ def fit(
     frame = of_rows(known, Chain(()), (d,), None)
     (z, residuals), threshold = take_rows((z, solution.residuals), frame.index), None
     if residuals is not None and frame.codes is not None:
-        exact = len(z) == n and not is_traced(rows, scaler, shares, lam, frame.codes)
-        spare = _spare(rows, to_host(scaler), frame.codes, shares, lam) if exact else solution.probed
+        spare = _spare(both_ways, scaler, frame.codes, shares, lam) if len(z) == n else solution.probed
         threshold = midway(_threshold.held_out(z, residuals, spare), frame.codes, frame.weights)
     status = short_of(Status.CONVERGED, solution.regular, Status.OUT_OF_STEPS, _closed_form.NOT_REACHED)
     _closed_form.warn_of_rank(form, solution)
     status = status_where(solution.finite, status, Status.BAD_INPUT)
+    features = chain(None if offset is None else Shift.by(offset), scaler)
     found = frame.fit(
-        chain(shift, scaler), solution.weights, z, solution.objective, status, lam=lam, valid=valid & valid_lam,
+        features, solution.weights, z, solution.objective, status, lam=lam, valid=valid & valid_lam,
         threshold=threshold, cure="lower lam",
     )  # fmt: skip
     return _closed_form.finished(found, known, targets, form.is_plain(True))

@@ -21,7 +21,7 @@ from jaxml._runtime.numerics import counted_rows, dot, nonzero, outer_gram, safe
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.status import Status, status_where
-from jaxml._runtime.tracing import accelerator_path, as_jax, constant, is_traced, to_device, to_host
+from jaxml._runtime.tracing import accelerator_path, as_jax, constant, to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import samples
 from jaxml._space.coordinates import Basis
@@ -93,10 +93,8 @@ class Statistics(saving.Saveable):
             targets = Targets(arrays.columns(v, "v"))
             arrays.same_length(x, "x", targets.values, "v")
         else:
-            if is_traced(y):
+            if (encoded := labels.encode(y, x)).classes is None:
                 raise ValueError("y is traced, so its classes cannot be listed. Pass one-hot rows as v instead.")
-            encoded = labels.encode(labels.values(y), x)
-            assert encoded.classes is not None
             if not minus_one_is_a_class:
                 labels.require_no_mark_in(encoded, weights)
             targets, classes = Targets(encoded.codes, encoded.num_classes), tuple(encoded.classes.tolist())
@@ -107,13 +105,7 @@ class Statistics(saving.Saveable):
         if y is None:
             v_origin = Shift.by(centre := arrays.target_offset(targets.values))
             targets = Targets(arrays.less_offset(targets.values, centre, dtype))
-        # The noise is stored, and would give away the values of a row that is left out.
-        seen = x
-        if weights is not None and is_traced(weights) and x.dtype.kind == "f":
-            seen = counted_rows(
-                *take_rows((x, gather_shards(weights)), samples.scattered(len(x), 9, gather_shards(weights)))
-            )
-        noise = arrays.rounding_noise(seen)
+        noise = arrays.rounding_noise(x, gather_shards(weights))
         if (offset := arrays.large_offset(x)) is not None:
             shift = Shift.by(offset)
             x = arrays.subtract_on_host(x, shift.offset, dtype)
@@ -163,8 +155,9 @@ class Statistics(saving.Saveable):
         return dataclasses.replace(self, _v=origin.high + (origin.low + to_host(self._v)), _v_origin=None)
 
     def _are_one_hot(self) -> bool:
+        settings.require_eager("Merging statistics whose points differ in width", self)
         v, vv = to_host((self._v, self._vv))
-        return not is_traced(v) and bool(v.min() >= 0 and np.allclose([v.sum(), vv + v @ v], 1, rtol=1e-4))
+        return bool(v.min() >= 0 and np.allclose([v.sum(), vv + v @ v], 1, rtol=1e-4))
 
     def fit(
         self,
@@ -303,7 +296,7 @@ def accumulate(
     origin = None
     if not centred:
         # Rows of weight 0 may be anywhere, unless all are.
-        counted = None if weights is None or not (is_traced(weights) or weights.any()) else gather_shards(weights)
+        counted = None if weights is None else (whole := gather_shards(weights)) + (whole.max() == 0)
         sample = samples.of_rows(samples.scattered(len(x), _ORIGIN_ROWS, counted), _ORIGIN_ROWS, counted, x.dtype)
         origin = _origin(basis, take_rows(x, sample.numbers), sample.weights)
     width = max(basis.width(x), 0 if targets.are_many_classes and not accelerator_path() else targets.width)

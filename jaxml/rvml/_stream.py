@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -13,8 +12,8 @@ from jaxml._inputs import arrays, frames, labels, settings, streams
 from jaxml._model.metric import column_names
 from jaxml._model.result import shared_fields
 from jaxml._runtime.padding import trim
-from jaxml._runtime.placement import row_sharding, take_rows
-from jaxml._runtime.tracing import is_readable, is_traced, to_host
+from jaxml._runtime.placement import take_rows
+from jaxml._runtime.tracing import to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import bases
 from jaxml._space import examples as _examples
@@ -85,34 +84,34 @@ def _counted_rows(x: Rows, y: Rows, weights: list[Numbers], unlabeled: Label | N
     """
     counted = np.ones(arrays.length(x), bool)
     if unlabeled is not None:
-        if not is_readable(y):
-            raise ValueError("A stream drops unlabeled= rows on the host, so it needs labels from outside any jit.")
         arrays.same_length(counted, "x", range(arrays.length(y)), "y")
         counted = ~labels.are_unlabeled(y, unlabeled)
-    if weights and is_readable(weights, y) and row_sharding(x) is None:
-        counted &= np.asarray(arrays.frequencies(weights[0], counted)) > 0
+    if weights and (kept := arrays.rows_to_keep(x, arrays.frequencies(weights[0], counted))) is not None:
+        counted &= np.isin(np.arange(len(counted)), kept)
     return None if counted.all() else np.flatnonzero(counted)
 
 
 def _select_rows(index: np.ndarray, x: Rows, y: Rows, weights: list[Numbers]) -> tuple[Rows, Labels, list[Numbers]]:
     """Select the rows `index` from a batch."""
     rows = arrays.rows(x)
-    given = y if isinstance(y, list | tuple) else y.tolist() if hasattr(y, "tolist") else arrays.to_numpy(y, "y")
+    given = (
+        y if isinstance(y, list | tuple | Array) else y.tolist() if hasattr(y, "tolist") else arrays.to_numpy(y, "y")
+    )
     arrays.same_length(rows, "x", given, "y")
     checked: list[Numbers] = [each for each in (arrays.frequencies(w, rows) for w in weights) if each is not None]
-    return take_rows(rows, index), [given[row] for row in index], take_rows(checked, index)
+    chosen = take_rows(given, index) if isinstance(given, Array) else [given[row] for row in index]
+    return take_rows(rows, index), chosen, take_rows(checked, index)
 
 
 def _refuse_pairs(x: Rows, y: Rows, third: Numbers, labelled: bool) -> None:
     """Raise if a batch looks like Maurer's pairs (xa, xb, same), since RVML reads it as (x, y, weights)."""
-    if arrays.shape(y) != arrays.shape(x) or not is_readable(third) or (labelled and arrays.shape(y)[1:] == (1,)):
+    if arrays.shape(y) != arrays.shape(x) or (labelled and arrays.shape(y)[1:] == (1,)):
         return
-    flags = np.asarray(third)
+    flags = to_host(arrays.numbers(third, "sample_weight"))
     message = "Three arrays are read as x, y, sample_weight, but these look like xa, xb, same. For pairs, use maurer."
-    if labelled or flags.min() == -1:
-        raise ValueError(message)
-    if flags.dtype.kind in "biu" and (flags.min(), flags.max()) == (0, 1):
-        raise ValueError(f"{message} If they are weights, pass them as floats.")
+    settings.require(not labelled and flags.min() != -1, message)
+    are_weights = flags.dtype.kind not in "biu" or (flags.min() != 0) | (flags.max() != 1)
+    settings.require(are_weights, f"{message} If they are weights, pass them as floats.")
 
 
 def _basis_from(first: Examples, lam: Scalar) -> tuple[Examples, Basis]:
@@ -184,15 +183,14 @@ def fit_stream(
         "features": features,
         "progress": progress,
     }
-    total, names, seen_labels = None, None, streams.SeenLabels()
+    total, names, seen_labels = None, None, labels.SeenLabels()
     forms = {2: "(x, y)", 3: "(x, y, sample_weight)"}
     for number, (x, y, *weights) in streams.batches_of(batches, forms, "RVML", progress):
         with streams.in_batch(number):
             if columns is None and len(arrays.shape(y)) < 2:
                 raise ValueError("y is a vector: pass num_classes= if it holds labels, or make it a column of targets.")
-            if weights and total is None:
+            if (weights := [each for each in weights if each is not None]) and total is None:
                 _refuse_pairs(x, y, weights[0], columns is not None)
-            weights = [each for each in weights if each is not None]
             names = names if number else column_names(features) or frames.names_of(x)
             x = frames.matched(x, names, "x")
             if (index := _counted_rows(x, y, weights, unlabeled)) is not None:
@@ -202,8 +200,8 @@ def fit_stream(
             if columns is not None and unlabeled is None:
                 seen_labels.add(y)
             if total is None:
-                # Rows whose weight is a traced 0 must not set the scaling, nor become anchors.
-                mask = jnp.asarray(weights[0]) > 0 if is_traced(weights) else None
+                # Rows of weight 0 that could not be dropped must not set the scaling, nor become anchors.
+                mask = arrays.numbers(weights[0], "sample_weight") > 0 if weights else None
                 first, basis = _basis_from(_examples.check(x, sample_weight=mask, names=names, **shared), strength)
             x = trim(first.x, first.rows) if total is None and not first.weighted else more_rows(first, x, "x")
             frequencies = arrays.frequencies(weights[0], x) if weights else None

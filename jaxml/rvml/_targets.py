@@ -14,14 +14,13 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._model.kernel import PRECOMPUTED, is_named
 from jaxml._model.metric import embed
 from jaxml._papers import rvml as paper
-from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.numerics import dot, segment_sum
 from jaxml._runtime.padding import pad_rows, padded_size, trim
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.pytree import pytree, static
-from jaxml._runtime.tracing import accelerator_path, as_jax, is_readable, to_host
+from jaxml._runtime.tracing import accelerator_path, as_jax, to_host
 from jaxml._runtime.types import AnyArray, Flag
-from jaxml._space import samples, supervision
+from jaxml._space import supervision
 from jaxml._space.examples import Examples, scaler_of
 from jaxml._space.supervision import Supervision
 from jaxml.typing import Label, Labels, Rows
@@ -31,8 +30,6 @@ TargetRule = str | Rows | Callable[..., object]
 
 # Beyond so many classes, summing by class is cheaper than a product with one-hot rows.
 FEW_CLASSES = 64
-# Targets this many deviations from 0 spoil a kernel fit that has no intercept.
-_FAR = 10
 
 
 @pytree
@@ -73,10 +70,9 @@ class Targets:
 
     def compact(self) -> "Targets":
         """If there are many classes, drop those that these rows lack and renumber the rest."""
-        if not self.are_many_classes or not is_readable(self):
+        if not self.are_many_classes or (present := labels.encode(self.values, self.values)).num_classes is None:
             return self
-        present, codes = np.unique(np.asarray(self.values), return_inverse=True)
-        return Targets(codes.astype(np.int32), min(padded_size(len(present)), self.width))
+        return Targets(present.codes, min(padded_size(present.num_classes), self.width))
 
     @property
     def points(self) -> AnyArray | None:
@@ -144,17 +140,10 @@ def check_given(
         return targets, bool(intercept)
     points = supervision.aligned(known, arrays.columns(targets, "targets"), "targets")
     if intercept is None:
-        intercept = not labelled or _are_far_from_0(take_rows(points, sample_index(len(points), samples.SAMPLE_ROWS)))
+        intercept = not labelled or arrays.are_far_from_0(points)
     if intercept:
         points = arrays.less_offset(points, arrays.target_offset(points), known.dtype)
     return pad_rows(arrays.cast_targets(points, known.dtype, "targets"), supervision.size(known)), intercept
-
-
-def _are_far_from_0(points: AnyArray) -> bool:
-    if not is_readable(points):
-        return False
-    points = np.asarray(points, float)
-    return bool(np.sum(points.mean(axis=0) ** 2) > _FAR**2 * points.var(axis=0).sum() > 0)
 
 
 def are_fixed(rule: TargetRule) -> bool:
