@@ -32,8 +32,21 @@ SOURCES = sorted((ROOT / "jaxml").rglob("*.py"))
 # `learn.Space` is defined below `learn/`, where the learners can build one from checked examples.
 OWNERS_OF_SPACE = [ROOT / "jaxml" / "_space" / name for name in ("space.py", "starts.py")]
 PRIVATE_TO_SPACE = {name for name in [*vars(Space), *Space.__annotations__] if re.match("_[a-z]", name)}
+QUESTIONS = {"is_traced", "under_transform", "is_readable", "known_true"}
+ASKING = {
+    "_runtime": "blocks jit padding placement tracing",
+    "_inputs": "arrays labels settings sparse",
+    "_descent": "loop",
+    "_model": "metric",
+    "_space": "examples samples",
+    "learn": "_minimize",
+    "evaluate": "_embeddings _ranking _retrieval _tally",
+    "rvml": "_closed_form",
+    "baselines": "_scatter",
+}
 DOOR_WORK = {
-    *("is_traced", "under_transform", "is_readable", "known_true", "stays_on_host"),
+    *QUESTIONS,
+    "stays_on_host",
     *("pad_rows", "pad_zeros", "pad_weights", "padded_batch", "padded_size", "size_for"),
     *("to_host", "to_device", "as_jax", "device_get", "device_put"),
 }
@@ -96,6 +109,15 @@ def test_tracer_checks_padding_and_host_conversions_stay_at_the_doors(path):
     assert not door_work_in_cores(source)
     if path.relative_to(ROOT / "jaxml").parts[0].removesuffix(".py") in WITHOUT_DOORS:
         assert not called(ast.parse(source)) & DOOR_WORK
+
+
+def test_only_the_listed_doors_ask_whether_they_are_traced():
+    asking = {
+        str(path.relative_to(ROOT / "jaxml").with_suffix("").as_posix())
+        for path in SOURCES
+        if called(ast.parse(path.read_text(encoding="utf-8"))) & QUESTIONS
+    }
+    assert asking == {f"{folder}/{name}" for folder, names in ASKING.items() for name in names.split()}
 
 
 def test_that_check_sees_door_work_in_a_cores_helper():

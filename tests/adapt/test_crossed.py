@@ -90,6 +90,7 @@ def combinations():
 
 
 @pytest.mark.parametrize(("job", "sides", "rank", "grouped", "linear", "capped"), list(combinations()))
+@pytest.mark.slow
 def test_before_is_the_public_score_and_the_choice_does_no_harm(job, sides, rank, grouped, linear, capped, monkeypatch):
     for name, value in LOWERED.items() if capped else ():
         monkeypatch.setattr(f"jaxml.{name}", value)

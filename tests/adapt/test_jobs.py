@@ -54,6 +54,7 @@ COMBINATIONS = [
 
 
 @pytest.mark.parametrize(("job", "sides", "rank"), COMBINATIONS)
+@pytest.mark.slow
 def test_each_combination_gains_and_saves(job, sides, rank, tmp_path):
     # A map of the queries alone cannot remove the documents' noise, so it gets some reversed columns to mend.
     signs = np.float32([-1 if sides == "queries" else 1, 1] * 4)

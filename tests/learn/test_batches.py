@@ -18,6 +18,7 @@ def draw(y, batch_size, steps=3000, **options):
 
 @pytest.mark.parametrize("batch_size", [75, 3, 2])
 @pytest.mark.parametrize("sizes", [[2] * 150, [100] * 3, [290, 7, 2, 1], [3] * 33 + [2] * 100])
+@pytest.mark.slow
 def test_batches_hold_distinct_rows_evenly_with_both_kinds_of_pair(sizes, batch_size):
     y = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     rows = draw(y, batch_size, 96_000 // batch_size)

@@ -231,7 +231,7 @@ def test_faults_are_named():
         (lambda: learn.minimize(lambda z, codes: jnp.log(-1 - z.var()), space), "not finite at the start"),
         (lambda: learn.minimize(losses.all_pairs_loss, space, batch_size=8), "needs key="),
         (lambda: learn.minimize(losses.all_pairs_loss, space, regularizer=regularizers.gram_norm), "needs lam="),
-        (lambda: jax.jit(lambda x: nca.fit(x, Y, key=KEY, callback=print))(X), "callback= makes choices on the host"),
+        (lambda: jax.jit(lambda x: nca.fit(x, Y, key=KEY, callback=print))(X), "callback= works on the host"),
         (lambda: rvml.fit(X, Y, callback=print), "callback needs optimizer="),
     ]:
         with pytest.raises(ValueError, match=message):

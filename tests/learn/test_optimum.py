@@ -17,6 +17,7 @@ X, Y = blobs(dtype=np.float64)
 
 
 @pytest.mark.parametrize("derivative", [jax.jacrev, pytest.param(jax.jacfwd, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_users_ridge_loss_has_the_derivative_of_its_closed_form(derivative):
     """The loss closes over one setting, and has a parameter of its own."""
     space = learn.space(X[:, 1:], targets=X[:, :1])

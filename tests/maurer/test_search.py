@@ -9,6 +9,7 @@ from tests.helpers import KEY, assert_close, blobs, random_pairs
 
 
 @pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.slow
 def test_circles_need_a_kernel_and_the_result_is_the_plain_fit_at_the_winning_settings(listed):
     x, y = make_circles(60, noise=0.05, factor=0.4, random_state=0)
     data = random_pairs(x, y, 240) if listed else (x, y)

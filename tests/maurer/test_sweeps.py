@@ -25,6 +25,7 @@ def test_a_shuffle_is_a_permutation(count, seed):
 
 
 @pytest.mark.parametrize("size", [2, 3, 6, 8])
+@pytest.mark.slow
 def test_batches_are_unbiased_with_uneven_classes_and_weights(size):
     y, weights, steps = np.repeat([0, 1, 2, 3], [12, 5, 2, 1]), np.linspace(0.5, 2, 20), 200_000
     same, products = y[:, None] == y, np.outer(weights, weights) * (1 - np.eye(20))

@@ -157,6 +157,7 @@ def test_the_users_objects_are_let_go(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts Linux's memory maps")
+@pytest.mark.slow
 def test_ever_new_shapes_do_not_use_up_the_memory_maps(monkeypatch):
     def added_maps(sizes):
         gc.collect()

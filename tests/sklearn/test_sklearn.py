@@ -41,6 +41,7 @@ def test_arguments_and_defaults_are_the_functions(name):
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.slow
 def test_pipelines_clone_pickle_and_pandas(name):
     transformer = getattr(jaxml.sklearn, name)(random_state=0, **SMALL.get(name, {}))
     neighbours = KNeighborsClassifier(1, metric="precomputed" if isinstance(transformer, LocalSCML) else "euclidean")
