@@ -20,6 +20,7 @@ def through_closed_form(z):
 
 
 @pytest.mark.parametrize("loss", [lambda z: losses.all_pairs_loss(z, Y), through_closed_form])
+@pytest.mark.slow
 def test_training_an_encoder_and_using_it_as_features(loss):
     model, optimizer = eqx.nn.MLP(2, 4, 32, 1, key=KEY), optax.adam(0.03)
     state = optimizer.init(eqx.filter(model, eqx.is_array))

@@ -76,6 +76,7 @@ def test_under_vmap_and_on_sharded_queries(columns):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8])
+@pytest.mark.slow
 def test_long_rankings_by_a_dissimilarity_equal_the_euclidean_ones(dtype):
     """Between sign codes the Hamming distance orders rows as the Euclidean one does, ties included."""
     z, y = hard_rows("codes", 12)[:600], np.arange(600) % 3
