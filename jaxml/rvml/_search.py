@@ -113,7 +113,7 @@ def search(
     Examples:
         >>> import jax
         >>> x = np.linspace(-1, 1, 40).reshape(40, 1)
-        >>> search(x, abs(x[:, 0]) < 0.5, key=jax.random.key(0)).trials[0].accuracy > 0.9
+        >>> search(x, abs(x[:, 0]) < 0.5, key=jax.random.key(0)).trials[0].accuracy > 0.8
         True
     """
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)

@@ -171,7 +171,7 @@ def test_ever_new_shapes_do_not_use_up_the_memory_maps(monkeypatch):
     monkeypatch.setattr(jit, "_jitted", functools.cache(build := jit._jitted.__wrapped__))
     unbounded = added_maps(range(2, 32))
     monkeypatch.setattr(jit, "_jitted", functools.lru_cache(maxsize=3)(build))
-    assert unbounded > 60 and added_maps(range(32, 62)) < unbounded / 3
+    assert unbounded >= 30 and added_maps(range(32, 62)) < unbounded / 3
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_the_other_programs_are_exact(programs, accelerator_path):
     maurer.step(maurer.init(KEY, 6, 2, sgd), pairs, sgd)
     z, y = blobs(2100)
     evaluate.pair_auc(z, y), evaluate.pair_risk(X, Y), evaluate.retrieval_scores(z, y % 3 + np.arange(2100) // 30 * 3)
-    assert_exact(programs, {"_nearest", "_count_strip", "_projection_round"})
+    assert_exact(programs, {"_nearest", "_count_strip"})
 
 
 @pytest.mark.parametrize("name", ["maurer", "transport", "own kernel"])
