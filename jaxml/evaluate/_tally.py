@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import safe_sqrt, typical_row
-from jaxml._runtime.padding import pad_rows, pad_zeros, padded_batch, padded_size
+from jaxml._runtime.padding import joined, padded_batch
 from jaxml._runtime.progress import bar
 from jaxml._runtime.tracing import constant, in_float64, is_traced, to_device, under_transform, varying_like
 from jaxml._runtime.types import AnyArray
@@ -40,9 +40,9 @@ class Tally(NamedTuple):
 
 def scored(score: Callable[..., T], tally: Tally, *options: object) -> T:
     """`score(tally, *options)` for a core, whose counts are floats. Eagerly it runs in float64, at a shared size."""
-    size = len(tally.levels) if is_traced(tally) else padded_size(len(tally.levels), least=_LEAST_LEVELS)
-    counts = (each.astype(float) for each in pad_zeros(tally[1:], size))
-    return in_float64(score, Tally(pad_rows(tally.levels, size), *counts), *options)
+    size = None if is_traced(tally) or len(tally.levels) > _LEAST_LEVELS else _LEAST_LEVELS
+    levels, _, counts = padded_batch(tally.levels, None, joined([each[None] for each in tally[1:]]).T, size=size)
+    return in_float64(score, Tally(levels, *counts.T.astype(float)), *options)
 
 
 @jit(any_order=True)
