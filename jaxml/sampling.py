@@ -8,7 +8,7 @@ and with them an impossible request gives -1 for every row.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxml._inputs import arrays, labels, settings
+from jaxml._inputs import labels, settings
 from jaxml._pairs.classes import ClassIndex
 from jaxml._pairs.episodes import draw
 from jaxml._runtime.jit import jit
@@ -31,7 +31,7 @@ def _rows(
 
 def _sample(key: Array, y: Labels, name: str, ways: int, splits: tuple[int, ...], least_rows: int) -> list[Array]:
     key, ways = settings.random_key(key), settings.count(ways, name)
-    codes = to_host(gather_shards(labels.encode(y, range(arrays.length(y))).codes))
+    codes = to_host(gather_shards(labels.encode(y, range(labels.length(y))).codes))
     settings.require(ways * least_rows <= len(codes), f"{name} is {ways}, but y has only {len(codes)} rows.")
     leaders, usable, _ = (classes := ClassIndex.of(codes)).leaders(least_rows)
     of_size = f" of at least {least_rows} rows" * (least_rows > 1)

@@ -51,7 +51,7 @@ def classes(y: Labels, num_classes: int | None = None) -> Array:
         >>> classes(["b", "a"]).tolist()
         [[0.0, 1.0], [1.0, 0.0]]
     """
-    codes, count = _counted(y, range(arrays.length(y)), num_classes)
+    codes, count = _counted(y, range(labels.length(y)), num_classes)
     require_memory(
         8 * len(codes) * count, f"One-hot rows for {len(codes)} labels of {count} classes", "rvml.fit takes y itself."
     )

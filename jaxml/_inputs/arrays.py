@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxml._inputs import settings
+from jaxml._inputs import settings, sparse_forms
 from jaxml._runtime import host, placement
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import typical_row
 from jaxml._runtime.progress import warn
-from jaxml._runtime.tracing import is_readable, is_traced, select, to_host, under_transform
+from jaxml._runtime.tracing import is_readable, is_traced, native, select, to_host, under_transform
 from jaxml._runtime.types import A, AnyArray, Flag, Scalar
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ def all_finite(x: jax.Array) -> jax.Array:
 
 
 def _dense(x: Any, name: str) -> AnyArray:
+    x = sparse_forms.standard(x) if sparse_forms.is_sparse(x) else x
     require_memory(
         math.prod(x.shape) * (x.dtype.itemsize + 4),
         f"Making the sparse {name} of shape {x.shape} dense",
@@ -54,12 +55,24 @@ def has_nulls(x: Any) -> bool:
     return bool(x.null_count() if callable(x.null_count) else x.null_count)
 
 
+def holds_vectors(x: Any) -> bool:
+    """Whether cells hold arrays, as a frame's column of embeddings and MATLAB's cell arrays do."""
+    first = np.asarray(x[:1]) if len(getattr(x, "shape", ())) in (1, 2) else np.empty(0)
+    return first.dtype == object and any(map(np.ndim, first.flat))
+
+
+def _unpacked(cells: np.ndarray) -> np.ndarray:
+    if cells.ndim == 1:
+        return native(np.asarray(cells.tolist()))
+    return np.column_stack([flat(_unpacked(column)) for column in cells.T])
+
+
 def to_numpy(x: Any, name: str) -> np.ndarray:
     """Lists, frames, tensors and sparse matrices as an array, with no copy where none is needed."""
-    if (hasattr(x, "toarray") or hasattr(type(x), "nse")) and hasattr(x, "dtype"):
+    if hasattr(type(x), "toarray") or sparse_forms.is_sparse(x):
         return np.asarray(_dense(x, name))
     if hasattr(x, "detach"):
-        tensor = x.detach().cpu()
+        tensor = x.detach().cpu().to_dense()
         return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
     if has_nulls(x):  # Their own conversion takes a null for a category, and rounds the integers beside one.
         x = np.array(x.to_pylist() if hasattr(x, "to_pylist") else x.to_list(), object)
@@ -71,9 +84,7 @@ def to_numpy(x: Any, name: str) -> np.ndarray:
         x = [to_numpy(row, name) for row in x]
     try:
         array = np.asarray(x)
-        # A frame's column of embeddings holds an array in each cell.
-        nested = array.dtype == object and array.ndim == 1 and len(array) and np.ndim(array[0])
-        return np.asarray(array.tolist()) if nested else array
+        return _unpacked(array) if holds_vectors(array) else native(array)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of one length: {error}") from None
 
@@ -135,7 +146,8 @@ def numbers(x: object, name: str) -> AnyArray:
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}, and at least 1 row and column is needed.")
     array = placement.place(array)
-    _require_finite(array, name, getattr(x, "columns", None))
+    names = getattr(x, "columns", ())
+    _require_finite(array, name, names if array.shape[1:] == (len(names),) else None)
     return array
 
 
@@ -163,6 +175,10 @@ def shape(x: object) -> tuple[int, ...]:
 def length(x: object) -> int:
     """The number of rows of anything that `numbers` takes. A single value has none."""
     return len(x) if isinstance(x, list | tuple) else next(iter(shape(x)), 0)
+
+
+def has_no_rows(x: object) -> bool:
+    return (isinstance(x, list | tuple) and not x) or getattr(x, "shape", ())[:1] == (0,)
 
 
 def flat(x: A) -> A:

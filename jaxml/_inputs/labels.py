@@ -5,6 +5,7 @@ large arrays of small integers that are on an accelerator already are encoded th
 """
 
 import collections
+import contextlib
 import numbers
 from collections.abc import Sequence, Sized
 from typing import NamedTuple, TypeVar
@@ -37,9 +38,19 @@ class Encoded(NamedTuple):
     valid: Flag = True
 
 
+def length(y: object, rows: int | None = None) -> int:
+    """How many rows `y` labels. One row of values, as MATLAB keeps a vector, labels many, unless `rows` is 1."""
+    count = arrays.length(y)
+    return arrays.shape(y)[1] if count == 1 != rows and len(arrays.shape(y)) == 2 else count
+
+
+def require_one_each(y: object, x: Sized, name: str = "y", x_name: str = "x") -> None:
+    arrays.same_length(x, x_name, range(length(y, len(x))), name)
+
+
 def vector(y: A, name: str) -> A:
-    if y.ndim == 2 and y.shape[1] == 1:
-        return y[:, 0]
+    if y.ndim == 2 and 1 in y.shape:
+        return y[:, 0] if y.shape[1] == 1 else y[0]
     if y.ndim != 1:
         raise ValueError(
             f"{name} must have one label a row, but its shape is {y.shape}. "
@@ -116,10 +127,17 @@ def _warn_of_lookalikes(classes: np.ndarray, name: str) -> None:
             return
 
 
-def _unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The classes among some `values`, and a code for each."""
     if y.dtype.kind == "i" and len(y) and y.min() >= 0 and y.max() < len(y):
         present = np.bincount(y) > 0  # Linear time, where sorting would dominate a large linear fit.
         return np.flatnonzero(present).astype(y.dtype), (np.cumsum(present, dtype=np.int32) - 1)[y]
+    if y.dtype == object:  # Such labels may have no order. They then keep that of their first rows.
+        found = list(dict.fromkeys(y))
+        with contextlib.suppress(TypeError):
+            found = sorted(found)
+        code_of = {label: code for code, label in enumerate(found)}
+        return np.fromiter(found, object), np.fromiter(map(code_of.get, y), np.int32)
     classes, codes = np.unique(y, return_inverse=True)
     return classes, codes.astype(np.int32)
 
@@ -139,7 +157,7 @@ def _classes_and_codes(y: object, name: str) -> tuple[np.ndarray, AnyArray]:
             small, present, codes = _unique_on_device(y)
             if small:
                 return np.flatnonzero(present).astype(y.dtype), codes
-    classes, host_codes = _unique(values(y, name))
+    classes, host_codes = unique(values(y, name))
     _warn_of_lookalikes(classes, name)
     return classes, host_codes
 
@@ -185,7 +203,7 @@ def decode(classes: np.ndarray, codes: AnyArray) -> AnyArray:
 
 def group_codes(groups: object, x: Sized, x_name: str = "x") -> np.ndarray:
     """A code for each row's source."""
-    codes = _unique(values(groups, "groups"))[1]
+    codes = unique(values(groups, "groups"))[1]
     arrays.same_length(x, x_name, codes, "groups")
     return codes
 
@@ -304,15 +322,15 @@ class SeenLabels:
     def add(self, y: object) -> None:
         if not is_readable(y):
             return
-        found, counts = np.unique(values(y), return_counts=True)
-        self._counts.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+        found, codes = unique(values(y))
+        self._counts.update(dict(zip(found.tolist(), np.bincount(codes).tolist(), strict=True)))
         if self._counts.keys() & {-1, "-1"}:
             require_no_mark(np.array(list(self._counts)), np.array(list(self._counts.values())))
 
 
 def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | None = None) -> Encoded:
     """Like `encode`, with code -1 for the rows whose label is `unlabeled`."""
-    arrays.same_length(x, "x", range(arrays.length(y)), "y")
+    require_one_each(y, x)
     y, known = labelled_only(y, None, unlabeled)
     encoded = encode(y, x, num_classes=num_classes)
     if known is None:
@@ -320,10 +338,10 @@ def encode_partly(y: object, x: Sized, unlabeled: object, num_classes: int | Non
     return encoded._replace(codes=(encoded.codes + 1) * (known > 0) - 1)
 
 
-def are_flags(y: object) -> bool:
-    """Whether `y` has a column for each label, so that a row may have several."""
+def are_flags(y: object, rows: int) -> bool:
+    """Whether `y` has a column for each label, so that each of so many `rows` may have several."""
     shape = y.shape if hasattr(y, "shape") else () if y is None else arrays.to_numpy(y, "y").shape
-    return len(shape) == 2 and shape[1] > 1
+    return len(shape) == 2 and shape[1] > 1 and (shape[0] != 1 or rows == 1)
 
 
 def flags(y: object, name: str = "y") -> np.ndarray:
@@ -349,7 +367,7 @@ def comparable(y: object, x: Sized, x_name: str = "x") -> AnyArray:
     if isinstance(y, jax.Array) and not (jnp.issubdtype(y.dtype, jnp.floating) and is_readable(y)):
         codes: AnyArray = vector(y, "y")
     else:
-        codes = _unique(values(y))[1]
+        codes = unique(values(y))[1]
     arrays.same_length(x, x_name, codes, "y")
     return codes
 
@@ -363,7 +381,7 @@ def comparable_known(parts: Sequence[object], unlabeled: object) -> tuple[AnyArr
     listed = np.concatenate([_as_given(y).astype(object) for y in parts])
     codes, found = np.zeros(len(listed), np.int32), ~are_unlabeled(listed, unlabeled)
     if found.any():
-        codes[found] = _unique(values(listed[found].tolist()))[1]
+        codes[found] = unique(values(listed[found].tolist()))[1]
     return codes, found
 
 
@@ -474,7 +492,7 @@ def encode_together(a: object, a_name: str, b: object, b_name: str) -> tuple[Any
     if (a.dtype.kind in "US") != (b.dtype.kind in "US"):
         raise ValueError(f"{a_name} and {b_name} must both be text or both be numbers.")
     rounded = a.dtype.kind in "iu" and b.dtype.kind in "iu" and np.result_type(a, b).kind == "f"
-    classes, codes = _unique(np.concatenate([a, b], dtype=object if rounded else None))
+    classes, codes = unique(np.concatenate([a, b], dtype=object if rounded else None))
     _warn_of_lookalikes(classes, f"{a_name}, with {b_name},")
     return codes[: len(a)], codes[len(a) :]
 

@@ -1,6 +1,7 @@
 """The one model: a feature map, then a matrix."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from jaxml._model import features as maps
 from jaxml._model.batch_check import warn_if_batch_matters
 from jaxml._model.features import Chain, FeatureMap, KernelColumns, Normalize, Shift, SideBySide, Standardize, chain
 from jaxml._model.kernel import BuiltInKernel
+from jaxml._model.sparse_map import SparseMap
 from jaxml._model.spectrum import Spectrum, leading_directions, spectrum_of
 from jaxml._runtime.blocks import block_rows, map_rows
 from jaxml._runtime.functions import Function
@@ -118,7 +120,9 @@ class Metric(FeatureMap):
                 "Call a batch of metrics from vmap under vmap too."
             )
         x = frames.matched(x, column_names(self), name)
-        if sparse.is_large(x) and takes_sparse(self):
+        if arrays.has_no_rows(x):
+            return np.zeros((0, self.weights.shape[1]), self.weights.dtype)
+        if sparse.is_sparse(x) and takes_sparse(self):
             return _embed_sparse(self, sparse.rows(x, name), name)
         rows, single = as_rows(arrays.numbers(x, name), self.input_shape, name)
         if (size := len(rows) * self.weights.shape[1] * self.weights.dtype.itemsize) > _UNCHECKED_BYTES:
@@ -128,6 +132,12 @@ class Metric(FeatureMap):
             )
         z = embed(self._queries, rows)
         return z[0] if single else z
+
+    @functools.cached_property
+    def _sparse_map(self) -> SparseMap:
+        """Making it reads all the weights, which a few rows need not."""
+        with jax.ensure_compile_time_eval():
+            return SparseMap.of(*_without_shift(self.features), self.weights)
 
     def _apply(self, x: Array) -> Array:
         x = x if self.input_shape is None or x.shape[1:] == self.input_shape else x.reshape(-1, *self.input_shape)
@@ -449,18 +459,17 @@ def rows_for(features: Features | None, x: object, name: str = "x") -> Any:
 
 
 def _embed_sparse(metric: Any, x: SparseRows, name: str) -> AnyArray:
-    if not is_linear_map(metric):
+    if isinstance(next(iter(maps.stages(metric.features)), None), Metric | SideBySide):
         parts = [_embed_sparse(first, x, name) for first in _first_maps(metric)]
         rest = Metric(chain(*maps.stages(metric.features)[1:]), metric.weights)
         return embed(rest, joined([part.T for part in parts]).T)
-    traced = under_transform(metric, x)
-    matrix, offset = in_float64(_linear_part, metric if traced else arrays.cast_floats(metric, np.float64))
-    if x.shape[1] != len(matrix):
-        raise ValueError(f"{name} has {x.shape[1]} features but the metric takes {len(matrix)}.")
-    job = f"Embedding {len(x)} rows in {matrix.shape[1]} columns"
-    require_memory(2 * len(x) * offset.nbytes, job, "Embed them in batches.")
-    dtype = arrays.float_type(metric.weights if x.dtype.kind in "biu" else x)
-    return ((x.in_jax().astype(matrix.dtype) if traced else x.matrix) @ matrix + offset).astype(dtype)
+    if x.shape[1] != len(metric.weights):
+        raise ValueError(f"{name} has {x.shape[1]} features but the metric takes {len(metric.weights)}.")
+    dtype, rank = arrays.float_type(metric.weights if x.dtype.kind in "biu" else x), metric.weights.shape[1]
+    require_memory(2 * len(x) * rank * dtype.itemsize, f"Embedding {len(x)} rows in {rank} columns", "Use batches.")
+    if is_traced(metric, x):
+        return SparseMap.of(None, metric.features, metric.weights)(x, dtype)
+    return metric._sparse_map(x, dtype)
 
 
 @jit()
@@ -491,6 +500,8 @@ def _blended(share: Array, first: Array, second: Array, widths: tuple[int, int])
 def row_by_row(function: Callable[..., Array], *sides: AnyArray) -> Array:
     """`function(None, *sides)` on embeddings that go together row by row. A side may be a single one."""
     arrays.paired(sides[0], sides[1])
+    if not all(side.size for side in sides):
+        return jnp.zeros(0, sides[0].dtype)
     if len({side.shape for side in sides}) > 1 or sides[0].ndim == 1:
         count = max(len(side) if side.ndim == 2 else 1 for side in sides)
         rows = [side.reshape(-1, side.shape[-1]) for side in sides]
@@ -501,6 +512,8 @@ def row_by_row(function: Callable[..., Array], *sides: AnyArray) -> Array:
 
 def table_of(function: Callable[..., Array], za: AnyArray, zb: AnyArray, *by_row: AnyArray, least: int = 16) -> Array:
     """`function(zb, za, *by_row)`, with a row for each of `za` and a column for each of `zb`."""
+    if not (len(za) and len(zb)):
+        return jnp.zeros((len(za), len(zb)), za.dtype)
     table = map_rows(function, padded_batch(zb).x, za, *by_row, width=zb.size, least=least)
     return as_jax(trim(table, len(za), len(zb)))
 

@@ -1,5 +1,6 @@
 """Ridge systems, solved directly, with a test for singularity that rounding cannot hide."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxml._papers import rvml as paper
+from jaxml._ridge.large_columns import Large
 from jaxml._runtime.derivatives import differentiated_as
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import cholesky, dot, eigh, nonzero, outer_gram, safe_sqrt, sum_error, weighted_mean
@@ -56,7 +58,7 @@ def _above_rounding(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
     return jnp.where(ridge > 0, jnp.maximum(ridge, floor), ridge)
 
 
-def _dual_ridge(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
+def dual_ridge(diagonal: Array, ridge: Array, terms: int = 0) -> Array:
     """The same for all rows, since uneven ridges in the dual would weigh them unevenly."""
     return _above_rounding(diagonal, ridge, terms).max()
 
@@ -122,9 +124,27 @@ def _linear_dual(gram: Array, v: Array, weights: Array, ridge: Array, lam: Array
     return found, paper.kernel_minimum(found, v, lam), dot(v.T, weighted - ridge * found) / weights.sum()
 
 
-def _linear_wide(x: Array, v: Array, weights: Array, ridge: Array, lam: Array) -> tuple[AnyArray, ...]:
-    found, objective, _ = _linear_dual(outer_gram(x), v, weights, ridge, lam)
-    return dot(x.T, found), objective
+def _gram_without(large: Large, x: Array) -> Array:
+    return outer_gram(x * large.kept**0.5 if len(large.numbers) else x)
+
+
+def _linear_wide(x: Array, v: Array, weights: Array, ridge: Array, lam: Array, large: Large) -> tuple[AnyArray, ...]:
+    def solve(right: Array) -> Array:
+        return jnp.asarray(_linear_dual(_gram_without(large, x), right, weights, ridge, lam)[0])
+
+    found, operator = large.solve(solve, functools.partial(dot, x.T), x[:, large.numbers], v)
+    return operator, paper.kernel_minimum(found, v, lam)
+
+
+def _is_resolved(found: Array, v: Array, ridge: Array, asked: Array, seen: Flag = True) -> Array:
+    """Whether the coefficients `found` at a `ridge` are those at the one `asked` for.
+
+    Raising the ridge moves the fitted values. The square of that move is about what the ridge takes, to first order,
+    from the explained part of the targets, if all of that is still `seen`. It cannot exceed the squared residual.
+    """
+    residual = ridge * found
+    taken = jnp.where(seen, abs((ridge - asked) * jnp.sum(found * (v - residual))), jnp.inf)
+    return (ridge <= _RAISED * asked) | (jnp.minimum(taken, jnp.sum(residual**2)) <= _MOVED**2 * jnp.sum(v**2))
 
 
 def solve_dual(
@@ -150,7 +170,7 @@ def solve_dual(
         shift = dot(weights, means) / n + dot(weights, diagonal) / n**2
         gram, diagonal = gram - means - means[:, None] + shift, diagonal - 2 * means + shift
     diagonal, scaled = weights * diagonal, root * v
-    ridge = _dual_ridge(jnp.maximum(diagonal, weights * uncentred), lam * n)  # Centring leaves the rounding as it was.
+    ridge = dual_ridge(jnp.maximum(diagonal, weights * uncentred), lam * n)  # Centring leaves the rounding as it was.
     found, regular = solve_system(system := root * gram * root.T, scaled, ridge, solver, weights, diagonal)
     found = found - root * dot(root.T, found) / n if intercept else found
     parts: tuple[AnyArray, ...] = (
@@ -160,15 +180,12 @@ def solve_dual(
     )
     if traced_weights:
         parts = differentiated_as(_linear_dual, parts, gram, v, weights, ridge, lam)
-    # Raising the ridge moves the fitted values. The square of that move is about what the ridge takes, to first order,
-    # from the explained part of the targets, and it cannot exceed the squared residual.
-    residual = ridge * found
-    moved = jnp.minimum(abs((ridge - lam * n) * jnp.sum(found * (scaled - residual))), jnp.sum(residual**2))
-    resolved = (ridge <= _RAISED * lam * n) | (moved <= _MOVED**2 * jnp.sum(scaled**2))
-    solution = Solution(parts[0], parts[1], regular, _is_finite(diagonal, scaled), resolved)
+    solution = Solution(
+        parts[0], parts[1], regular, _is_finite(diagonal, scaled), _is_resolved(found, scaled, ridge, lam * n)
+    )
     if probes is not None:  # XLA shares the factorisation with this solve, and drops the solve if nothing uses it.
         probed = ridge * solve_system(system, root * probes, ridge, solver, weights, diagonal)[0]
-        solution = solution._replace(residuals=residual / nonzero(root), probed=probed / nonzero(root))
+        solution = solution._replace(residuals=ridge * found / nonzero(root), probed=probed / nonzero(root))
     return solution if rank is None else at_rank(solution, parts[2], rank)
 
 
@@ -189,28 +206,38 @@ def solve_primal(
     return solution if rank is None else at_rank(solution, dot(cross.T, operator), rank)
 
 
-@jit("solver", "wide", "traced_weights")
+@jit("solver", "wide", "traced_weights", "large_columns")
 def solve_rows(
     x: Array, v: Array, weights: Array, lam: Array, solver: str, wide: bool | None = None, traced_weights: bool = False,
-    probes: Array | None = None,
+    large_columns: int = 0, probes: Array | None = None,
 ) -> Solution:  # fmt: skip
-    """By whichever of the two systems is smaller: the dual if the rows, less their padding, are `wide`."""
+    """By whichever of the two systems is smaller: the dual if the rows, less their padding, are `wide`.
+
+    The dual treats so many `large_columns` apart.
+    """
     root, n = safe_sqrt(weights)[:, None], weights.sum()
     given, x, v = (x, v), root * x, root * v
     if not (x.shape[1] > len(x) if wide is None else wide):
         return solve_primal(outer_gram(x.T) / n, dot(x.T, v) / n, jnp.sum(v**2) / n, lam, solver)
-    gram = outer_gram(x)
-    ridge = _dual_ridge(jnp.diagonal(gram), lam * n, x.shape[1])
-    coefficients, regular = solve_system(gram, v, ridge, solver, weights)
+    large = Large.of((x**2).sum(axis=0), large_columns, lam * n)
+    gram = _gram_without(large, x)
+    ridge, regular = dual_ridge(jnp.diagonal(gram), lam * n, x.shape[1]), []
+
+    def solve_kept(right: Array) -> Array:
+        found, is_regular = solve_system(gram, right, ridge, solver, weights)
+        regular.append(is_regular)
+        return found
+
+    solve = functools.partial(large.solve, solve_kept, functools.partial(dot, x.T), x[:, large.numbers])
+    coefficients, rough = solve(v)
     # Dependent rows have huge coefficients that must cancel. One refinement removes what rounding leaves of them.
-    rough = dot(x.T, coefficients)
-    residual = v - dot(x, rough) - ridge * coefficients
-    refined = rough + dot(x.T, solve_system(gram, residual, ridge, solver, weights)[0])
+    refined = rough + solve(v - dot(x, rough) - ridge * coefficients)[1]
     parts: tuple[AnyArray, ...] = refined, paper.kernel_minimum(coefficients, v, lam)
     if traced_weights:
-        parts = differentiated_as(_linear_wide, parts, *given, weights, ridge, lam)
-    solution = Solution(parts[0], parts[1], regular, _is_finite(jnp.diagonal(gram), v))
+        parts = differentiated_as(_linear_wide, parts, *given, weights, ridge, lam, large)
+    resolved = _is_resolved(coefficients, v, ridge, lam * n, large.are_all)
+    solution = Solution(parts[0], parts[1], regular[0], _is_finite(jnp.diagonal(gram), v), resolved)
     if probes is None:
         return solution
-    probed, unit = solve_system(gram, root * probes, ridge, solver, weights)[0], ridge / nonzero(root)
-    return solution._replace(residuals=unit * coefficients, probed=unit * probed)
+    unit = ridge / nonzero(root)
+    return solution._replace(residuals=unit * coefficients, probed=unit * solve(root * probes)[0])

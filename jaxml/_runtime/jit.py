@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxml._runtime import compiler, devices, versions
 from jaxml._runtime.functions import Function, holds_user_code
-from jaxml._runtime.tracing import accelerator_path, broadcasting, is_traced, under_transform
+from jaxml._runtime.tracing import accelerator_path, broadcasting, is_traced, native, under_transform
 from jaxml._runtime.types import AnyArray
 
 T = TypeVar("T")
@@ -53,13 +53,13 @@ class Core(Generic[T]):
         return functools.partial(self._call, {})
 
     def _call(self, held: _Held, *positional: object, **keywords: object) -> T:
+        leaves, structure = jax.tree.flatten((positional, keywords))
+        # JAX may read a NumPy array after the call has returned, so a small one is copied and a large one waited for.
+        large = any(isinstance(leaf, np.ndarray) and leaf.nbytes > _COPIED_BYTES for leaf in leaves)
+        leaves = [native(leaf if large else leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+        positional, keywords = jax.tree.unflatten(structure, leaves)
         if holds_user_code(positional, keywords):
             return self._traced_afresh(held, inspect.signature(self._function).bind(*positional, **keywords).arguments)
-        # JAX may read a NumPy array after the call has returned, so a small one is copied and a large one waited for.
-        leaves, structure = jax.tree.flatten((positional, keywords))
-        large = any(isinstance(leaf, np.ndarray) and leaf.nbytes > _COPIED_BYTES for leaf in leaves)
-        leaves = [leaf.copy() if isinstance(leaf, np.ndarray) and not large else leaf for leaf in leaves]
-        positional, keywords = jax.tree.unflatten(structure, leaves)
         case = accelerator_path(), *(getattr(leaf, "shape", None) for leaf in leaves)
         if under_transform(leaves):  # JAX takes compiler options only from the outermost `jit`.
             return _jitted(self, (), case)(*positional, **keywords)

@@ -89,6 +89,11 @@ def stays_on_host(x: AnyArray) -> bool:
     return (not accelerator_path() or x.size <= _SMALL_NUMBERS) and is_readable(x)
 
 
+def native(x: np.ndarray) -> np.ndarray:
+    """In this machine's byte order, which JAX needs and some file formats lack."""
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
 def as_jax(result: Scalar | Flag) -> jax.Array:
     """Convert a newly computed result to a JAX array, to be returned to the user."""
     return result if isinstance(result, jax.Array) else jax.device_put(result)
@@ -105,7 +110,9 @@ def to_device(tree: AnyArray) -> jax.Array: ...
 def to_device(tree: T) -> T: ...
 def to_device(tree: object) -> object:
     """Move the host's leaves. They are copied, since JAX may alias an array that its owner goes on to change."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(np.array(leaf)), tree)
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(native(np.array(leaf))), tree
+    )
 
 
 def in_float64(core: Callable[..., T], *arguments: object) -> T:

@@ -14,6 +14,7 @@ from jaxml._inputs.sparse import SparseRows
 from jaxml._model import kernel as _kernel
 from jaxml._model.features import Chain, Shift, Standardize, as_feature_map, chain
 from jaxml._model.metric import Metric, column_names, embed, require_one_side, rows_for
+from jaxml._ridge import large_columns
 from jaxml._runtime.functions import Function
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import Batch, pad_rows, pad_weights, size_for
@@ -94,6 +95,11 @@ def scaled(examples: Examples) -> Examples:
 def scaler_of(examples: Examples) -> Standardize | Chain:
     assert examples.scaler is not None
     return examples.scaler
+
+
+def mean_squares(examples: Examples, x: AnyArray, weights: AnyArray) -> AnyArray:
+    """Of each column of some of the rows, about the mean that unscaled examples lose."""
+    return large_columns.mean_squares(x, weights, getattr(examples.scaler, "mean", 0))
 
 
 def review(examples: Examples, deviations: AnyArray) -> None:

@@ -46,7 +46,8 @@ def check(
 ) -> Supervision:
     encoded, dtype = None, arrays.float_type(x)
     if y is not None:
-        arrays.same_length(x, "x", range(len(x) if unlabeled is None else arrays.length(y)), "y")
+        if unlabeled is not None:
+            labels.require_one_each(y, x)
         y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
         encoded = labels.encode(y, x, num_classes=num_classes)
     weights, valid = arrays.sample_weights(sample_weight, np.empty((len(x), 0), dtype))

@@ -77,6 +77,11 @@ def _search(
     return z._replace(valid=z.valid & valid & defined), values, index
 
 
+def _stand_in(z_train: Rows, z_test: Rows | None) -> Rows:
+    """One query in the place of none, so that the other arguments are checked, and the result has its usual type."""
+    return np.zeros((1, *(arrays.shape(z_test)[1:] or arrays.shape(z_train)[1:])), np.float32)
+
+
 @broadcasting()
 def knn_search(
     z_train: Rows,
@@ -105,6 +110,9 @@ def knn_search(
         >>> distances.tolist(), indices.tolist()
         ([[1.0, 3.0]], [[1, 2]])
     """
+    if arrays.has_no_rows(z_test):
+        one = knn_search(z_train, _stand_in(z_train, z_test), k, dissimilarity=dissimilarity, train_mask=train_mask)
+        return one[0][:0], one[1][:0]
     z, found, index = _search(z_train, z_test, k, dissimilarity, train_mask)
     if z.dissimilarity is None:
         found = _lengths(differentiated_as(_recomputed, found, index, z.sets[-1], z.sets[0]), z.unit)
@@ -178,6 +186,11 @@ def knn_predict(
         >>> knn_predict([[0.0], [3.0]], ["ann", "bob"], [[1.0], [9.0]], threshold=2.0, unknown="?").tolist()
         ['ann', '?']
     """
+    if arrays.has_no_rows(z_test):
+        return knn_predict(
+            z_train, y_train, _stand_in(z_train, z_test), k, dissimilarity=dissimilarity, train_mask=train_mask,
+            threshold=threshold, unknown=unknown,
+        )[:0]  # fmt: skip
     z, found, index = _search(z_train, z_test, k, dissimilarity, train_mask)
     encoded = labels.encode(unsharded(y_train), np.empty((arrays.shape(z_train)[0], 0)), "y_train", "z_train")
     within = None if threshold is None else _within(z, found, threshold)

@@ -72,9 +72,9 @@ def _flag_words(y: Labels, name: str) -> tuple[AnyArray, Flag]:
     return jnp.packbits(table > 0, axis=1), ((table == 0) | (table == 1)).all()
 
 
-def _codes(y_gallery: Labels, y_query: Labels) -> tuple[AnyArray, AnyArray, Flag]:
+def _codes(y_gallery: Labels, y_query: Labels, rows: int) -> tuple[AnyArray, AnyArray, Flag]:
     """The labels of the gallery and the queries in a form that `_match` compares, and whether they are valid."""
-    if not labels.are_flags(y_gallery):
+    if not labels.are_flags(y_gallery, rows):
         codes, wanted = labels.encode_together(y_gallery, "y_gallery", y_query, "y_query")
         return codes, wanted, labels.are_classes(codes, wanted)
     (codes, valid), (wanted, valid_too) = _flag_words(y_gallery, "y_gallery"), _flag_words(y_query, "y_query")
@@ -138,10 +138,10 @@ def _for_each_label(
     table: AnyArray, y: Labels, scored: AnyArray, full_map: bool, valid: Flag
 ) -> dict[Any, _results.Retrieval]:
     """The scores of each label that has a `scored` query."""
-    if labels.are_flags(y):
+    if labels.are_flags(y, len(table)):
         members = dict(enumerate(map(np.flatnonzero, labels.flags(y, "y_query").T)))
     else:
-        classes, codes = np.unique(labels.values(y), return_inverse=True)
+        classes, codes = labels.unique(labels.values(y))
         members = dict(zip(classes.tolist(), ClassIndex.of(codes).members(), strict=True))
     return {
         name: _summary(table[rows].sum(axis=0), (~scored[rows]).sum(), full_map, valid)
@@ -196,7 +196,7 @@ def retrieval_scores(
     z = embeddings({"z_gallery": z_gallery} | ({} if z_query is None else {"z_query": z_query}), dissimilarity)
     gallery, queries, y_gallery = z.sets[0], z.sets[-1], unsharded(y_gallery)
     y_query = y_gallery if y_query is None else unsharded(y_query)
-    codes, wanted, valid = _codes(y_gallery, y_query)
+    codes, wanted, valid = _codes(y_gallery, y_query, len(gallery))
     arrays.same_length(gallery, "z_gallery", codes, "y_gallery")
     arrays.same_length(queries, "z_query", wanted, "y_query")
     if in_gallery is None:

@@ -48,7 +48,7 @@ def _relations(ys: list[Labels], count: int, unlabeled: Label | None) -> tuple[A
     """Which of all rows share a label with each of the first `count`, which have a label, and numbers that are NaN or
     fractional if traced labels are invalid.
     """
-    if any(map(labels.are_flags, ys)):
+    if labels.are_flags(ys[0], count) or any(labels.are_flags(y, 0) for y in ys[1:]):
         if len({arrays.shape(y)[1:] for y in ys}) > 1:
             raise ValueError("y and memory[1] must both be flags, with the same number of columns.")
         flags = jnp.concatenate([labels.flag_table(y, "y") for y in ys])
@@ -65,13 +65,13 @@ def _relations(ys: list[Labels], count: int, unlabeled: Label | None) -> tuple[A
 
 def comparisons(z: Array, y: Labels, memory: Memory | None, unlabeled: Label | None) -> Comparisons:
     rows, ys = embeddings(z), [y]
-    arrays.same_length(rows, "z", range(arrays.length(y)), "y")
+    labels.require_one_each(y, rows, "y", "z")
     more = rows[:0]
     if memory is not None:
         if not isinstance(memory, tuple | list) or len(memory) != 2:
             raise ValueError("memory must be a pair (embeddings, labels).")
         more, ys = embeddings(memory[0], "memory"), [y, memory[1]]
-        arrays.same_length(more, "memory[0]", range(arrays.length(memory[1])), "memory[1]")
+        labels.require_one_each(memory[1], more, "memory[1]", "memory[0]")
         arrays.same_width(rows, "z", more, "memory")
     same, known, codes = _relations(ys, len(rows), unlabeled)
     positive, negative = same & ~jnp.eye(len(rows), len(rows) + len(more), dtype=bool), ~same

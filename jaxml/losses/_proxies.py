@@ -19,7 +19,7 @@ def _to_proxies(z: Array, y: Labels, proxies: Array, unlabeled: Label | None) ->
     """Each row's cosine with each proxy, and which are its own. A traced label that has no proxy gives NaN."""
     rows, proxies = embeddings(z), embeddings(proxies, "proxies")
     arrays.same_width(rows, "z", proxies, "proxies")
-    if labels.are_flags(y):
+    if labels.are_flags(y, len(rows)):
         if (flags := labels.flag_table(y, "y")).shape != (len(rows), len(proxies)):
             raise ValueError(
                 f"As flags, y must have a row for each of z and a column for each proxy; got {flags.shape}."

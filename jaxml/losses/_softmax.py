@@ -119,8 +119,8 @@ def prototype_loss(
         Snell, Swersky and Zemel, Prototypical Networks for Few-shot Learning, NIPS 2017.
     """
     support, queries = embeddings(z_support, "z_support"), embeddings(z_query, "z_query")
-    arrays.same_length(support, "z_support", range(arrays.length(y_support)), "y_support")
-    arrays.same_length(queries, "z_query", range(arrays.length(y_query)), "y_query")
+    labels.require_one_each(y_support, support, "y_support", "z_support")
+    labels.require_one_each(y_query, queries, "y_query", "z_query")
     arrays.same_width(support, "z_support", queries, "z_query")
     if not len(support) or not len(queries):
         return 0 * queries.sum()

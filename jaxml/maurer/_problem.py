@@ -77,7 +77,7 @@ def labelled_rows(
 ) -> tuple[AnyArray, np.ndarray, np.ndarray | None]:
     """The rows that have a label and a positive weight, with those labels and weights."""
     rows = gather_shards(rows_for(features, x))
-    arrays.same_length(rows, "x", range(arrays.shape(y)[0]), "y")
+    labels.require_one_each(y, rows)
     y, sample_weight = labels.labelled_only(y, sample_weight, unlabeled)
     weights = arrays.sample_weights(sample_weight, rows)[0]
     if weights is None:

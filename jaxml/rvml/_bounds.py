@@ -23,7 +23,7 @@ def _class_points(fit: RVMLFit, y: np.ndarray) -> AnyArray:
     if fit._labels is None:
         return virtual_points.classes(y, width)
     columns = {label: column for column, label in enumerate(fit._labels)}
-    if unknown := [label for label in np.unique(y).tolist() if label not in columns]:
+    if unknown := [label for label in labels.unique(y)[0].tolist() if label not in columns]:
         raise ValueError(f"y has the label {unknown[0]!r}, which the fit never saw.")
     return np.array([columns[label] for label in y.tolist()])[:, None] == np.arange(width)
 

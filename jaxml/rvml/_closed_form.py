@@ -25,7 +25,7 @@ from jaxml._runtime.types import AnyArray, Flag, Scalar
 from jaxml._space import bases
 from jaxml._space import examples as _examples
 from jaxml._space.coordinates import Basis
-from jaxml._space.examples import Examples, in_one_place, review, rough_scaler, scaled, scaler_of
+from jaxml._space.examples import Examples, in_one_place, mean_squares, review, rough_scaler, scaled, scaler_of
 from jaxml._space.frame import Frame, embedded, frame_of
 from jaxml._space.supervision import Supervision
 from jaxml.rvml import _conjugate, _solve, _statistics, _targets, _threshold
@@ -39,7 +39,6 @@ SOLVERS = (*_solve.SOLVERS, "cg")
 # From this size on, "auto" solves a built-in kernel's system by Cholesky.
 _CHOLESKY_FROM = 512
 NOT_REACHED = 'The conjugate gradients did not converge: raise lam, or pass solver="cholesky".'
-_LOST = "lam is lost in the rounding of the kernel's values: raise it, standardise x, or use float64."
 
 
 def _require_room_for(examples: Examples, basis: Basis | None, targets: int) -> None:
@@ -89,13 +88,20 @@ def for_kernel(form: Form, kernel: _kernel.Kernel | None, size: int) -> Form:
     return form._replace(solver="cholesky") if form.solver == "auto" and definite and size >= _CHOLESKY_FROM else form
 
 
-@jit("form")
+@jit("form", "large")
 def _solve_wide(
-    scaler: Features, x: Array, targets: Targets, weights: Array, lam: Array, form: Form, probes: Probes | None
+    scaler: Features,
+    x: Array,
+    targets: Targets,
+    weights: Array,
+    lam: Array,
+    form: Form,
+    large: int,
+    probes: Probes | None,
 ) -> systems.Solution:
     x, v = scaler(x), targets.dense(x.dtype)
     v = v - weighted_mean(v, weights) if form.intercept else v
-    solve = functools.partial(systems.solve_rows, x, v, weights, lam, form.solver, True, form.traced_weights)
+    solve = functools.partial(systems.solve_rows, x, v, weights, lam, form.solver, True, form.traced_weights, large)
     solution = _threshold.solve_with_probes(solve, probes, weights, centred=True)
     if form.rank is None:
         return solution
@@ -129,7 +135,12 @@ def _in_the_dual(
 ) -> tuple[Features, systems.Solution]:
     (x, _, weights), scaler, n = in_one_place(examples), scaler_of(examples), examples.rows
     if examples.kernel is None:
-        return scaler, _solve_wide(scaler, x, gather_shards(targets), weights, lam, form, probes)
+        squares = None if form.standardize else mean_squares(examples, x, weights)
+        large = 0 if squares is None else _solve.count_large(squares, n)
+        solution = _solve_wide(scaler, x, gather_shards(targets), weights, lam, form, large, probes)
+        if large and squares is not None:
+            _solve.require_resolved(solution.resolved, squares)
+        return scaler, solution
     form = for_kernel(form, examples.kernel, n)
     kernel, rows, solution = _solve_exact(
         examples.kernel, scaler, x, gather_shards(targets), weights, lam, form, probes
@@ -208,7 +219,7 @@ def closed_form(
     frame, features, solution, reached, z, threshold = outcome(examples, basis, targets, lam, form)
     status = short_of(_solve.status_of(solution), reached, Status.OUT_OF_STEPS, NOT_REACHED)
     status = status_where(made | (status != int(Status.CONVERGED)), status, Status.OUT_OF_STEPS)
-    status = short_of(status, solution.resolved, Status.SINGULAR, _LOST)
+    status = short_of(status, solution.resolved, Status.SINGULAR, _solve.LOST)
     warn_of_rank(form, solution)
     fit = frame.fit(
         features, solution.weights, z, solution.objective, status, lam=lam, valid=valid, cure="lower lam",

@@ -1,5 +1,7 @@
 """Scoring a whole path of λ by leave-one-out formulas, from one eigendecomposition."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,27 +10,32 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._model import kernel as _kernel
-from jaxml._model.features import Chain
+from jaxml._model.features import Chain, Standardize, chain
 from jaxml._model.metric import embed
 from jaxml._neighbors.search import nearest
 from jaxml._papers import rvml as paper
+from jaxml._ridge import large_columns
 from jaxml._runtime.jit import jit
+from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum, weighted_mean
 from jaxml._runtime.placement import take_rows
-from jaxml._runtime.tracing import to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.tracing import to_host, upper_bound
+from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._selection import copies
 from jaxml._selection.contest import TIE
 from jaxml._space import samples, supervision
-from jaxml._space.examples import Examples, scaler_of
+from jaxml._space.examples import Examples, mean_squares, scaler_of
 from jaxml._space.samples import SAMPLE_ROWS
 from jaxml._space.supervision import Supervision
+from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import FEW_CLASSES, Targets
 from jaxml.typing import Features
 
 _DECADES = 9
 _LINEAR_SAMPLE_ROWS = 8192
 _MOST_FOLDS = 16
+# A column of this many times the usual total leaves the others too few of a path's decades.
+_LARGE = 100
 
 
 class Path(NamedTuple):
@@ -148,6 +155,35 @@ def _path(
     return Path(lams, jnp.where(usable, accuracy, -1), jnp.where(usable, error, jnp.inf))
 
 
+class _Shrinking(NamedTuple):
+    """Cuts large columns down, so that a path can resolve the others."""
+
+    scaler: Standardize
+    limit: Array
+    """Up to this λ, they are still so large that the penalty ignores them, as it would at their own size."""
+
+
+@jit()
+def _to_usual_size(squares: Array, share: Array) -> tuple[_Shrinking, Array]:
+    """For a sample that holds this `share` of the rows. The flag says whether any column needs it."""
+    most = _LARGE * large_columns.usual_total(squares)
+    scaler, needed = Standardize(0 * squares, jnp.sqrt(most / jnp.maximum(squares, most))), (squares > most).any()
+    return _Shrinking(scaler, needed * most * share / 10), needed
+
+
+def _shrinking(squares: AnyArray, sample: samples.Sample, known: Supervision) -> _Shrinking | None:
+    shrinking, needed = _to_usual_size(squares, sample.weights.sum() / supervision.count(known))
+    return to_host(shrinking) if upper_bound(needed, 1) else None
+
+
+@jit()
+def _joined(whole: Path, shrunk: Path, limit: Array) -> Path:
+    """One path of falling λ, from that of the columns as they are and, below `limit`, that of the shrunk ones."""
+    lams, accuracy, error = map(jnp.append, whole, shrunk)
+    usable = jnp.append(whole.lams > limit, shrunk.lams <= limit)
+    return Path(lams, jnp.where(usable, accuracy, -1), jnp.where(usable, error, jnp.inf))
+
+
 def originals(examples: Examples, sample: samples.Sample) -> AnyArray:
     """For each row of the sample, the place in it of its first copy."""
     x, codes = take_rows((examples.x, examples.codes), sample.numbers)
@@ -175,9 +211,18 @@ def path(
     kernel = None if _kernel.is_named(examples.kernel, "linear") else examples.kernel
     x, codes = take_rows((examples.x, examples.codes), sample.numbers)
     thin = _is_thin(kernel, x.shape[1], min(examples.rows, len(x)))
-    together = originals(examples, sample) if groups is None else _Folds.of(groups, len(x))
+    scales = kernel is not None or examples.standardize
+    shrinking = None if scales else _shrinking(mean_squares(examples, x, sample.weights), sample, examples)
+    shrunk = (
+        examples
+        if shrinking is None
+        else dataclasses.replace(examples, scaler=chain(examples.scaler, shrinking.scaler))
+    )
+    together = originals(shrunk, sample) if groups is None else _Folds.of(groups, len(x))
     rows = x, targets.compact(), codes, sample.weights, supervision.count(examples), together
-    return _path(kernel, examples.scaler, *rows, thin=thin, intercept=intercept, per_decade=per_decade)
+    along = functools.partial(_path, kernel, thin=thin, intercept=intercept, per_decade=per_decade)
+    whole = along(examples.scaler, *rows)
+    return whole if shrinking is None else _joined(whole, along(shrunk.scaler, *rows), shrinking.limit)
 
 
 @jit("interpolates")
@@ -206,11 +251,30 @@ def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> AnyArra
 
 
 def choose_sparse_lam(
-    known: Supervision, columns: int, as_dense: Callable[[AnyArray], np.ndarray], targets: Targets, intercept: bool
+    known: Supervision,
+    squares: AnyArray,
+    as_dense: Callable[[AnyArray, Scalar], np.ndarray],
+    targets: Targets,
+    form: Form,
 ) -> AnyArray:
-    """The dense fit's choice. `as_dense` gives some rows in any coordinates that keep their inner products."""
-    index, weights = _sample(known, True, columns)
-    x, (codes, targets) = as_dense(index).astype(known.dtype), take_rows((known.codes, targets), index)
-    rows = x, targets.compact(), codes, weights, known.dtype.type(known.rows), copies.to_hold_out(x, codes)
-    scores = _path(None, Chain(()), *rows, thin=_is_thin(None, *x.shape[::-1]), intercept=intercept, per_decade=1)
+    """The dense fit's choice, for columns of these mean `squares`.
+
+    `as_dense` gives some rows, with each column times a factor, in any coordinates that keep their inner products.
+    """
+    index, weights = sample = _sample(known, True, columns := len(squares))
+    size = 8 * 8 * len(index) * min(len(index), columns)
+    require_memory(size, f"Choosing lam on {len(index)} × {columns} rows", "Pass lam=.", on_host=True)
+    shrinking = None if form.standardize else _shrinking(squares, sample, known)
+    x, (codes, targets) = (
+        as_dense(index, 1.0 if shrinking is None else shrinking.scaler.scale),
+        take_rows((known.codes, targets), index),
+    )
+    rows = targets.compact(), codes, weights, known.dtype.type(known.rows), copies.to_hold_out(x, codes)
+
+    def along(x: np.ndarray) -> Path:
+        return _path(
+            None, Chain(()), x, *rows, thin=_is_thin(None, *x.shape[::-1]), intercept=form.intercept, per_decade=1
+        )
+
+    scores = along(x) if shrinking is None else _joined(along(as_dense(index, 1.0)), along(x), shrinking.limit)
     return to_host(_best(scores, _interpolates(known, columns)))

@@ -7,16 +7,19 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxml._inputs import arrays, settings
+from jaxml._ridge import large_columns
 from jaxml._ridge.systems import Solution, solve_rows
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.status import Status, status_where
-from jaxml._runtime.tracing import as_jax, to_host
-from jaxml._runtime.types import AnyArray
+from jaxml._runtime.tracing import as_jax, to_host, upper_bound
+from jaxml._runtime.types import AnyArray, Flag
 from jaxml.typing import Rows
 
 SOLVERS = ("auto", "lu", "cholesky")
+_LARGE_STEP = 4
+LOST = "lam is lost in the rounding of the Gram matrix: raise it, standardise x, or use float64."
 
 
 class Form(NamedTuple):
@@ -47,6 +50,21 @@ def require_linear_room(n: int, d: int, dtype: DTypeLike) -> None:
     size = (4 * min(n, d) ** 2 + 5 * n * d * (d > n)) * np.dtype(dtype).itemsize
     require_memory(
         size, f"A linear fit on {n} × {d}", "Reduce the columns, or pass kernel=kernels.linear with anchors=."
+    )
+
+
+def count_large(squares: AnyArray, rows: int) -> int:
+    """How many columns the dual system is to treat apart, from their mean `squares`. Nearby counts share a program."""
+    found = upper_bound(large_columns.count(squares), _LARGE_STEP)
+    return min(-(-found // _LARGE_STEP) * _LARGE_STEP, rows // 2, len(squares))
+
+
+def require_resolved(resolved: Flag, squares: AnyArray) -> None:
+    """For a fit with large columns. Under a trace, its status tells."""
+    settings.require(
+        resolved,
+        f"For this lam and float type, column {to_host(squares).argmax()} of x and others like it are too large "
+        "beside the rest. Rescale them, pass standardize=True, or raise lam.",
     )
 
 
@@ -89,6 +107,10 @@ def solve(x: Rows, v: Rows, lam: ArrayLike, *, solver: str = "lu") -> Array:
     (n, d), (lam, valid) = x.shape, settings.number(lam, "lam", x.dtype, zero_ok=True)
     require_linear_room(n, d, x.dtype)
     batch = padded_batch(x, arrays.cast_targets(targets, x.dtype, "v"), cubic=d > n)
-    solution = to_host(solve_rows(*batch, lam, solver, d > n))
+    large = count_large(squares := large_columns.mean_squares(batch.x, batch.weights), n) if d > n else 0
+    solution = to_host(solve_rows(*batch, lam, solver, d > n, large_columns=large))
+    if large:
+        require_resolved(solution.resolved, squares)
+    valid &= settings.require(solution.resolved, LOST)
     weights = settings.nan_unless(valid & (status_of(solution) == int(Status.CONVERGED)), to_host(solution.weights))
     return as_jax(weights[:, 0] if len(arrays.shape(v)) == 1 else weights)

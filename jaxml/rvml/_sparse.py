@@ -1,28 +1,30 @@
 """The linear closed form on sparse rows, by conjugate gradients. Their means are removed inside each product."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
-from jaxml._inputs import arrays, settings, sparse
+from jaxml._inputs import arrays, frames, settings, sparse
 from jaxml._inputs.sparse import SparseRows
 from jaxml._model.features import Chain, Shift, Standardize, chain
 from jaxml._papers import rvml as paper
 from jaxml._ridge import systems
+from jaxml._ridge.large_columns import Large
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt
 from jaxml._runtime.placement import gather_shards, take_rows
+from jaxml._runtime.sparse_product import Chunks, chunked
 from jaxml._runtime.status import Status, short_of, status_where
-from jaxml._runtime.tracing import constant, to_host
+from jaxml._runtime.tracing import constant, to_device, to_host
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._space import supervision
 from jaxml._space.frame import of_rows
@@ -31,7 +33,7 @@ from jaxml._space.supervision import Supervision
 from jaxml._space.thresholds import midway
 from jaxml.rvml import _closed_form, _leave_one_out, _targets, _threshold
 from jaxml.rvml._result import RVMLFit
-from jaxml.rvml._solve import Form
+from jaxml.rvml._solve import Form, count_large, require_resolved
 from jaxml.rvml._targets import TargetRule, Targets
 from jaxml.typing import Labels, Rows
 
@@ -48,88 +50,129 @@ def serves(x: Rows, targets: TargetRule, lam: ArrayLike | None, solver: str) -> 
 
 
 @jit("standardize")
-def _scaler(columns: Any, shares: Array, standardize: bool | str) -> tuple[Standardize, Array]:
+def _scaler(columns: Chunks, shares: Array, standardize: bool | str) -> tuple[Standardize, Array]:
     """The scaler that dense rows would get, except that it drops a constant column, and the variances after it."""
-
-    def total(values: Array) -> Array:
-        return type(columns)((values, columns.indices, columns.indptr), shape=columns.shape) @ shares
-
-    mean = total(columns.data)
-    column_of = jnp.repeat(jnp.arange(len(mean)), jnp.diff(columns.indptr), total_repeat_length=columns.nse)
-    absent = jnp.maximum(1 - total(jnp.ones_like(columns.data)), 0) * (jnp.diff(columns.indptr) < len(shares))
-    variance = total((columns.data - mean[column_of]) ** 2) + absent * mean**2
+    of_entries = jnp.where(columns.stored, shares[columns.columns], 0)
+    values, is_full = (
+        jnp.where(of_entries > 0, columns.values, 0),
+        columns.by_row(1 * (of_entries > 0)) == (shares > 0).sum(),
+    )
+    mean = columns.by_row(of_entries * columns.values)
+    absent = jnp.maximum(1 - columns.by_row(of_entries), 0) * ~is_full
+    variance = columns.by_row(of_entries * (columns.values - mean[columns.rows, None]) ** 2) + absent * mean**2
     varies = safe_sqrt(variance) > 16 * jnp.finfo(mean.dtype).eps * abs(mean)
     unit = safe_sqrt(variance) * varies
     if needs_spans(standardize, len(mean)):
-        sharing, shared = shared_deviation(unit, _spans(columns, column_of, shares > 0))
+        # An entry that is not stored is 0.
+        above, below = (
+            jnp.maximum(
+                columns.by_row(jnp.where(of_entries > 0, each, -jnp.inf), jax.ops.segment_max),
+                jnp.where(is_full, -jnp.inf, 0),
+            )
+            for each in constant((values, -values))
+        )
+        sharing, shared = shared_deviation(unit, above + below)
         unit = jnp.where(sharing, shared, unit)
-    scale = varies / (3 * nonzero(unit) if standardize else 1)
+    # A column of zeros stays, since its entries may have a derivative.
+    scale = (varies | (mean == 0)) / (3 * nonzero(unit) if standardize else 1)
     return Standardize(mean, scale.astype(mean.dtype)), variance * scale**2
 
 
-def _spans(columns: Any, column_of: Array, counted: Array) -> Array:
-    """Each column's largest value less its least, over the `counted` rows. An entry that is not stored is 0."""
-    stored = counted[columns.indices] & (jnp.arange(columns.nse) < columns.indptr[-1])
-    by_column = {"segment_ids": column_of, "num_segments": columns.shape[0], "indices_are_sorted": True}
-    floor = jnp.where(jax.ops.segment_sum(stored.astype(jnp.int32), **by_column) < counted.sum(), 0, -jnp.inf)
-    above, below = (
-        jnp.maximum(jax.ops.segment_max(jnp.where(stored, values, -jnp.inf), **by_column), floor)
-        for values in constant((columns.data, -columns.data))
-    )
-    return above + below
+class _Centred(NamedTuple):
+    """The scaled and centred rows X, as the products with them."""
+
+    by_row: Chunks
+    by_column: Chunks
+    variance: Array
+    shares: Array
+    """Of the total weight."""
+
+    def times(self, operator: Array) -> Array:
+        z = self.by_row @ operator
+        return z - dot(self.shares, z)
+
+    def transposed_times(self, z: Array) -> Array:
+        return self.by_column @ (z - self.shares[:, None] * z.sum(axis=0))
+
+    def signatures(self) -> Array:
+        return self.by_row.by_row(_threshold.marks(self.by_row.values, self.by_row.columns))
+
+    def gram_times(self, large: Large, a: Array) -> Array:
+        """With the rows weighted by their shares, and the `large` columns cut down."""
+        root = safe_sqrt(self.shares)[:, None]
+        return root * self.times(large.in_gram(self.transposed_times(root * a)))
+
+    def in_the_dual(self, large: Large, solve: Callable[[Array], Array], v: AnyArray) -> tuple[Array, Array]:
+        """The weighted rows' coefficients and the operator, given a `solve` for the system of `gram_times`."""
+        root, count = safe_sqrt(self.shares)[:, None], len(large.numbers)
+        chosen = jax.nn.one_hot(large.numbers, len(self.variance), dtype=v.dtype).T
+        columns = root * self.times(chosen) if count else root[:, :0]
+        return large.solve(solve, lambda a: self.transposed_times(root * a), columns, root * v)
 
 
-@jit("form", "probed")
+@jit("axis")
+def _scaled(x: Chunks, scale: Array, axis: int) -> Chunks:
+    """With the lines along `axis` times their `scale`."""
+    return dataclasses.replace(x, values=x.values * (scale[x.columns] if axis else scale[x.rows, None]))
+
+
+def _conjugate_gradients(system: Callable[[Array], Array], right: Array) -> Array:
+    """Each right-hand side takes steps of its own. JAX's would share them, and spend a product on its start of 0."""
+    enough = _TOLERANCES[right.dtype.name] ** 2 * jnp.sum(right**2)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, found, residual, direction, squares = state
+        product = system(direction)
+        length = squares / nonzero(jnp.sum(direction * product, axis=0))
+        remaining = jnp.sum((residual := residual - length * product) ** 2, axis=0)
+        turned = residual + remaining / nonzero(squares) * direction
+        return count + 1, found + length * direction, residual, turned, remaining
+
+    start: tuple[Array, ...] = jnp.int32(0), jnp.zeros_like(right), right, right, jnp.sum(right**2, axis=0)
+    return jax.lax.while_loop(lambda state: (state[0] < _MOST_ITERATIONS) & (state[-1].sum() > enough), step, start)[1]
+
+
+def _iterate(system: Callable[[Array], Array], right: Array, units: Scalar = 1) -> Array:
+    """Solve for unknowns in these `units`, with the derivative of the exact solution."""
+
+    def in_units(u: Array) -> Array:
+        return system(u * units) * units
+
+    return units * jax.lax.custom_linear_solve(in_units, right * units, _conjugate_gradients, symmetric=True)
+
+
+@jit("form", "large_columns", "probed")
 def _solve(
-    x: tuple[Any, Any], scaler: Standardize, variance: Array, targets: Targets, shares: Array, lam: Array, form: Form,
-    probed: bool,
-) -> tuple[systems.Solution, AnyArray]:  # fmt: skip
+    x: _Centred, targets: Targets, lam: Array, form: Form, large_columns: int, probed: bool
+) -> tuple[systems.Solution, AnyArray]:
     """The solution, which is `regular` if the iteration converged, and the rows' embeddings.
 
     If it is `probed`, one more target, of random signs that copies share, gives the rows' mean leverage h. The
     solution's `probed` is then 1 - h.
     """
-    given, scale, weights = targets.dense(shares.dtype), scaler.scale[:, None], shares[:, None]
-    v, tol = given - dot(shares, given), _TOLERANCES[shares.dtype.name]
-    signs = (
-        _threshold.signs(x[0] @ (scaler.scale * _threshold.multipliers(len(scale), shares.dtype))) if probed else None
-    )
-    both = v if signs is None else jnp.column_stack([v, signs - dot(shares, signs)])
-
-    def embed(operator: Array) -> Array:
-        z = x[0] @ (scale * operator)
-        return z - dot(shares, z)
-
-    def pull_back(z: Array) -> Array:
-        """The transpose of `embed`."""
-        return scale * (x[1] @ (z - weights * z.sum(axis=0)))
-
-    # The primal unknowns are in units that give every column the same curvature.
-    units, root = constant(1 / jnp.sqrt(variance + lam))[:, None], safe_sqrt(weights)
-
-    def by_iteration(system: Callable[[Array], Array], right: Array, units: Scalar = 1) -> tuple[Array, Array]:
-        def in_units(u: Array) -> Array:
-            return system(u * units) * units
-
-        found = cg(in_units, right := right * units, tol=tol, maxiter=_MOST_ITERATIONS)[0]
-        missed, wanted = map(optax.tree.norm, constant((in_units(found) - right, right)))
-        return units * found, missed <= _SLACK * tol * wanted
-
-    if wide := len(variance) > len(shares) and not form.traced_weights:
-        found, reached = paper.kernel_solution(
-            lambda a: root * embed(pull_back(root * a)), root * both, lam, 1, by_iteration
-        )
+    shares, weights, root = x.shares, x.shares[:, None], safe_sqrt(x.shares)[:, None]
+    given, signs = targets.dense(shares.dtype), _threshold.signs(x.signatures(), shares.dtype)
+    v = given - dot(shares, given)
+    both = jnp.column_stack([v, signs - dot(shares, signs)]) if probed else v
+    if len(x.variance) > len(shares) and not form.traced_weights:
+        large = Large.of(x.variance, large_columns, lam)
+        gram = functools.partial(x.gram_times, large)
+        found, operator = x.in_the_dual(large, lambda right: paper.kernel_solution(gram, right, lam, 1, _iterate), both)
+        z, residuals = x.times(operator), lam * found / nonzero(root)  # This form keeps the digits of a close fit.
+        missed, wanted = root * (both - z) - lam * found, root * both
     else:
-        solve = functools.partial(by_iteration, units=units)
-        found, reached = paper.primal_solution(
-            lambda u: pull_back(weights * embed(u)), pull_back(weights * both), lam, solve
-        )
-    z = embed(operator := pull_back(root * found) if wide else found)
-    residuals = lam * found / nonzero(root) if wide else both - z  # The first form keeps the digits of a close fit.
+        # The unknowns are in units that give every column the same curvature.
+        units, cross = constant(1 / jnp.sqrt(x.variance + lam))[:, None], x.transposed_times(weights * both)
+        solve = functools.partial(_iterate, units=units)
+        operator = paper.primal_solution(lambda u: x.transposed_times(weights * x.times(u)), cross, lam, solve)
+        residuals = both - (z := x.times(operator))
+        missed, wanted = units * (x.transposed_times(weights * residuals) - lam * operator), units * cross
+    missed, wanted = map(optax.tree.norm, constant((missed, wanted)))
     operator, z = operator[:, : v.shape[1]], z[:, : v.shape[1]]
     objective = paper.objective(operator, z - (v if form.intercept else given), shares, lam)
-    solution = systems.Solution(operator, objective, reached, jnp.isfinite(variance).all() & jnp.isfinite(z).all())
-    if signs is not None:
+    reached, finite = missed <= _SLACK * _TOLERANCES[shares.dtype.name] * wanted, jnp.isfinite(x.variance).all()
+    solution = systems.Solution(operator, objective, reached, finite & jnp.isfinite(z).all())
+    if probed:
         solution = solution._replace(residuals=residuals[:, :-1], probed=dot(shares * signs, residuals[:, -1]))
     if form.rank is None:
         return solution, z
@@ -149,28 +192,31 @@ def _with_equal_products(rows: Any, scaler: Standardize) -> np.ndarray:
     return np.tril(factor)[np.argsort(order), : max(rank, 1)] * bool(rank)
 
 
-@jit()
-def _spare(x: tuple[Any, Any], scaler: Standardize, codes: Array, shares: Array, lam: Array) -> Array:
+@jit("large_columns")
+def _spare(x: _Centred, codes: Array, lam: Array, large_columns: int) -> Array:
     """1 less each row's leverage, with its copies'. It is for a few rows, on which one probe would be too noisy."""
+    large, signatures, shares = Large.of(x.variance, large_columns, lam), x.signatures(), x.shares
+    gram = jax.lax.map(lambda row: x.gram_times(large, row[:, None])[:, 0], jnp.eye(len(shares), dtype=shares.dtype))
+    copies, ridge = (
+        (signatures[:, None] == signatures) & (codes[:, None] == codes),
+        systems.dual_ridge(gram.diagonal(), lam),
+    )
+    found, _ = x.in_the_dual(
+        large, lambda right: systems.solve_system(gram, right, ridge, "lu", shares)[0], copies - dot(shares, copies)
+    )
+    return ridge * found.diagonal() / nonzero(safe_sqrt(shares))
 
-    def products(row: Array) -> Array:
-        found = x[0] @ (scaler.scale**2 * (x[1] @ (row - shares)))
-        return found - dot(shares, found)
 
-    marks, root = x[0] @ (scaler.scale * _threshold.multipliers(len(scaler.scale), shares.dtype)), safe_sqrt(shares)
-    copies = (marks[:, None] == marks) & (codes[:, None] == codes)
-    gram = root[:, None] * jax.lax.map(products, jnp.eye(len(shares), dtype=shares.dtype)) * root
-    centred = root[:, None] * (copies - dot(shares, copies))
-    return lam * systems.solve_system(gram, centred, lam, "lu", shares)[0].diagonal() / nonzero(root)
-
-
-def _default_lam(known: Supervision, rows: SparseRows, scaler: Standardize, targets: Targets, form: Form) -> AnyArray:
+def _default_lam(
+    known: Supervision, rows: SparseRows, scaler: Standardize, variance: Array, targets: Targets, form: Form
+) -> AnyArray:
     settings.require_eager("The default lam on sparse rows", rows, scaler, targets)
+    mean, scale = to_host((scaler.mean, scaler.scale))
 
-    def as_dense(index: AnyArray) -> np.ndarray:
-        return _with_equal_products(rows[index].matrix, to_host(scaler))
+    def as_dense(index: AnyArray, factors: Scalar) -> np.ndarray:
+        return _with_equal_products(rows[index].matrix, Standardize(mean, scale * factors)).astype(known.dtype)
 
-    return _leave_one_out.choose_sparse_lam(known, rows.shape[1], as_dense, targets, form.intercept)
+    return _leave_one_out.choose_sparse_lam(known, variance, as_dense, targets, form)
 
 
 def fit(
@@ -192,18 +238,27 @@ def fit(
     targets, dtype = gather_shards(_targets.fixed(rule, known)), known.dtype
     rows, offset = sparse.without_offsets(raw if known.kept is None else raw[known.kept])
     (n, d), job = rows.shape, f"A fit of {rows.shape[1]} sparse columns to {targets.width} classes or targets"
-    require_memory(6 * (n + d) * targets.width * dtype.itemsize, job, "Use fewer columns.")
-    both_ways, weights = rows.both_ways(dtype), np.ones(n, dtype) if known.weights is None else known.weights
-    scaler, variance = _scaler(both_ways[1], shares := weights / weights.sum(), form.standardize)
+    require_memory(6 * (n + d) * targets.width * dtype.itemsize + 48 * rows.entries, job, "Use fewer columns.")
+    by_row, by_column = (chunked(rows.compressed(dtype, transposed)) for transposed in (False, True))
+    weights = np.ones(n, dtype) if known.weights is None else known.weights
+    scaler, variance = _scaler(by_column, shares := weights / weights.sum(), form.standardize)
     valid = settings.require(arrays.all_finite(variance), "x is so large that its squares overflow: rescale it.")
-    lam = _default_lam(known, rows, scaler, targets, form) if lam is None else lam
+    lam = _default_lam(known, rows, scaler, variance, targets, form) if lam is None else lam
     lam, valid_lam = settings.number(lam, "lam", dtype, zero_ok=True)
-    probed = known.codes is not None and _threshold.has_few_rows(n, d)
-    solution, z = to_host(_solve(both_ways, scaler, variance, targets, shares, lam, form, probed))
-    frame = of_rows(known, Chain(()), (d,), None)
+    # Without standardising, the scale only drops columns. The operator is then 0 there, so the rows may keep them.
+    by_row, by_column = _scaled(by_row, scaler.scale, 1) if standardize else by_row, _scaled(by_column, scaler.scale, 0)
+    centred = _Centred(by_row, by_column, variance, to_device(shares))
+    probed, large = (
+        known.codes is not None and _threshold.has_few_rows(n, d),
+        0 if form.standardize else count_large(variance, n),
+    )
+    solution, z = to_host(_solve(centred, targets, lam, form, large, probed))
+    if large:
+        require_resolved(solution.regular, variance)
+    frame = of_rows(known, Chain(()), (d,), frames.names_of(x))
     (z, residuals), threshold = take_rows((z, solution.residuals), frame.index), None
     if residuals is not None and frame.codes is not None:
-        spare = _spare(both_ways, scaler, frame.codes, shares, lam) if len(z) == n else solution.probed
+        spare = _spare(centred, frame.codes, lam, large) if len(z) == n else solution.probed
         threshold = midway(_threshold.held_out(z, residuals, spare), frame.codes, frame.weights)
     status = short_of(Status.CONVERGED, solution.regular, Status.OUT_OF_STEPS, _closed_form.NOT_REACHED)
     _closed_form.warn_of_rank(form, solution)

@@ -131,8 +131,9 @@ class Statistics(saving.Saveable):
             assert a.classes is not None and b.classes is not None
             if isinstance(a.classes[0], str) != isinstance(b.classes[0], str):
                 raise ValueError("The labels must all be text or all be numbers.")
-            classes = tuple(sorted({*a.classes, *b.classes}))
-            a, b = (_spread(each, np.searchsorted(classes, each.classes), len(classes), classes) for each in (a, b))  # type: ignore[arg-type]
+            found, places = labels.unique(np.fromiter((*a.classes, *b.classes), object))
+            parts = zip((a, b), np.split(places, [len(a.classes)]), strict=True)
+            a, b = (_spread(each, own, len(found), tuple(found)) for each, own in parts)
         elif a._v.shape != b._v.shape and a._about_0()._are_one_hot() and b._about_0()._are_one_hot():
             width = max(len(a._v), len(b._v))
             a, b = (_spread(each._about_0(), np.arange(len(each._v)), width, None) for each in (a, b))

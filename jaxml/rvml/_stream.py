@@ -45,7 +45,7 @@ class _Columns:
                 raise ValueError(f"y brings the classes to {count + 1}, but num_classes is {count}.")
             while self.labels[self._first_free] is not None:
                 self._first_free += 1
-            own = not isinstance(label, str | bytes) and 0 <= label < count and self.labels[int(label)] is None
+            own = isinstance(label, int | float) and 0 <= label < count and self.labels[int(label)] is None
             self.of_label[label] = int(label) if own else self._first_free
             self.labels[self.of_label[label]] = label
         return self.of_label[label]
@@ -84,7 +84,7 @@ def _counted_rows(x: Rows, y: Rows, weights: list[Numbers], unlabeled: Label | N
     """
     counted = np.ones(arrays.length(x), bool)
     if unlabeled is not None:
-        arrays.same_length(counted, "x", range(arrays.length(y)), "y")
+        labels.require_one_each(y, counted)
         counted = ~labels.are_unlabeled(y, unlabeled)
     if weights and (kept := arrays.rows_to_keep(x, arrays.frequencies(weights[0], counted))) is not None:
         counted &= np.isin(np.arange(len(counted)), kept)
@@ -94,6 +94,7 @@ def _counted_rows(x: Rows, y: Rows, weights: list[Numbers], unlabeled: Label | N
 def _select_rows(index: np.ndarray, x: Rows, y: Rows, weights: list[Numbers]) -> tuple[Rows, Labels, list[Numbers]]:
     """Select the rows `index` from a batch."""
     rows = arrays.rows(x)
+    y = arrays.to_numpy(y, "y").T if labels.length(y, len(rows)) > arrays.length(y) else y
     given = (
         y if isinstance(y, list | tuple | Array) else y.tolist() if hasattr(y, "tolist") else arrays.to_numpy(y, "y")
     )

@@ -117,7 +117,7 @@ def _scaled(examples: Examples, x: AnyArray) -> Array:
 
 def read(x: Rows, y: Labels | None, rule: TargetRule) -> tuple[Labels | None, TargetRule]:
     """The labels that the examples are to have, and the rule. Several labels a row become points at unit length."""
-    if isinstance(rule, str) and labels.are_flags(y):
+    if isinstance(rule, str) and labels.are_flags(y, arrays.length(x)):
         if rule != "classes":
             raise ValueError(f'With several labels a row, targets must be "classes"; got {rule!r}.')
         arrays.same_length(range(arrays.length(x)), "x", flags := labels.flags(y), "y")

@@ -7,13 +7,13 @@ with the virtual points. In a large set several rows share one probe, with rando
 h. Exact copies of a row share its place in a probe, and so are left out with it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxml._model.features import Chain, Standardize
 from jaxml._ridge.systems import Probed, Solution
@@ -52,19 +52,19 @@ def needs_probes(examples: Examples, basis: Basis | None) -> bool:
     return columns is None or supervision.most_rows(examples) < _ROWS_PER_ANCHOR * len(columns.anchors)
 
 
-@functools.lru_cache(maxsize=4)
-def multipliers(width: int, dtype: np.dtype) -> np.ndarray:
-    """A row's product with these tells it from all but its copies."""
-    return np.random.default_rng(0).uniform(-1, 1, width).astype(dtype)
+def marks(values: AnyArray, columns: AnyArray) -> Array:
+    """An integer for each entry, and 0 for a 0. Their sum tells a row from all but its copies, whatever the units."""
+    bits = constant(jnp.asarray(values)).astype("float32").view("uint32")
+    return jnp.where(values == 0, 0, hashed(bits ^ hashed(columns.astype("uint32") + 1)))
 
 
 def _signatures(_: None, x: Array) -> Array:
-    return (constant(x) * multipliers(x.shape[1], x.dtype)).sum(axis=1)  # BLAS might round two copies differently.
+    return marks(x, jnp.arange(x.shape[1])).sum(axis=1, dtype="uint32")
 
 
-def signs(signatures: Array) -> Array:
+def signs(signatures: AnyArray, dtype: DTypeLike) -> Array:
     """+1 or -1 at random, and the same for copies."""
-    return 1 - 2 * (hashed(constant(signatures).astype("float32").view("uint32")) >> 31).astype(signatures.dtype)
+    return 1 - 2 * (hashed(signatures.astype("uint32") + 1) >> 31).astype(dtype)
 
 
 class Probes(NamedTuple):
@@ -82,10 +82,12 @@ class Probes(NamedTuple):
 def _probes(signatures: Array, codes: Array, weights: Array, index: Array) -> Probes:
     size, dtype = len(index), weights.dtype
     count = min(max(_PROBED_NUMBERS // len(codes), _LEAST_PROBES), size)
-    marks = signatures * (1 + codes / 7) + codes  # A copy with another label is another row.
-    matches = marks[:, None] == marks[index]
+    # A copy with another label is another row.
+    matches = (signatures[:, None] == signatures[index]) & (codes[:, None] == codes[index])
     place = jnp.where(matches.any(axis=1), matches.argmax(axis=1), size)
-    own = np.eye(count, dtype=dtype)[np.arange(size) % count] * np.sign(multipliers(size, dtype))[:, None]
+    own = np.eye(count, dtype=dtype)[np.arange(size) % count] * np.sign(
+        np.random.default_rng(0).uniform(-1, 1, (size, 1))
+    ).astype(dtype)
     targets = jnp.asarray(np.vstack([own, 0 * own[:1]]))[place]
     return Probes(index, targets, segment_sum(weights, place, size + 1)[:size] / weights.sum())
 
@@ -134,8 +136,8 @@ def _as_if_left_out(z: Array, residuals: Array, probed: Array, probes: Probes) -
 @jit()
 def _without_anchors(scaler: Standardize | Chain, anchors: Array, x: Array, weights: Array) -> Array:
     """Even if an anchor is left out, its own feature stays in the fit. So anchors count only if few other rows do."""
-    marks = _signatures(None, jnp.concatenate([scaler(x), anchors]))
-    others = weights * ~(marks[: len(x), None] == marks[len(x) :]).any(axis=1)
+    signatures = _signatures(None, jnp.concatenate([scaler(x), anchors]))
+    others = weights * ~(signatures[: len(x), None] == signatures[len(x) :]).any(axis=1)
     return jnp.where((others > 0).sum() >= _LEAST_ROWS, others, weights)
 
 

@@ -4,11 +4,10 @@ import copy
 from typing import Any, Self
 
 import jax
-import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from jaxml import rvml
-from jaxml._inputs import labels
+from jaxml._inputs import arrays, labels
 from jaxml._runtime.versions import float64_allowed
 from jaxml.rvml import _sparse
 from jaxml.rvml._targets import TargetRule
@@ -50,8 +49,8 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
         super().fit(X, y, sample_weight)
         if (
             hasattr(self, "partial_fit")
-            and not labels.are_flags(y)
-            and self.n_features_in_ <= max(len(np.asarray(y)), 1024)
+            and not labels.are_flags(y, arrays.length(X))
+            and self.n_features_in_ <= max(arrays.length(X), 1024)
         ):
             if self._keeps_sparse(X):  # Their statistics are dense, and far dearer than the fit. So they wait.
                 self._unsummed = copy.deepcopy((X, y, sample_weight))

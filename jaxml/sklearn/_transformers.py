@@ -16,9 +16,17 @@ from jaxml.typing import Labels, Numbers, Rows
 ARRAY = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "allow_nd": True}
 
 
+def _readable(X: Any) -> Any:
+    """The forms that the functions take and scikit-learn does not."""
+    if sparse.is_sparse(X):
+        return X if hasattr(X, "tocsr") or hasattr(X, "columns") else sparse.rows(X, "X").matrix
+    return arrays.to_numpy(X, "X") if arrays.holds_vectors(X) else X
+
+
 class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MetricEstimator):
     def _validated(self, X: Any, y: Any, reset: bool = True, multi_output: bool = False) -> tuple[Any, Any]:
-        y = arrays.to_numpy(y, "y") if arrays.has_nulls(y) else y
+        X, y = _readable(X), arrays.to_numpy(y, "y") if arrays.has_nulls(y) or arrays.holds_vectors(y) else y
+        y = np.asarray(y)[0] if getattr(y, "shape", ())[:-1] == (1,) and arrays.length(X) > 1 else y
         if y is None or getattr(self, "unlabeled", None) is None:
             return validate_data(self, X, y, reset=reset, multi_output=multi_output, **ARRAY)
         X = validate_data(self, X, reset=reset, **ARRAY)  # scikit-learn would refuse a missing label.
@@ -30,7 +38,7 @@ class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, M
 
     def _checked(self, X: Any, y: Any) -> tuple[Any, Any]:
         if y is None and not self.__sklearn_tags__().target_tags.required:
-            X = validate_data(self, X, **ARRAY)
+            X = validate_data(self, _readable(X), **ARRAY)
         else:
             X, y = self._validated(X, y, multi_output=self.__sklearn_tags__().target_tags.multi_output)
         return sparse.rows(X, "X") if self._keeps_sparse(X) else arrays.to_numpy(X, "X"), y
@@ -45,7 +53,7 @@ class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, M
     def transform(self, X: Rows) -> np.ndarray:
         """Embed the rows."""
         check_is_fitted(self, "metric_")
-        rows = validate_data(self, X, reset=False, **ARRAY)
+        rows = validate_data(self, _readable(X), reset=False, **ARRAY)
         with float64_allowed():
             return np.array(self._transform(rows), rows.dtype)
 
@@ -79,10 +87,15 @@ class WeightedEmbedder(Embedder):
                 y, arrays.frequencies(sample_weight, X, "X"), getattr(self, "unlabeled", None)
             )
         # Rows with points of their own, several labels or a column each cannot be merged.
-        if np.ndim(getattr(self, "targets", "")) or labels.are_flags(y) or self.__sklearn_tags__().input_tags.pairwise:
+        if (
+            np.ndim(getattr(self, "targets", ""))
+            or labels.are_flags(y, len(X))
+            or self.__sklearn_tags__().input_tags.pairwise
+        ):
             return self._learn(X, y, sample_weight=weights)
         codes = np.asarray(labels.encode(y, X, x_name="X").codes)
-        first, place = arrays.distinct_rows(np.column_stack([arrays.flat(sparse.signatures(X)), codes.astype(X.dtype)]))
+        rows = sparse.identities(X)
+        first, place = arrays.distinct_rows(np.column_stack([rows, codes.astype(rows.dtype)]))
         totals = np.bincount(place, weights)
         if totals.any():
             first, totals = first[totals > 0], totals[totals > 0]
