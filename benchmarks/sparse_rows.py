@@ -28,7 +28,7 @@ def newsgroups():
 
 
 def intents(path):
-    """CLINC150 (Larson and others, 2019), as words and pairs of words. It was run after the settings were fixed."""
+    """CLINC150 (Larson and others, 2019), as words and pairs of words."""
     data, tfidf = json.loads(path.read_text()), TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, dtype=np.float32)
     (texts, y), (test_texts, y_test) = (zip(*data[side], strict=True) for side in ("train", "test"))
     names, y = np.unique(y, return_inverse=True)

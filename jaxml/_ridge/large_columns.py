@@ -49,13 +49,13 @@ class Large(NamedTuple):
 
     @staticmethod
     def of(squares: Array, count: int, least: Array) -> "Large":
-        """So many columns, cut down to the others' total, but not below `least`."""
+        """So many columns, cut down to share the others' total, but not below any of those, nor below `least`."""
         if not count:
             return Large(jnp.zeros(0, "int32"), 1.0, True)
         squares, least = lax.stop_gradient((squares, least))
         numbers = jnp.sort(lax.optimization_barrier(lax.top_k(squares.astype("float32"), count)[1]))
         others = squares.at[numbers].set(0, indices_are_sorted=True, unique_indices=True)
-        size = nonzero(jnp.maximum(others.sum(), least))
+        size = nonzero(jnp.maximum(jnp.maximum(others.sum() / count, others.max()), least))
         return Large(numbers, size / jnp.maximum(squares, size), others.max() <= _HIDING * usual_total(squares))
 
     def in_gram(self, by_column: Array) -> Array:

@@ -235,7 +235,9 @@ def solve_rows(
     parts: tuple[AnyArray, ...] = refined, paper.kernel_minimum(coefficients, v, lam)
     if traced_weights:
         parts = differentiated_as(_linear_wide, parts, *given, weights, ridge, lam, large)
-    resolved = _is_resolved(coefficients, v, ridge, lam * n, large.are_all)
+    # Centred rows cannot fit the targets' mean at any ridge.
+    varying = coefficients - root * dot(root.T, coefficients) / n if large_columns else coefficients
+    resolved = _is_resolved(varying, v, ridge, lam * n, large.are_all)
     solution = Solution(parts[0], parts[1], regular[0], _is_finite(jnp.diagonal(gram), v), resolved)
     if probes is None:
         return solution

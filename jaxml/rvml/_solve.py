@@ -54,9 +54,12 @@ def require_linear_room(n: int, d: int, dtype: DTypeLike) -> None:
 
 
 def count_large(squares: AnyArray, rows: int) -> int:
-    """How many columns the dual system is to treat apart, from their mean `squares`. Nearby counts share a program."""
+    """How many columns the dual system is to treat apart, from their mean `squares`. Nearby counts share a program.
+
+    With as many as there are rows, their own system would be singular.
+    """
     found = upper_bound(large_columns.count(squares), _LARGE_STEP)
-    return min(-(-found // _LARGE_STEP) * _LARGE_STEP, rows // 2, len(squares))
+    return min(-(-found // _LARGE_STEP) * _LARGE_STEP, 3 * rows // 4, len(squares))
 
 
 def require_resolved(resolved: Flag, squares: AnyArray) -> None:
