@@ -72,7 +72,7 @@ def to_numpy(x: Any, name: str) -> np.ndarray:
     if hasattr(type(x), "toarray") or sparse_forms.is_sparse(x):
         return np.asarray(_dense(x, name))
     if hasattr(x, "detach"):
-        tensor = x.detach().cpu().to_dense()
+        tensor = x.detach().cpu()
         return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
     if has_nulls(x):  # Their own conversion takes a null for a category, and rounds the integers beside one.
         x = np.array(x.to_pylist() if hasattr(x, "to_pylist") else x.to_list(), object)
