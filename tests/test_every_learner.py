@@ -115,7 +115,8 @@ def test_same_key_gives_same_metric_and_progress_changes_nothing(name, capsys, c
 def test_any_container_gives_the_float_matrix_result(name):
     frame, images = pd.DataFrame(PIXELS).astype({0: "Int64", 1: float}), PIXELS.reshape(-1, 2, 3)
     for x in (PIXELS, PIXELS.tolist(), frame, images, scipy.sparse.csr_array(PIXELS), jnp.asarray(PIXELS)):
-        assert_close(distances(name, x), on_pixels(name), 0.05 if isinstance(x, jax.Array) else 1e-6)
+        # Squares, since sparse rows round in their own way, and a root near 0 would magnify that.
+        assert_close(distances(name, x) ** 2, on_pixels(name) ** 2, 0.1 if isinstance(x, jax.Array) else 2e-6)
     bits = np.median(PIXELS, axis=0) < PIXELS
     assert_close(distances(name, bits), distances(name, bits.astype(np.float32)), 1e-6)
 

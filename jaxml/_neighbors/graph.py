@@ -49,6 +49,6 @@ def spread_labels(x: Array, counted: Array, seeds: Array, neighbors: int, spread
             count, term, total = state
             return count + 1, (term := hop(term)), total + term
 
-        return lax.while_loop(is_growing, add_term, varying_like((jnp.int32(0), right, right), links, spread))[2]
+        return lax.while_loop(is_growing, add_term, varying_like((jnp.int32(0), right, right), right))[2]
 
-    return lax.custom_linear_solve(lambda f: f - hop(f), seeds, series, symmetric=True)
+    return lax.custom_linear_solve(lambda f: f - hop(f), varying_like(seeds, links, spread), series, symmetric=True)
