@@ -118,7 +118,9 @@ def _solve_rounds(problem: _Problem, tol: Array, max_iterations: Array, rounds: 
         penalty = jnp.where(ended, problem.penalty(mass), state.penalty)
         change = state.penalty - penalty
         log_mass = jnp.log(jnp.maximum(mass, 1e4 * jnp.finfo(mass.dtype).tiny)) + change
-        logs = _below_top(state.logs + change + _class_scaling(problem, log_mass, jnp.maximum(tol, error * ~ended) / 10))
+        logs = _below_top(
+            state.logs + change + _class_scaling(problem, log_mass, jnp.maximum(tol, error * ~ended) / 10)
+        )
         records = state.solved.at[state.round].set(state.logs), state.errors.at[state.round].set(error)
         return _State(state.round + ended, (state.iterations + 1) * ~ended, logs, penalty, *records)
 

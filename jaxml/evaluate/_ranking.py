@@ -68,7 +68,7 @@ def _moved_last(excluded: Array, values: AnyArray, gains: Array) -> tuple[Array,
     return tuple(jnp.take_along_axis(each, order, axis=1) for each in (excluded, values, gains))
 
 
-def _by_query(at: _ties.Expected, counts: AnyArray, best: AnyArray, cuts: tuple[int, ...]) -> AnyArray:
+def _by_query(counts: AnyArray, best: AnyArray, cuts: tuple[int, ...], at: _ties.Expected) -> Array:
     """Return each query's reciprocal rank, five scores at each cutoff, and whether it has a relevant document.
 
     `counts` holds each query's number of relevant documents, and `best` its highest grades in descending order.
@@ -95,7 +95,7 @@ def _of_whole_ranking(
             jnp.take_along_axis(exclude.dense(rows.shape), rows, 1) > 0, values, gains
         )
     best = lax.top_k(grades, min(max(cuts), rows.shape[1]))[0]
-    return _by_query(_ties.expected(values, gains, excluded), (grades > 0).sum(axis=1), best, cuts)
+    return _ties.scored(functools.partial(_by_query, (grades > 0).sum(axis=1), best, cuts), values, gains, excluded)
 
 
 def _of_lists(
@@ -111,7 +111,7 @@ def _of_lists(
     needed = jnp.maximum(max(cuts), 1 + jnp.where(gains.any(axis=1), (gains > 0).argmax(axis=1), depth))
     last = values[:, jnp.maximum(depth - spare - 1, 0), None]
     is_cut = ((values < last) & (jnp.arange(depth) < depth - spare)).sum(axis=1) < needed
-    return _by_query(_ties.expected(values, gains, excluded), counts, best, cuts), is_cut
+    return _ties.scored(functools.partial(_by_query, counts, best, cuts), values, gains, excluded), is_cut
 
 
 def _on_host(

@@ -11,7 +11,7 @@ from jaxml._inputs import arrays, labels, settings
 from jaxml._neighbors import ranking
 from jaxml._pairs.classes import ClassIndex
 from jaxml._runtime.blocks import map_rows, with_settings
-from jaxml._runtime.numerics import dot, nonzero
+from jaxml._runtime.numerics import nonzero
 from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards
 from jaxml._runtime.tracing import (
@@ -46,11 +46,15 @@ def _by_query(k: int, ranked: ranking.Ranked, codes: AnyArray, queries: _Queries
     theirs, wanted = codes[index], queries.codes[:, None]
     matches = (jnp.any(theirs & wanted, axis=-1) if codes.ndim > 1 else jnp.equal(theirs, wanted)) & ~own
     r = matches.sum(axis=1) if queries.relevant is None else queries.relevant
-    at, ranks = _ties.expected(ranked.values, matches, own), jnp.arange(1, index.shape[1] + 1, dtype=float)
-    found, early, so_far = at.hit[:, :k].sum(axis=1), ranks <= r[:, None], at.hits_so_far.astype(float)
-    sums = [found, (at.hit * early).sum(axis=1), dot(so_far * early, 1 / ranks), dot(so_far, 1 / ranks)]
-    recall, *rest = (total / nonzero(r) for total in sums)
-    return jnp.column_stack([found / k, recall, at.first_hit[:, :k].sum(axis=1), *rest, r > 0])
+    ranks = jnp.arange(1, index.shape[1] + 1, dtype=float)
+
+    def score(at: _ties.Expected) -> Array:
+        found, early, precisions = at.hit[:, :k].sum(axis=1), ranks <= r[:, None], at.hits_so_far * (1 / ranks)
+        sums = [found, *(each.sum(axis=1) for each in (at.hit * early, precisions * early, precisions))]
+        recall, *rest = (total / nonzero(r) for total in sums)
+        return jnp.column_stack([found / k, recall, at.first_hit[:, :k].sum(axis=1), *rest, r > 0])
+
+    return _ties.scored(score, ranked.values, matches, own)
 
 
 def _is_unsettled(k: int, ranked: ranking.Ranked, queries: _Queries) -> AnyArray:

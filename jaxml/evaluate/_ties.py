@@ -1,5 +1,6 @@
 """What to expect at each place of a ranking, if tied rows come in random order (McSherry and Najork, ECIR 2008)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,9 +21,8 @@ class Expected(NamedTuple):
 
 
 def _without_ties(gains: Array) -> Expected:
-    hits = (gains > 0).astype(gains.dtype)
-    counts = hits * hits.cumsum(axis=1)
-    return Expected(gains, hits, (counts == 1).astype(gains.dtype), counts)
+    counts = (hits := gains > 0) * hits.cumsum(axis=1, dtype="int32")
+    return Expected(*(each.astype(float) for each in (gains, hits, counts == 1, counts)))
 
 
 def _with_ties(gains: Array, tied: Array) -> Expected:
@@ -43,11 +43,16 @@ def _with_ties(gains: Array, tied: Array) -> Expected:
     return Expected(before_and_within(gains)[1] / size, hit, none_yet * if_none_yet, hit * counts)
 
 
-def expected(values: AnyArray, gains: Array, left_out: Array | None = None) -> Expected:
-    """From the ranked distances and gains. Places that are `left_out` come last, and tie with nothing."""
+def scored(score: Callable[[Expected], Array], values: AnyArray, gains: Array, left_out: Array | None = None) -> Array:
+    """`score` of what is expected from the ranked distances and gains.
+
+    Places that are `left_out` come last, and tie with nothing. Scoring inside each branch spares storing its tables.
+    """
     tied = jnp.equal(values[:, 1:], values[:, :-1]) & (True if left_out is None else ~left_out[:, 1:])
-    order_matters, gains = (tied & (gains[:, 1:] != gains[:, :-1])).any(), gains.astype(float)
-    return lax.cond(order_matters, lambda: _with_ties(gains, tied), lambda: _without_ties(gains))
+    order_matters = (tied & (gains[:, 1:] != gains[:, :-1])).any()
+    return lax.cond(
+        order_matters, lambda: score(_with_ties(gains.astype(float), tied)), lambda: score(_without_ties(gains))
+    )
 
 
 def is_cut(values: AnyArray, needed: AnyArray | int) -> AnyArray:
