@@ -10,13 +10,20 @@ from jax.typing import ArrayLike
 from jaxml import learn
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
+from jaxml._pairs import sweeps
+from jaxml._pairs.classes import ClassIndex
 from jaxml._pairs.row_losses import on_embeddings
-from jaxml._runtime.numerics import dot, gathered, ones_where, typical_row
-from jaxml._runtime.tracing import constant
+from jaxml._runtime.numerics import dot, gathered, nonzero, ones_where, typical_row
+from jaxml._runtime.pytree import pytree, static
+from jaxml._runtime.tracing import constant, to_host
+from jaxml._runtime.types import AnyArray
+from jaxml._space.problem import Embed, StepLoss
 from jaxml._space.space import with_same_pairs
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
 
 __all__ = ["fit", "objective"]
+
+_SAMPLE_ROWS = 1024
 
 
 def _neighbour_weights(z: Array, weights: Array, rows: Array) -> Array:
@@ -27,12 +34,54 @@ def _neighbour_weights(z: Array, weights: Array, rows: Array) -> Array:
         (columns**2).sum(axis=0) + jnp.where(weights > 0, 0, jnp.inf)
     )
     scores += jnp.where(rows[:, None] == jnp.arange(len(z)), -jnp.inf, 0)
-    return weights * jnp.exp(scores - constant(scores).max(axis=1, keepdims=True))
+    return weights * jnp.exp(scores - constant(scores).max(axis=1, keepdims=True, initial=jnp.finfo(z.dtype).min))
 
 
 def _soft_error(z: Array, codes: Array, weights: Array, rows: Array) -> Array:
     odds = _neighbour_weights(z, weights, rows)
-    return (odds * ones_where(codes[rows, None] != codes)).sum(axis=1) / odds.sum(axis=1)
+    return (odds * ones_where(codes[rows, None] != codes)).sum(axis=1) / nonzero(odds.sum(axis=1))
+
+
+@pytree
+class _WithinSample:
+    """A batch is a sample of rows. The first few draw their neighbours from all of it."""
+
+    whole: StepLoss
+    codes: Array
+    weights: Array
+    queries: int = static()
+
+    def __call__(self, embed: Embed, batch: Array | None, params: None) -> Array:
+        if batch is None:
+            return self.whole(embed, None, params)
+        weights = self.weights[batch]
+        errors = _soft_error(embed(batch), self.codes[batch], weights, jnp.arange(self.queries))
+        return dot(weights[: self.queries], errors) / nonzero(weights[: self.queries].sum())
+
+
+def _codes(space: learn.Space) -> Array:
+    assert space.codes is not None
+    return space.codes
+
+
+class _Sampled(learn.RowLoss):
+    """Steps whose cost does not grow with the training set."""
+
+    def _sample_size(self, space: learn.Space, batch_size: int | None) -> int | None:
+        size = batch_size and max(_SAMPLE_ROWS, 2 * batch_size)
+        return size if size and 2 * size <= len(space) else None
+
+    def loss(self, space: learn.Space, batch_size: int | None) -> StepLoss:
+        whole = super().loss(space, batch_size)
+        if batch_size is None or self._sample_size(space, batch_size) is None:
+            return whole
+        return _WithinSample(whole, *space.pad(to_host((_codes(space), space.weights))), batch_size)
+
+    def sampler(self, space: learn.Space, batch_size: int) -> Callable[[Array, AnyArray, int], AnyArray]:
+        if (size := self._sample_size(space, batch_size)) is None:
+            return super().sampler(space, batch_size)
+        # Rows come in groups of classmates, so each has some in the sample however many classes there are.
+        return sweeps.over_rows(space.pad(ClassIndex.of(to_host(_codes(space)))), size)
 
 
 def objective(z: Array, y: Labels) -> Array:
@@ -83,7 +132,8 @@ def fit(
             less.
         lam: The penalty lam ‖T‖² is added. Without it, a larger scale is usually better still, so the objective has
             no minimum and the fit has no derivative.
-        batch_size: Each step compares this many rows with all the others, 256 by default.
+        batch_size: Each step finds neighbours for this many rows, 256 by default. From 2048 rows on, and without
+            `lam`, it looks among a fresh sample of 1024 rows, or of twice the batch.
         sample_weight: A row's weight multiplies both its error and its odds of being drawn as a neighbour.
 
     Returns:
@@ -102,8 +152,11 @@ def fit(
         x, y, kernel=kernel, anchors=anchors, key=key, standardize=standardize, features=features,
         sample_weight=sample_weight, unlabeled=unlabeled, num_classes=num_classes, progress=progress,
     )  # fmt: skip
+    penalty = settings.optional_weight(lam, "lam")
+    # A penalty gives the objective a minimum, which a sample of neighbours would move.
+    loss = (_Sampled if penalty is None else learn.RowLoss)(_soft_error)
     return learn.minimize(
-        learn.RowLoss(_soft_error), with_same_pairs(space), key=key, rank=rank, init=init, optimizer=optimizer,
-        lam=settings.optional_weight(lam, "lam"), batch_size=batch_size, max_steps=max_steps, tol=tol,
+        loss, with_same_pairs(space), key=key, rank=rank, init=init, optimizer=optimizer,
+        lam=penalty, batch_size=batch_size, max_steps=max_steps, tol=tol,
         callback=callback, progress=progress,
     )  # fmt: skip

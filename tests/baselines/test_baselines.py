@@ -1,5 +1,7 @@
 """The baselines' objectives against plain dense references."""
 
+import functools
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -112,6 +114,20 @@ def test_nca_ignores_noise_columns_as_well_as_scikit_learns():
     maps = nca.fit(x[:600], y[:600], key=KEY).metric, NeighborhoodComponentsAnalysis().fit(x[:600], y[:600]).transform
     ours, theirs = (evaluate.knn_accuracy(embed(x[:600]), y[:600], embed(x[600:]), y[600:]) for embed in maps)
     assert ours > theirs - 0.04
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [3, 1050])
+def test_nca_among_a_sample_does_as_well_as_among_all_rows(classes):
+    random, y = np.random.default_rng(0), np.arange(2100) % classes
+    signal = random.normal(size=(classes, 6))[y] + random.normal(size=(len(y), 6)) * (0.8 if classes == 3 else 0.15)
+    x = np.float32(np.hstack([signal, random.normal(size=(len(y), 10))]))
+    weights = random.uniform(0.5, 2, len(y)).astype(np.float32)
+    fit = functools.partial(nca.fit, x, y, key=KEY, sample_weight=weights)
+    sampled, whole = jax.jit(fit)(), fit(lam=1e-12)
+    assert not np.allclose(sampled.metric(x), whole.metric(x), atol=1e-2)
+    ours, theirs, plain = (evaluate.knn_accuracy(z, y) for z in (sampled.metric(x), whole.metric(x), x))
+    assert ours > max(theirs - 0.02, plain)
 
 
 @pytest.mark.slow
