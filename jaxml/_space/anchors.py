@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from jaxml._model import kernel as _kernel
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot
+from jaxml._runtime.numerics import dot, safe_sqrt
 from jaxml._runtime.progress import bar
-from jaxml._runtime.types import AnyArray, Flag, Scalar
+from jaxml._runtime.types import AnyArray
 from jaxml.typing import Features
 
 # What "auto" takes as λ for a method that has none.
@@ -27,8 +27,10 @@ _FIRST_ROOM = 1024
 # The residual's RMS entry must be within both multiples: of λ, and of the kernel's own deviation.
 _RESIDUAL_PER_LAM = 6.0
 _RESIDUAL_PER_DEVIATION = 1e-3
-# Past this share of the rows, the exact solve costs less than the low-rank one.
-EXACT_SHARE = 0.4
+# Past this share of the rows, choosing anchors and solving on them costs more than the exact solve.
+EXACT_SHARE = 0.25
+# The search must be on course once it has this share of its anchors, which take 2% of the exact solve's time.
+_TRIAL_SHARE = 0.25
 _COPIES = 4
 
 _State = tuple[Array, Array, Array]
@@ -61,14 +63,23 @@ def rounding_level(gram: AnyArray) -> AnyArray:
     return 16 * np.finfo(gram.dtype).eps * gram.diagonal().max()
 
 
-def _is_enough(gram: AnyArray, residual: AnyArray, count: Scalar, n: Scalar, lam: Scalar) -> Flag:
-    """Whether the anchors suffice, judged by the residual kernel on `count` fresh rows of n. Padding must be 0."""
+def _excess(gram: Array, residual: Array, count: Array, n: Array, lam: Array) -> Array:
+    """The residual kernel on `count` fresh rows of n, relative to what is allowed. Padding must be 0."""
     squares, count, n = residual**2, count * 1.0, n * 1.0
     on_diagonal = squares.trace()
     typical = (squares.sum() - on_diagonal) / (count * (count - 1) + (count == 1)) + on_diagonal / (count * n)
     variance = (gram**2).sum() / count**2 - (gram.sum() / count**2) ** 2
-    small = (typical <= (_RESIDUAL_PER_LAM * lam) ** 2) & (typical <= _RESIDUAL_PER_DEVIATION**2 * variance)
-    return small | (residual.diagonal().max() <= rounding_level(gram))
+    allowed = jnp.minimum(_RESIDUAL_PER_LAM * lam, _RESIDUAL_PER_DEVIATION * safe_sqrt(variance))
+    return jnp.minimum(jnp.sqrt(typical) / allowed, residual.diagonal().max() / rounding_level(gram))
+
+
+def _is_on_course(counts: list[int], excesses: list[float], most: int) -> bool:
+    """Whether the excess would reach 1 by `most` anchors, as the power of their count that it has been of late."""
+    if len(counts) < 3 or counts[-1] < _TRIAL_SHARE * most:
+        return True
+    half = len(counts) // 2
+    power = np.log(excesses[half] / excesses[-1]) / np.log(counts[-1] / counts[half])
+    return bool(np.log(excesses[-1]) <= power * np.log(most / counts[-1]))
 
 
 @jit()
@@ -80,13 +91,14 @@ def _grow(
     rows: Array,
     count: Array,
     goal: tuple[Array, Array],
-) -> tuple[_State, Array]:
-    """The factor and anchors with one more block, and the rows chosen for it, padded with -1."""
+) -> tuple[_State, Array, Array]:
+    """The factor and anchors with one more block, the rows chosen for it, padded with -1, and the excess before it."""
     (factor, anchors, filled), rows, fresh = state, scaler(rows), jnp.arange(len(rows)) < count
     gram = _kernel.gram(kernel, rows, rows) * (fresh[:, None] & fresh)
     known = solve_triangular(factor, _kernel.gram(kernel, anchors, rows) * (filled[:, None] & fresh), lower=True)
     residual = gram - dot(known.T, known)
-    wanted = (used == 0) | ~_is_enough(gram, residual, count, *goal)
+    excess = _excess(gram, residual, count, *goal)
+    wanted = (used == 0) | (excess > 1)
 
     def pivot(residual: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         best = residual.diagonal().argmax()
@@ -101,7 +113,7 @@ def _grow(
     grown = jax.tree.map(
         lambda old, new: lax.dynamic_update_slice_in_dim(old, new, used, 0), state, (strip, rows[best], taken)
     )
-    return grown, best
+    return grown, best, excess
 
 
 @jit("room")
@@ -119,18 +131,23 @@ def pivots(
     n: int,
     random: np.random.Generator,
     lam: float,
-    most: int,
+    most: int | None,
     progress: bool | None,
-) -> np.ndarray:
+) -> np.ndarray | None:
     """Choose anchors by pivoted Cholesky on blocks of fresh random rows, until the residual is small relative to λ.
 
     Fresh rows give an unbiased estimate of the residual kernel's Frobenius norm, divided by n. That norm is spread
     over hundreds of similar eigenvalues, so each is then below λ, where regularisation makes it unimportant.
+
+    The result is None as soon as it seems that more than `most` would be needed.
     """
+    if most is not None and most < _FIRST_ROOM:
+        return None
+    counts, excesses = [], []
     state, chosen, grow = None, np.zeros(0, int), _grow.for_a_loop()
     with bar("anchors", progress, unit=" anchors") as shown:
         for used in itertools.count(0, _PIVOTS):
-            if len(chosen) >= most:
+            if len(chosen) == n:
                 break
             index = random.choice(n, min(n, _CANDIDATES + len(chosen)), replace=False)
             index = index[~np.isin(index, chosen)][:_CANDIDATES]
@@ -138,9 +155,13 @@ def pivots(
             require_room_for(len(chosen), rows.dtype)
             if state is None or used == len(state[0]):
                 state = _with_room(state, scaler, rows, 2 * used or _FIRST_ROOM)
-            state, picks = grow(kernel, scaler, state, used, rows, len(index), (n, lam))
+            state, picks, excess = grow(kernel, scaler, state, used, rows, len(index), (n, lam))
             if not len(best := np.asarray(picks)[np.asarray(picks) >= 0]):
                 break
+            counts.append(len(chosen))
+            excesses.append(float(excess))
+            if most is not None and not _is_on_course(counts, excesses, most):
+                return None
             chosen = np.concatenate([chosen, index[best]])
             shown.update(len(best))
     return chosen if len(chosen) else np.zeros(1, int)

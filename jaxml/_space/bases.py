@@ -60,11 +60,11 @@ def _anchor_rows(examples: Examples, lam: Scalar, may_be_exact: bool) -> AnyArra
         key = settings.random_key(examples.key, 'anchors="auto"')
         settings.require_eager('anchors="auto"', examples.x, examples.weights, kernel, examples.scaler, key, lam)
         may_be_exact = may_be_exact and _anchors.exact_bytes(n, examples.dtype) < memory_limit()
-        most, random = int(_anchors.EXACT_SHARE * n) if may_be_exact else n, settings.host_generator(key)
+        most, random = int(_anchors.EXACT_SHARE * n) if may_be_exact else None, settings.host_generator(key)
         assert kernel is not None
         rows_at = functools.partial(_counted_rows, examples)
         index = _anchors.pivots(kernel, scaler_of(examples), rows_at, n, random, float(lam), most, examples.progress)
-        return None if may_be_exact and len(index) >= most else rows_at(index)
+        return None if index is None else rows_at(index)
     if not hasattr(anchors, "__len__") or getattr(anchors, "ndim", 1) == 0:
         count, key = min(settings.count(anchors, "anchors"), n), settings.random_key(examples.key, "A count of anchors")
         _anchors.require_room_for(count, examples.dtype)

@@ -92,6 +92,16 @@ def scaled(examples: Examples) -> Examples:
     return dataclasses.replace(examples, scaler=to_host(scaler))  # It must not tie later work to the rows' devices.
 
 
+def scaled_by(examples: Examples, sample: samples.Sample) -> Examples:
+    """Like `scaled`, for work on that sample alone. It makes no pass over the other rows."""
+    if examples.scaler is not None:
+        return examples
+    x = take_rows(examples.x, sample.numbers)
+    first = scaling.rough(x, sample.weights, bool(examples.standardize))
+    scaler = scaling.fitted(first, x, sample.weights, examples.noise, examples.standardize)[0]
+    return dataclasses.replace(examples, scaler=to_host(scaler))
+
+
 def scaler_of(examples: Examples) -> Standardize | Chain:
     assert examples.scaler is not None
     return examples.scaler

@@ -168,9 +168,11 @@ def feature_space(examples: Examples, lam: Scalar) -> tuple[Examples, Basis | No
     if examples.kernel is None and examples.x.shape[1] <= examples.rows:
         return examples, Basis(rough_scaler(examples))  # The pass that sums the products refines the scaler too.
     # The exact RBF's width comes from the distances that its Gram matrix needs anyway.
-    if examples.kernel is None or (_kernel.is_named(examples.kernel, "rbf") and examples.anchors is None):
-        return scaled(examples), None
-    return (examples := bases.with_width(examples)), bases.basis_of(examples, lam)
+    examples, is_rbf = scaled(examples), _kernel.is_named(examples.kernel, "rbf")
+    if examples.kernel is None or (is_rbf and examples.anchors is None):
+        return examples, None
+    basis = bases.basis_of(with_width := bases.with_width(examples), lam)
+    return examples if is_rbf and basis is None else with_width, basis
 
 
 def _solved(

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.progress import bar
-from jaxml._space import bases
+from jaxml._space.examples import scaled
 from jaxml.rvml import _closed_form, _descent, _leave_one_out, _sparse, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule
@@ -97,7 +97,8 @@ def fit(
         points, made = _targets.make(targets, examples)
         stages.update()
         if lam is None:
-            examples = bases.with_width(examples)  # The fit keeps the width that λ is chosen for.
+            # A linear fit gets its scaler from the pass that sums its products.
+            examples = examples if examples.kernel is None else scaled(examples)
             lam = _leave_one_out.choose_lam(examples, points, form.intercept)
         if propagates:
             examples = _targets.with_likeliest_labels(examples, points.values)

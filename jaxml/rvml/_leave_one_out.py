@@ -15,16 +15,18 @@ from jaxml._model.metric import embed
 from jaxml._neighbors.search import nearest
 from jaxml._papers import rvml as paper
 from jaxml._ridge import large_columns
+from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum, weighted_mean
+from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import to_host, upper_bound
 from jaxml._runtime.types import AnyArray, Scalar
 from jaxml._selection import copies
 from jaxml._selection.contest import TIE
-from jaxml._space import samples, supervision
-from jaxml._space.examples import Examples, mean_squares, scaler_of
+from jaxml._space import bases, samples, supervision
+from jaxml._space.examples import Examples, mean_squares, scaled_by, scaler_of
 from jaxml._space.samples import SAMPLE_ROWS
 from jaxml._space.supervision import Supervision
 from jaxml.rvml._solve import Form
@@ -33,6 +35,8 @@ from jaxml.typing import Features
 
 _DECADES = 9
 _LINEAR_SAMPLE_ROWS = 8192
+# A kernel's sample is this share of the rows, since eigenvectors take some 30 times as long as the fit's factorisation.
+_KERNEL_SHARE, _LEAST_KERNEL_ROWS = 1 / 5, 1024
 _MOST_FOLDS = 16
 # A column of this many times the usual total leaves the others too few of a path's decades.
 _LARGE = 100
@@ -126,7 +130,7 @@ def _path(
         gram = gram + dot(weights, jnp.diagonal(gram)) / n if intercept and kernel is not None else gram
         values, vectors = jnp.linalg.eigh(root * gram * root.T)
     values, projected = jnp.maximum(values, 0), dot(vectors.T, root * v)
-    top = nonzero(values[-1])
+    top, asked = nonzero(values[-1]), sample_index(len(x), SAMPLE_ROWS)
 
     def score(lam: Array) -> tuple[Array, Array]:
         # In the eigenvectors' basis the Gram matrix is diagonal, so to solve is to divide.
@@ -144,14 +148,15 @@ def _path(
         error = dot(weights, errors) / n
         if codes is None:
             return jnp.zeros_like(error), error
-        own, apart = jnp.arange(len(x), dtype=jnp.int32), folds and (folds.of_row, folds.of_row, False)
-        neighbours = nearest(v - held_out, v - residual, 1, own, weights > 0, apart)[1][:, 0]
-        return dot(weights, (codes[neighbours] == codes).astype(x.dtype)) / n, error
+        own, apart = np.arange(len(x), dtype=np.int32), folds and (folds.of_row[asked], folds.of_row, False)
+        neighbours = nearest((v - held_out)[asked], v - residual, 1, own[asked], weights > 0, apart)[1][:, 0]
+        return weighted_mean((codes[neighbours] == codes[asked]).astype(x.dtype), weights[asked]), error
 
     exponents = jnp.ceil(jnp.log10(top / total_rows)) + 1 - np.arange(_DECADES * per_decade + 1) / per_decade
     lams = (10**exponents).astype(x.dtype)
-    accuracy, error = lax.map(score, lams)
-    usable = (lams >= jnp.finfo(x.dtype).eps * top / n) & jnp.isfinite(error)
+    least, lost = jnp.finfo(x.dtype).eps * top / n, lambda lam: (lam, lam + jnp.inf)
+    accuracy, error = lax.map(lambda lam: lax.cond(lam >= least, score, lost, lam), lams)
+    usable = jnp.isfinite(error)
     return Path(lams, jnp.where(usable, accuracy, -1), jnp.where(usable, error, jnp.inf))
 
 
@@ -235,7 +240,10 @@ def _best(path: Path, interpolates: bool) -> Array:
 
 
 def _sample(known: Supervision, linear: bool, columns: int) -> samples.Sample:
-    return supervision.sample(known, _LINEAR_SAMPLE_ROWS if linear and columns < SAMPLE_ROWS else SAMPLE_ROWS, True)
+    if linear:
+        return supervision.sample(known, _LINEAR_SAMPLE_ROWS if columns < SAMPLE_ROWS else SAMPLE_ROWS, True)
+    size = padded_size(int(_KERNEL_SHARE * supervision.most_rows(known)), least=_LEAST_KERNEL_ROWS)
+    return supervision.sample(known, min(size, SAMPLE_ROWS), True)
 
 
 def _interpolates(known: Supervision, columns: int) -> bool:
@@ -244,9 +252,11 @@ def _interpolates(known: Supervision, columns: int) -> bool:
 
 
 def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> AnyArray:
+    """The examples may still lack their scaler and width. The sample then gives those too."""
     linear, columns = examples.kernel is None, examples.x.shape[1]
     sample = _sample(examples, linear, columns)
-    scores = path(examples, sample, take_rows(targets, sample.numbers), intercept)
+    measured = bases.with_width(scaled_by(examples, sample), sample)
+    scores = path(measured, sample, take_rows(targets, sample.numbers), intercept)
     return to_host(_best(scores, linear and _interpolates(examples, columns)))
 
 

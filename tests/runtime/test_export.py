@@ -50,7 +50,8 @@ def test_the_other_programs_are_exact(programs, accelerator_path):
     for name in kernels.__all__:
         fit = rvml.fit(X, Y, kernel=getattr(kernels, name), lam=0.1, solver="cholesky")
     fit.metric.spectrum(), fit.metric.kernel(X), rvml.pair_bound(fit, X, Y), rvml.solve(X, X, 1.0)
-    rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1, anchors="auto", key=KEY, optimizer=optax.lbfgs())
+    rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1, key=KEY, optimizer=optax.lbfgs())
+    rvml.fit(*blobs(4200, 2), kernel=kernels.rbf, lam=0.1, anchors="auto", key=KEY)
     rvml.fit(X, Y, kernel=kernels.rbf, lam=0.1, anchors=20, key=KEY, solver="cg", rank=2)
     rvml.Statistics.of(X, X).update(X, X)
     rvml.step(rvml.init(6, 6, sgd), (X, X), sgd, lam=0.1)

@@ -13,6 +13,7 @@ from sklearn.linear_model import Ridge
 
 import jaxml
 from jaxml import kernels, rvml
+from jaxml._space import anchors
 from tests.helpers import KEY, assert_close, assert_same_distances, blobs, paper_gamma, standardized
 
 X, Y = blobs(dtype=np.float64)
@@ -63,13 +64,24 @@ def test_anchors_equal_nystroem_and_ridge():
 
 
 @pytest.mark.slow
-def test_auto_anchors_adapt_to_lam_and_fall_back_to_exact():
-    x, y = blobs(1500, 6, dtype=np.float64)
+def test_auto_anchors_adapt_to_lam():
+    x, y = blobs(4200, 6, dtype=np.float64)
     fit = functools.partial(rvml.fit, x, y, kernel=kernels.rbf, key=KEY)
     loose, tight = (fit(lam=lam, anchors="auto").metric for lam in (1e-3, 1e-6))
-    assert len(loose.weights) < len(tight.weights) <= 600
+    assert len(loose.weights) < len(tight.weights) <= 1050
     assert np.abs(loose(x) - fit(lam=1e-3).metric(x)).mean() < 1e-3
-    assert len(fit(lam=1e-6, anchors="auto", kernel=functools.partial(kernels.rbf, gamma=30.0)).metric.weights) == 1500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "columns", "most_blocks"), [(4000, 2, 0), (4200, 40, 4)])
+def test_auto_anchors_give_way_early_to_an_exact_solve_that_is_cheaper(rows, columns, most_blocks, monkeypatch):
+    blocks, on_course = [], anchors._is_on_course
+    monkeypatch.setattr(anchors, "_is_on_course", lambda *seen: blocks.append(1) or on_course(*seen))
+    x, y = blobs(rows, columns)
+    auto, exact = (rvml.fit(x, y, kernel=kernels.rbf, lam=1e-6, anchors=each, key=KEY) for each in ("auto", None))
+    assert len(auto.metric.weights) == rows
+    assert_close(auto.metric(x), exact.metric(x), 5e-3)
+    assert len(blocks) <= most_blocks
 
 
 @pytest.mark.parametrize(
@@ -230,12 +242,12 @@ def test_conjugate_gradients_that_run_out_say_so(monkeypatch):
 
 @pytest.mark.slow
 def test_auto_anchors_on_an_accelerator_are_the_hosts(request):
-    x, y = blobs(1500, 6, dtype=np.float64)
+    x, y = blobs(4200, 6, dtype=np.float64)
     fit = functools.partial(rvml.fit, x, y, kernel=kernels.rbf, key=KEY, lam=1e-6, anchors="auto")
     expected = fit().metric
     request.getfixturevalue("accelerator_path")
     found = fit().metric
-    assert len(found.weights) == len(expected.weights) > 128
+    assert len(x) > len(found.weights) == len(expected.weights) > 128
     assert_close(found(x), expected(x), 1e-2)
 
 
