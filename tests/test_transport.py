@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_wine
 
 from jaxml import landmarks, rvml, virtual_points
+from jaxml._transport import sinkhorn
 from tests.helpers import assert_close, blobs, standardized
 
 X, Y = blobs(dtype=np.float64)
@@ -63,3 +64,10 @@ def test_whole_fit_under_jit_and_its_gradient(x64):
     assert_close(value, objective(X), 1e-8)
     nudge = 1e-5 * np.random.default_rng(0).standard_normal(X.shape)
     assert_close(np.sum(gradient * nudge), (objective(X + nudge) - objective(X - nudge)) / 2, 1e-3)
+
+
+def test_the_solve_for_whole_classes_leaves_a_balanced_plan_as_it_is():
+    """Nearly decoupled classes take too long to solve from any other start, and the rounds would stall."""
+    plan = np.float32([[0.1, 0.1, 0.1, 1e-6], [1e-6, 1e-6, 1e-6, 0.7]])
+    problem = sinkhorn._Problem(None, plan, None, np.eye(2, dtype=np.float32), plan.sum(axis=0), None, None)
+    assert np.ptp(sinkhorn._class_scaling(problem, np.log(plan), 1e-5)) < 1e-4

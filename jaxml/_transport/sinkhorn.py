@@ -104,6 +104,8 @@ def _class_scaling(problem: _Problem, log_mass: Array, tol: Array) -> Array:
     """The logarithms of the columns' factors that would balance the plan if each class moved as one row."""
     ott, kernel = _ott(), jnp.exp(jnp.maximum(_below_top(log_mass), -_WIDEST_SPAN))
     masses = jnp.maximum(dot(problem.membership, problem.row_masses.sum(axis=1)), 1e-20), problem.column_masses
+    # ott starts from factors of 1. That must be the present plan, or a solve that is cut short may gain nothing on it.
+    kernel *= (masses[0] / kernel.sum(axis=1))[:, None]
     solver = ott.solver(lse_mode=False, threshold=tol, max_iterations=_CLASS_ITERATIONS)
     return solver(ott.problem(ott.kernel(kernel_matrix=kernel, epsilon=1.0), *masses)).g
 
