@@ -27,7 +27,7 @@ from jaxml._space import anchors as _anchors
 from jaxml._space import bases, samples, supervision
 from jaxml._space.coordinates import Basis, Coordinates
 from jaxml._space.examples import Examples, in_one_place, scaler_of
-from jaxml.rvml import _closed_form, _leave_one_out, _targets
+from jaxml.rvml import _closed_form, _lam_path, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import TargetRule, Targets
@@ -67,7 +67,7 @@ def _fold_of_each_row(folds: int | Labels, groups: Labels | None, examples: Exam
         raise ValueError(f"folds is {folds}, but x has only {n} rows.")
     if groups is None:
         everything = samples.of_rows(np.arange(n), len(examples.x), examples.weights, examples.dtype)
-        sources = _leave_one_out.originals(examples, everything)[:n]
+        sources = _lam_path.originals(examples, everything)[:n]
     else:
         sources = supervision.aligned(examples, labels.group_codes(groups, examples.raw), "groups")
     if (found := len(np.unique(sources))) < count and groups is not None:

@@ -11,7 +11,7 @@ from jaxml._inputs import settings
 from jaxml._model.metric import Metric
 from jaxml._runtime.progress import bar
 from jaxml._space.examples import scaled
-from jaxml.rvml import _closed_form, _descent, _leave_one_out, _sparse, _targets
+from jaxml.rvml import _closed_form, _descent, _lam_path, _sparse, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._targets import TargetRule
 from jaxml.typing import Anchors, Features, Kernel, Label, Labels, Numbers, Rows
@@ -99,7 +99,7 @@ def fit(
         if lam is None:
             # A linear fit gets its scaler from the pass that sums its products.
             examples = examples if examples.kernel is None else scaled(examples)
-            lam = _leave_one_out.choose_lam(examples, points, form.intercept)
+            lam = _lam_path.choose_lam(examples, points, form.intercept)
         if propagates:
             examples = _targets.with_likeliest_labels(examples, points.values)
         stages.update()

@@ -23,7 +23,7 @@ from jaxml._space import bases, samples, supervision
 from jaxml._space import examples as _examples
 from jaxml._space.examples import Examples, more_rows, scaled
 from jaxml._space.samples import SAMPLE_ROWS
-from jaxml.rvml import _closed_form, _leave_one_out, _targets
+from jaxml.rvml import _closed_form, _lam_path, _targets
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import TargetRule
@@ -60,7 +60,7 @@ class SearchedFit(RVMLFit):
     _shown = ("kernel",)
 
 
-def _trials(kernel: _kernel.Kernel | None, scores: _leave_one_out.Path) -> list[Trial]:
+def _trials(kernel: _kernel.Kernel | None, scores: _lam_path.Path) -> list[Trial]:
     rows = zip(*(np.asarray(each).tolist() for each in scores), strict=True)
     return [Trial(*_kernel.name_and_gamma(kernel), *row) for row in rows if row[1] >= 0]
 
@@ -169,7 +169,7 @@ def search(
             points, apart = _targets.make(rule, examples, index, size)[0], None if sources is None else sources[index]
             for kernel in bases.at_widths(examples, widths, supervision.sample(examples)):
                 at_width = dataclasses.replace(examples, kernel=kernel)
-                scores = _leave_one_out.path(at_width, sample, points, form.intercept, 2, apart)
+                scores = _lam_path.path(at_width, sample, points, form.intercept, 2, apart)
                 tried += [(trial, kernel, (examples, rule, form)) for trial in _trials(kernel, scores)]
                 shown.update()
         if not tried:

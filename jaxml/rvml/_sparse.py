@@ -31,7 +31,7 @@ from jaxml._space.frame import of_rows
 from jaxml._space.scaling import needs_spans, shared_deviation
 from jaxml._space.supervision import Supervision
 from jaxml._space.thresholds import midway
-from jaxml.rvml import _closed_form, _leave_one_out, _targets, _threshold
+from jaxml.rvml import _closed_form, _lam_path, _targets, _threshold
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._solve import Form, count_large, require_resolved
 from jaxml.rvml._targets import TargetRule, Targets
@@ -216,7 +216,7 @@ def _default_lam(
     def as_dense(index: AnyArray, factors: Scalar) -> np.ndarray:
         return _with_equal_products(rows[index].matrix, Standardize(mean, scale * factors)).astype(known.dtype)
 
-    return _leave_one_out.choose_sparse_lam(known, variance, as_dense, targets, form)
+    return _lam_path.choose_sparse_lam(known, variance, as_dense, targets, form)
 
 
 def fit(

@@ -19,7 +19,7 @@ import jaxml
 from jaxml import kernels, maurer, rvml
 from jaxml._inputs import arrays, sparse
 from jaxml.baselines import lfda, mlkr, nca
-from jaxml.rvml import _leave_one_out
+from jaxml.rvml import _lam_path
 from jaxml.sklearn import LFDA, RVML
 from tests.helpers import KEY, assert_close
 
@@ -99,7 +99,7 @@ def test_each_side_of_the_size_that_stays_sparse(cells, monkeypatch):
 
 
 def test_the_default_lam_from_a_wide_sample_is_the_dense_one(never_dense, monkeypatch):
-    monkeypatch.setattr(_leave_one_out, "SAMPLE_ROWS", 40)
+    monkeypatch.setattr(_lam_path, "SAMPLE_ROWS", 40)
     x = counts(150)
     assert rvml.fit(x, Y, standardize=False).lam == rvml.fit(x.toarray(), Y, standardize=False).lam
 
