@@ -17,7 +17,7 @@ from jaxml._runtime.blocks import map_rows
 from jaxml._runtime.derivatives import differentiated_as
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import safe_sqrt
+from jaxml._runtime.numerics import nonzero, safe_sqrt
 from jaxml._runtime.padding import padded_batch
 from jaxml._runtime.placement import gather_shards, take_rows
 from jaxml._runtime.tracing import as_jax, broadcasting, to_host
@@ -119,21 +119,35 @@ def knn_search(
     return as_jax(nan_unless(z.valid, found)), as_jax(index)
 
 
-def _vote_block(_: None, votes: Array, within: Array | None) -> Array:
-    agree = votes[:, :, None] == votes[:, None, :]
-    support = (agree if within is None else agree & within[:, None]).sum(axis=2)
-    winners = support == support.max(axis=1, keepdims=True)
-    return jnp.where(winners, votes, votes.max()).min(axis=1)
+def _vote_block(_: None, votes: Array, within: Array | None, distances: Array | None) -> Array:
+    counts = jnp.ones(votes.shape, "int32") if distances is None else _closeness(distances)
+    counts = counts if within is None else counts * within
+    support = ((votes[:, :, None] == votes[:, None, :]) * counts[:, None]).sum(axis=2)
+    return jnp.take_along_axis(votes, support.argmax(axis=1, keepdims=True), axis=1)[:, 0]  # The nearest is first.
 
 
-def _vote(codes: AnyArray, index: Array, within: AnyArray | None = None) -> AnyArray:
-    """Only the neighbours `within` reach have a vote."""
+def _closeness(distances: Array) -> Array:
+    """In proportion to 1 / distance. If any rows are at distance 0, they alone count."""
+    return jnp.where(distances == distances[:, :1], 1, distances[:, :1] / nonzero(distances))
+
+
+def _distances_to_weigh(z: Embeddings, found: Array, weights: str) -> tuple[AnyArray | None, Flag]:
+    settings.choice(weights, "weights", ("uniform", "distance"))
+    if weights == "uniform":
+        return None, True
+    distances = to_host(found if z.dissimilarity else _lengths(found, z.unit))
+    message = 'weights="distance" divides by the dissimilarity, so that must not be negative.'
+    return distances, settings.require(~(distances < 0).any(), message)
+
+
+def _vote(codes: AnyArray, index: Array, distances: AnyArray | None, within: AnyArray | None = None) -> AnyArray:
+    """Only the neighbours `within` reach have a vote. With `distances`, the nearer ones have more."""
     votes = take_rows(to_host(codes), to_host(index))
     k = votes.shape[1]
     if k == 1:
         return votes[:, 0]
     require_memory(4 * k * k, f"A vote among {k} neighbours", "Pass a smaller k.")
-    return map_rows(_vote_block, None, votes, within, width=k * k, least=1)
+    return map_rows(_vote_block, None, votes, within, distances, width=k * k, least=1)
 
 
 def _within(z: Embeddings, found: Array, threshold: ArrayLike) -> AnyArray:
@@ -162,17 +176,20 @@ def knn_predict(
     z_test: Rows,
     k: int = 1,
     *,
+    weights: str = "uniform",
     dissimilarity: Dissimilarity | None = None,
     train_mask: Labels | None = None,
     threshold: ArrayLike | None = None,
     unknown: Label | None = -1,
 ) -> np.ndarray | Array:
-    """The commonest label among the `k` nearest training rows. A tied vote goes to the smallest label.
+    """The commonest label among the `k` nearest training rows. Among tied labels, that of the nearest row wins.
 
     Under a trace the labels must be numbers. A label cannot be NaN, so there a NaN embedding gets an arbitrary one.
 
     Args:
         y_train: The training labels. The other arguments are those of `knn_search`.
+        weights: With "uniform" each neighbour has one vote. With "distance" it has 1 / distance, and rows at distance 0
+            outvote all others.
         threshold: Only neighbours that are closer than this have a vote. Find it with `calibrate_threshold`, on the
             distances from held-out strangers to their nearest training rows.
         unknown: A test row with no neighbour that close gets this value, which must not be a label.
@@ -188,13 +205,13 @@ def knn_predict(
     """
     if arrays.has_no_rows(z_test):
         return knn_predict(
-            z_train, y_train, _stand_in(z_train, z_test), k, dissimilarity=dissimilarity, train_mask=train_mask,
-            threshold=threshold, unknown=unknown,
+            z_train, y_train, _stand_in(z_train, z_test), k, weights=weights, dissimilarity=dissimilarity,
+            train_mask=train_mask, threshold=threshold, unknown=unknown,
         )[:0]  # fmt: skip
     z, found, index = _search(z_train, z_test, k, dissimilarity, train_mask)
     encoded = labels.encode(unsharded(y_train), np.empty((arrays.shape(z_train)[0], 0)), "y_train", "z_train")
     within = None if threshold is None else _within(z, found, threshold)
-    codes, classes = _vote(encoded.codes, index, within), encoded.classes
+    codes, classes = _vote(encoded.codes, index, _distances_to_weigh(z, found, weights)[0], within), encoded.classes
     if classes is None:
         given = codes.astype(jnp.asarray(y_train).dtype)
         if within is None:
@@ -217,6 +234,7 @@ def knn_accuracy(
     y_test: Labels | None = None,
     k: int = 1,
     *,
+    weights: str = "uniform",
     dissimilarity: Dissimilarity | None = None,
     train_mask: Labels | None = None,
     test_mask: Labels | None = None,
@@ -239,13 +257,14 @@ def knn_accuracy(
         raise ValueError("Pass both z_test and y_test, or neither.")
     y_train = unsharded(y_train)
     train, test = labels.encode_together(y_train, "y_train", y_train if y_test is None else unsharded(y_test), "y_test")
-    z, _, index = _search(z_train, z_test, k, dissimilarity, train_mask)
+    z, found, index = _search(z_train, z_test, k, dissimilarity, train_mask)
+    distances, weighable = _distances_to_weigh(z, found, weights)
     arrays.same_length(np.empty((arrays.shape(z_train)[0], 0)), "z_train", train, "y_train")
     arrays.same_length(index, "z_test", test, "y_test")
-    right = to_host(_vote(train, index)) == test
+    right = to_host(_vote(train, index, distances)) == test
     test_mask = train_mask if test_mask is None and z_test is None else test_mask
     scored, valid = _mask(test_mask, "test_mask", test, "y_test")
-    valid &= z.valid & labels.are_classes(train, test)
+    valid &= z.valid & weighable & labels.are_classes(train, test)
     if scored is None:
         return mean(right, valid)
     any_scored = settings.require(scored.any(), "test_mask leaves no row to score.")

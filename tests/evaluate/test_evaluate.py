@@ -89,18 +89,35 @@ def test_search_resolves_tight_clusters_far_apart_and_far_from_the_origin():
     np.testing.assert_array_equal(evaluate.knn_search(z.astype(float) + 2**26)[1][:, 0], expected)
 
 
-@pytest.mark.parametrize("k", [1, 4])
-def test_prediction_equals_scikit_learn_in_the_users_labels_with_tied_votes(k):
+def nearest_settles_ties(distances):
+    """Weights for scikit-learn. The nearest of some rows outweighs all the farther ones, but not one vote."""
+    return 1 + 0.5 ** np.arange(2, distances.shape[1] + 2) + 0 * distances
+
+
+def test_a_query_equal_to_a_row_gets_its_label_whatever_the_labels_are_called():
+    for names in (["ann", "bob", "bob"], ["bob", "ann", "ann"]):
+        for k, weights in ((2, "uniform"), (2, "distance"), (3, "distance")):
+            assert evaluate.knn_predict([[0.0], [1.0], [1.1]], names, [[0.0]], k, weights=weights).tolist() == names[:1]
+    with pytest.raises(ValueError, match="must not be negative"):
+        evaluate.knn_accuracy(*blobs(), k=2, weights="distance", dissimilarity=lambda a, b: -a @ b.T)
+    with pytest.raises(ValueError, match="weights"):
+        evaluate.knn_accuracy(*blobs(), weights="inverse")
+
+
+@pytest.mark.parametrize(("k", "weights"), [(1, "uniform"), (4, "uniform"), (4, "distance")])
+def test_prediction_equals_scikit_learn_in_the_users_labels_with_tied_votes(k, weights):
     (x, y), (x_test, y_test) = blobs(), blobs(seed=1)
+    theirs = nearest_settles_ties if weights == "uniform" else weights
     for classes in (np.array(["z", "a", "m"]), np.array([1, 2**32 + 1, -5])):
-        reference = KNeighborsClassifier(k).fit(x, classes[y])
-        np.testing.assert_array_equal(evaluate.knn_predict(x, classes[y], x_test, k), reference.predict(x_test))
-        assert evaluate.knn_accuracy(x, classes[y], x_test, classes[y_test], k) == reference.score(
-            x_test, classes[y_test]
-        )
-    manhattan = KNeighborsClassifier(k, metric="manhattan").fit(x, y)
+        reference = KNeighborsClassifier(k, weights=theirs).fit(x, classes[y])
+        predicted = evaluate.knn_predict(x, classes[y], x_test, k, weights=weights)
+        np.testing.assert_array_equal(predicted, reference.predict(x_test))
+        accuracy = evaluate.knn_accuracy(x, classes[y], x_test, classes[y_test], k, weights=weights)
+        assert accuracy == reference.score(x_test, classes[y_test])
+    manhattan = KNeighborsClassifier(k, weights=theirs, metric="manhattan").fit(x, y)
     np.testing.assert_array_equal(
-        evaluate.knn_predict(x, y, x_test, k, dissimilarity=distances.manhattan), manhattan.predict(x_test)
+        evaluate.knn_predict(x, y, x_test, k, weights=weights, dissimilarity=distances.manhattan),
+        manhattan.predict(x_test),
     )
 
 

@@ -13,13 +13,18 @@ GALLERY, PROBES = np.float32(np.random.default_rng(0).normal(size=(2, 30, 3)))
 Y = np.arange(30) % 4
 
 
+def nearest_settles_ties(distances):
+    return np.fromiter((1 + 0.5 ** (2 + each.argsort().argsort()) for each in distances), object)
+
+
 @pytest.mark.parametrize("k", [1, 30])
 def test_equals_a_vote_within_the_radius_eagerly_and_traced(k):
     table = cdist(PROBES, GALLERY)
     expected = np.where(table.min(axis=1) < 0.9, Y[table.argmin(axis=1)], -1)
     if k == 30:
         with pytest.warns(UserWarning, match="Outlier label"):
-            expected = RadiusNeighborsClassifier(0.9, outlier_label=-1).fit(GALLERY, Y).predict(PROBES)
+            peer = RadiusNeighborsClassifier(0.9, weights=nearest_settles_ties, outlier_label=-1)
+            expected = peer.fit(GALLERY, Y).predict(PROBES)
     assert 0 < np.mean(expected == -1) < 1
 
     def predict(y, probes, threshold):
