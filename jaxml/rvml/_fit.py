@@ -55,8 +55,8 @@ def fit(
             such as a partial of `virtual_points.transport`. With "propagate", or a partial of
             `virtual_points.propagate`, the rows marked `unlabeled` get points too, and are not dropped.
         lam: The ridge penalty has this weight. The default is the power of ten with the best leave-one-out 1-NN
-            accuracy or, with no `y` or with propagated points, the least squared error. Copies of a row are left
-            out together.
+            accuracy or, with no `y` or with propagated points, the least squared error. With a kernel, that
+            error also decides among accuracies within a standard error. Copies of a row are left out together.
         solver: "lu" uses `jnp.linalg.solve`, "cholesky" uses a Cholesky factorisation, and "cg" uses conjugate
             gradients, which suit many anchors and keep sparse rows sparse. "auto" picks "cg" for large sparse rows,
             "lu" for other linear fits and small ones, and otherwise the cheapest.

@@ -18,7 +18,7 @@ from jaxml._ridge import large_columns
 from jaxml._runtime.blocks import sample_index
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import add_diagonal, dot, nonzero, outer_gram, segment_sum, weighted_mean
+from jaxml._runtime.numerics import dot, nonzero, outer_gram, segment_sum, weighted_mean
 from jaxml._runtime.padding import padded_size
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import to_host, upper_bound
@@ -29,6 +29,8 @@ from jaxml._space import bases, samples, supervision
 from jaxml._space.examples import Examples, mean_squares, scaled_by, scaler_of
 from jaxml._space.samples import SAMPLE_ROWS
 from jaxml._space.supervision import Supervision
+from jaxml.rvml import _held_out
+from jaxml.rvml._held_out import Together
 from jaxml.rvml._solve import Form
 from jaxml.rvml._targets import FEW_CLASSES, Targets
 from jaxml.typing import Features
@@ -51,35 +53,16 @@ class Path(NamedTuple):
     """The mean squared distance from the virtual point."""
 
 
-class _Folds(NamedTuple):
-    """Whole groups of rows, to be left out together."""
-
-    of_row: AnyArray
-    members: AnyArray
-    """The rows of each fold, filled with -1."""
-
-    @staticmethod
-    def of(groups: np.ndarray, size: int) -> "_Folds":
-        _, place, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        if len(sizes) < 2:
-            raise ValueError("groups names 1 group among the rows searched, and at least 2 are needed.")
-        count = min(len(sizes), _MOST_FOLDS)
-        of_row = (np.argsort(np.argsort(sizes, kind="stable")) % count)[place].astype(np.int32)
-        members = np.full((count, np.bincount(of_row).max()), -1, np.int32)
-        members[np.arange(members.shape[1]) < np.bincount(of_row)[:, None]] = np.argsort(of_row, kind="stable")
-        return _Folds(np.resize(of_row, size), members)
-
-
-def _by_folds(folds: _Folds, vectors: Array, inverse: Array, residuals: Array, thin: bool) -> Array:
-    """Leaving one row out divides its residual by a diagonal entry. Leaving a fold out solves with that whole block."""
-
-    def solve(rows: Array) -> Array:
-        real, part = rows >= 0, vectors[rows] * (rows >= 0)[:, None]
-        block = dot(part * inverse, part.T)
-        block = add_diagonal(-block, 1) if thin else add_diagonal(block, ~real)
-        return jnp.linalg.solve(block, residuals[rows] * real[:, None])
-
-    return jnp.zeros_like(residuals).at[folds.members].add(lax.map(solve, folds.members))
+def _folds(groups: np.ndarray, size: int) -> Together:
+    """Whole groups of rows, dealt into a few folds that are each left out together."""
+    _, place, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise ValueError("groups names 1 group among the rows searched, and at least 2 are needed.")
+    count = min(len(sizes), _MOST_FOLDS)
+    of_row = (np.argsort(np.argsort(sizes, kind="stable")) % count)[place].astype(np.int32)
+    members = np.full((count, np.bincount(of_row).max()), -1, np.int32)
+    members[np.arange(members.shape[1]) < np.bincount(of_row)[:, None]] = np.argsort(of_row, kind="stable")
+    return Together(np.resize(of_row, size), members)
 
 
 def _by_division(diagonal_system: Callable[[Array], Array], right: Array) -> Array:
@@ -105,12 +88,12 @@ def _within_reach(targets: Targets, x: Array, weights: Array) -> tuple[Array, Ar
 @jit("thin", "intercept", "per_decade")
 def _path(
     kernel: _kernel.Kernel | None, scaler: Features, x: Array, targets: Targets, codes: Array | None, weights: Array,
-    total_rows: Array, together: _Folds | Array, *, thin: bool, intercept: bool, per_decade: int,
+    total_rows: Array, together: Together | Array, *, thin: bool, intercept: bool, per_decade: int,
 ) -> Path:  # fmt: skip
     kernel, x, targets, weights = lax.stop_gradient((kernel, scaler(x), targets, weights))
     total_rows = jnp.asarray(total_rows, x.dtype)
-    folds = together if isinstance(together, _Folds) else None
-    if not isinstance(together, _Folds):  # Copies of a row become one row with all their weight.
+    folds = together if isinstance(together, Together) else None
+    if not isinstance(together, Together):  # Copies of a row become one row with all their weight.
         weights = segment_sum(weights, together, len(x))
     root, n, outside = jnp.sqrt(weights)[:, None], weights.sum(), 0 * weights
     if kernel is None:
@@ -135,16 +118,11 @@ def _path(
     def score(lam: Array) -> tuple[Array, Array]:
         # In the eigenvectors' basis the Gram matrix is diagonal, so to solve is to divide.
         inverse = paper.kernel_solution(lambda u: values * u, jnp.ones_like(values), lam, total_rows, _by_division)
-        explained, leverage = dot(vectors, inverse[:, None] * projected) / nonzero(root), dot(vectors**2, inverse)
-        # The dual form gives 1 - leverage directly, which matters when the fit interpolates.
+        explained = dot(vectors, inverse[:, None] * projected) / nonzero(root)
         residual = v - explained if thin else explained * lam * total_rows
-        if folds is None:
-            held_out = residual / (1 - leverage[:, None]) if thin else explained / leverage[:, None]
-        else:
-            held_out = _by_folds(folds, vectors, inverse, root * (residual if thin else explained), thin) / nonzero(
-                root
-            )
-        errors = jnp.sum(held_out**2, axis=1) + (outside / (1 - leverage) ** 2 if thin and folds is None else 0)
+        complement = _held_out.of_factors(vectors * (inverse if thin else inverse * lam * total_rows), vectors, thin)
+        held_out = _held_out.residuals(root * residual, complement, folds) / nonzero(root)
+        errors = jnp.sum(held_out**2, axis=1) + (outside / complement.diagonal**2 if thin and folds is None else 0)
         error = dot(weights, errors) / n
         if codes is None:
             return jnp.zeros_like(error), error
@@ -223,7 +201,7 @@ def path(
         if shrinking is None
         else dataclasses.replace(examples, scaler=chain(examples.scaler, shrinking.scaler))
     )
-    together = originals(shrunk, sample) if groups is None else _Folds.of(groups, len(x))
+    together = originals(shrunk, sample) if groups is None else _folds(groups, len(x))
     rows = x, targets.compact(), codes, sample.weights, supervision.count(examples), together
     along = functools.partial(_path, kernel, thin=thin, intercept=intercept, per_decade=per_decade)
     whole = along(examples.scaler, *rows)
@@ -231,18 +209,21 @@ def path(
 
 
 @jit("interpolates")
-def _best(path: Path, interpolates: bool) -> Array:
-    """The most accurate λ and, among equals, that of the least error."""
+def _best(path: Path, interpolates: bool, noisy_rows: Scalar = np.inf) -> Array:
+    """The most accurate λ and, among equals, that of the least error. On `noisy_rows`, a standard error is equal."""
     top = path.accuracy.max()
+    variance = jnp.maximum(top * (1 - top), 0)
     if interpolates:  # Small λ then tie within a standard error. Take the largest.
-        return path.lams[(path.accuracy >= top - (top * abs(1 - top) / SAMPLE_ROWS) ** 0.5).argmax()]
-    return path.lams[jnp.where(path.accuracy >= top - TIE, path.error, jnp.inf).argmin()]
+        return path.lams[(path.accuracy >= top - (variance / SAMPLE_ROWS) ** 0.5).argmax()]
+    return path.lams[
+        jnp.where(path.accuracy >= top - TIE - (variance / noisy_rows) ** 0.5, path.error, jnp.inf).argmin()
+    ]
 
 
 def _sample(known: Supervision, linear: bool, columns: int) -> samples.Sample:
     if linear:
         return supervision.sample(known, _LINEAR_SAMPLE_ROWS if columns < SAMPLE_ROWS else SAMPLE_ROWS, True)
-    size = padded_size(int(_KERNEL_SHARE * supervision.most_rows(known)), least=_LEAST_KERNEL_ROWS)
+    size = padded_size(max(int(_KERNEL_SHARE * supervision.most_rows(known)), _LEAST_KERNEL_ROWS))
     return supervision.sample(known, min(size, SAMPLE_ROWS), True)
 
 
@@ -257,7 +238,9 @@ def choose_lam(examples: Examples, targets: Targets, intercept: bool) -> AnyArra
     sample = _sample(examples, linear, columns)
     measured = bases.with_width(scaled_by(examples, sample), sample)
     scores = path(measured, sample, take_rows(targets, sample.numbers), intercept)
-    return to_host(_best(scores, linear and _interpolates(examples, columns)))
+    # A kernel's 1-NN accuracy is often level over many decades, of which the largest leave the classes' scores blurred.
+    noisy_rows = np.inf if linear else sample.weights.sum()
+    return to_host(_best(scores, linear and _interpolates(examples, columns), noisy_rows))
 
 
 def choose_sparse_lam(

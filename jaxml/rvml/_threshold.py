@@ -28,6 +28,7 @@ from jaxml._space.coordinates import Basis
 from jaxml._space.examples import Examples
 from jaxml._space.frame import Frame
 from jaxml._space.thresholds import midway
+from jaxml.rvml import _held_out
 from jaxml.rvml._targets import Targets
 
 # With this many rows for each anchor or column, a row hardly moves its own embedding.
@@ -125,7 +126,7 @@ def held_out(z: Array, residuals: Array, spare: Array) -> AnyArray:
     farthest = _FARTHEST * safe_sqrt(((points - points[0]) ** 2).sum(axis=1).max())
     spare = jnp.where(abs(1 - spare) > 64 * np.finfo(z.dtype).eps, spare, 1)  # A huge λ leaves h only its rounding.
     spare = jnp.maximum(spare, safe_sqrt((residuals**2).sum(axis=1)) / nonzero(farthest))
-    return z + residuals * (1 - 1 / nonzero(spare))[:, None]
+    return points - _held_out.residuals(residuals, _held_out.Complement(spare))
 
 
 @jit()

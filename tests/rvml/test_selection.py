@@ -126,3 +126,18 @@ def test_scores_with_many_classes_equal_those_of_dense_points():
     assert best.accuracy == pytest.approx(
         np.mean(y[np.argmin(cdist(held_out, hat @ v) + 1e9 * np.eye(200), axis=1)] == y)
     )
+
+
+def test_a_kernel_gets_a_default_lam_from_four_rows():
+    x, y = np.array([[0.0], [0.1], [1.0], [1.1]]), np.array([0, 0, 1, 1])
+    assert rvml.fit(x, y, kernel=kernels.rbf).metric(x).argmax(axis=1).tolist() == y.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_kernels_default_lam_does_not_blur_the_classes_where_accuracy_is_level(seed):
+    random, y = np.random.default_rng(seed), np.arange(2400) % 20
+    x = np.float32(random.normal(size=(20, 4))[y] + 0.3 * random.normal(size=(2400, 4)))
+    z = rvml.fit(x[:400], y[:400], kernel=kernels.rbf).metric(x)
+    nearest = KNeighborsClassifier(1).fit(z[:400], y[:400]).score(z[400:], y[400:])
+    assert np.mean(z[400:].argmax(axis=1) == y[400:]) > nearest - 0.02
