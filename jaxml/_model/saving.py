@@ -100,8 +100,8 @@ def save(path: str | os.PathLike[str], metric: Metric | LocalMetric | Saveable) 
 
     Args:
         path: The file is written here. By convention its name ends in `.safetensors`.
-        metric: Pass a metric, such as `fit.metric`, RVML's `Statistics` or Maurer's `StreamState`. A kernel or encoder
-            of your own is not stored, so you must pass it again to `load`.
+        metric: Pass a metric, such as `fit.metric`, RVML's `Classifier` or `Statistics`, or Maurer's `StreamState`.
+            A kernel or encoder of your own is not stored, so you must pass it again to `load`.
 
     Examples:
         >>> save("metric.safetensors", Metric.linear([[1.0]]))  # doctest: +SKIP
@@ -195,7 +195,7 @@ def load(path: str | os.PathLike[str], *, kernel: _Supplied = None, features: _S
         features: If the metric uses an encoder of your own, pass it again. Pass several as a list, in the same way.
 
     Returns:
-        The `Metric`, `LocalMetric`, `Statistics` or `StreamState`, exactly as it was saved.
+        The `Metric`, `LocalMetric`, `Classifier`, `Statistics` or `StreamState`, exactly as it was saved.
 
     Examples:
         >>> import tempfile

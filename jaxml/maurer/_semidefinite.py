@@ -2,6 +2,10 @@
 
 The hinge is max over α in [0, 1] of α u, with u = 1 - t/γ. Each round smooths it around the current
 α, minimises, and moves α to the new slopes. Any α gives a lower bound on the optimum.
+
+Give pair i the weight pᵢ and the difference δᵢ. Let G = Σ pᵢ αᵢ (rᵢ / γ) δᵢ δᵢᵀ, b = Σ pᵢ αᵢ (1 - rᵢ / γ) and
+c = λ / √m, and let N be -G with its negative eigenvalues set to 0. The bound is then b min(1, c / ‖N‖_F) for
+`gram_norm`, b min(1, c / ‖N‖₂) for `trace`, and b - ‖N‖_F² / 4c for `squared_gram_norm`.
 """
 
 import dataclasses

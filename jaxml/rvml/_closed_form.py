@@ -89,7 +89,7 @@ def for_kernel(form: Form, kernel: _kernel.Kernel | None, size: int) -> Form:
 
 
 @jit("form", "large")
-def _solve_wide(
+def solve_wide(
     scaler: Features,
     x: Array,
     targets: Targets,
@@ -109,7 +109,7 @@ def _solve_wide(
 
 
 @jit("form")
-def _solve_exact(
+def solve_exact(
     kernel: _kernel.Kernel,
     scaler: Features,
     x: Array,
@@ -137,14 +137,12 @@ def _in_the_dual(
     if examples.kernel is None:
         squares = None if form.standardize else mean_squares(examples, x, weights)
         large = 0 if squares is None else _solve.count_large(squares, n)
-        solution = _solve_wide(scaler, x, gather_shards(targets), weights, lam, form, large, probes)
+        solution = solve_wide(scaler, x, gather_shards(targets), weights, lam, form, large, probes)
         if large and squares is not None:
             _solve.require_resolved(solution.resolved, squares)
         return scaler, solution
     form = for_kernel(form, examples.kernel, n)
-    kernel, rows, solution = _solve_exact(
-        examples.kernel, scaler, x, gather_shards(targets), weights, lam, form, probes
-    )
+    kernel, rows, solution = solve_exact(examples.kernel, scaler, x, gather_shards(targets), weights, lam, form, probes)
     columns = KernelColumns(kernel, trim(rows, n), np.ones((), x.dtype))
     return chain(scaler, columns), solution._replace(weights=trim(solution.weights, n))
 

@@ -192,6 +192,25 @@ def _with_equal_products(rows: Any, scaler: Standardize) -> np.ndarray:
     return np.tril(factor)[np.argsort(order), : max(rank, 1)] * bool(rank)
 
 
+def with_same_geometry(rows: SparseRows, scale: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Centred dense rows that lie as the scaled sparse ones do."""
+    (n, d), matrix = rows.shape, sparse.without_offsets(rows)[0].matrix
+    require_memory(32 * n * min(n, d), f"Leaving out each of {n} sparse rows", "Fit a sample of them.", on_host=True)
+    return _with_equal_products(matrix, Standardize(matrix.mean(axis=0, dtype=float), scale)).astype(dtype)
+
+
+def refitted(
+    rows: SparseRows, scale: np.ndarray, targets: Targets, shares: np.ndarray, lam: Scalar
+) -> tuple[AnyArray, AnyArray]:
+    """The operator and all the rows' embeddings, if the rows have these `shares` and their columns this `scale`."""
+    rows, dtype = sparse.without_offsets(rows)[0], shares.dtype
+    by_row, by_column = (_scaled(chunked(rows.compressed(dtype, flip)), scale, 1 - flip) for flip in (False, True))
+    variance = _scaler(by_column, shares, False)[1]
+    centred, form = _Centred(by_row, by_column, variance, to_device(shares)), Form(False, "cg", True)
+    solution, z = to_host(_solve(centred, targets, lam, form, count_large(variance, len(rows)), False))
+    return solution.weights, z
+
+
 @jit("large_columns")
 def _spare(x: _Centred, codes: Array, lam: Array, large_columns: int) -> Array:
     """1 less each row's leverage, with its copies'. It is for a few rows, on which one probe would be too noisy."""

@@ -31,7 +31,7 @@ with _needs_extra("sklearn"):
         SDMLPairs,
     )
     from jaxml.sklearn._maurer import Maurer, PairClassifier
-    from jaxml.sklearn._rvml import RVML
+    from jaxml.sklearn._rvml import RVML, RVMLClassifier
 
 __all__ = [
     "GBLMNN",
@@ -55,6 +55,7 @@ __all__ = [
     "Maurer",
     "PairClassifier",
     "RCAPairs",
+    "RVMLClassifier",
     "SCMLTriplets",
     "SDMLPairs",
 ]

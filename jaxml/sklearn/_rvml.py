@@ -1,19 +1,24 @@
 """RVML as a transformer."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import numpy as np
+from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from jaxml import rvml
 from jaxml._inputs import arrays, labels
 from jaxml._runtime.versions import float64_allowed
-from jaxml.rvml import _sparse
+from jaxml.rvml import _classifier, _sparse
 from jaxml.rvml._targets import TargetRule
 from jaxml.sklearn._base import DescentParameters, KernelParameters, LabelParameters, parameters
 from jaxml.sklearn._transformers import WeightedEmbedder
-from jaxml.typing import Labels, Numbers, Rows
+from jaxml.typing import Kernel, Labels, Numbers, Rows
 
 
 def _has_statistics(estimator: "RVML") -> bool:
@@ -93,3 +98,61 @@ class RVML(KernelParameters, DescentParameters, LabelParameters, WeightedEmbedde
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+@parameters
+class RVMLClassifier(ClassifierMixin, KernelParameters, LabelParameters, WeightedEmbedder):
+    """`rvml.fit` and then `rvml.classifier`, which is in `classifier_`. The kernel is the RBF unless you pass None.
+
+    Examples:
+        >>> from sklearn.datasets import load_wine
+        >>> X, y = load_wine(return_X_y=True)
+        >>> RVMLClassifier().fit(X, y).predict_proba(X).shape
+        (178, 3)
+    """
+
+    kernel: Kernel | None = "rbf"
+    lam: float | None = None
+    solver: str = "auto"
+    intercept: bool | None = None
+    rank: int | None = None
+
+    _function = staticmethod(rvml.fit)
+
+    def _keeps_sparse(self, X: Any) -> bool:
+        plain = all(each is None for each in (self.kernel, self.anchors, self.features))
+        return _sparse.serves(X, "classes", self.lam, self.solver) if plain else super()._keeps_sparse(X)
+
+    def _checked(self, X: Any, y: Any) -> tuple[Any, Any]:
+        X, y = super()._checked(X, y)
+        if self.unlabeled is None and y.dtype.kind == "f":
+            check_classification_targets(y)
+        return X, y
+
+    def _learn(self, *data: Any, **extra: Any) -> Self:
+        super()._learn(*data, **extra)
+        with float64_allowed():
+            unlabeled = self._options().get("unlabeled")
+            self.classifier_ = jax.device_get(rvml.classifier(self.result_, *data, unlabeled=unlabeled, **extra))
+        self.classes_ = self.classifier_.classes
+        return self
+
+    def _read(self, function: Callable[..., Any], X: Rows) -> np.ndarray:
+        check_is_fitted(self, "classifier_")
+        rows = self._rows(X)
+        with float64_allowed():
+            return np.array(self.classifier_._read(function, rows))
+
+    def predict(self, X: Rows) -> np.ndarray:
+        """Each row's likeliest label."""
+        codes = self._read(_classifier.likeliest, X)
+        return self.classes_[codes]
+
+    def predict_proba(self, X: Rows) -> np.ndarray:
+        """Each row's probabilities, in the order of `classes_`."""
+        return self._read(_classifier.probabilities, X)
+
+    def decision_function(self, X: Rows) -> np.ndarray:
+        """The logits or, with two classes, the log-odds of the second."""
+        logits = self._read(_classifier.logits, X)
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits

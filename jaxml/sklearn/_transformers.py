@@ -47,13 +47,16 @@ class SupervisedTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, M
         """Learn the metric from rows and their labels."""
         return self._learn(*self._checked(X, y))
 
+    def _rows(self, X: Any) -> Any:
+        return validate_data(self, _readable(X), reset=False, **ARRAY)
+
     def _transform(self, X: Any) -> Any:
         return self.metric_(X)
 
     def transform(self, X: Rows) -> np.ndarray:
         """Embed the rows."""
         check_is_fitted(self, "metric_")
-        rows = validate_data(self, _readable(X), reset=False, **ARRAY)
+        rows = self._rows(X)
         with float64_allowed():
             return np.array(self._transform(rows), rows.dtype)
 

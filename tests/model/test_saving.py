@@ -39,6 +39,12 @@ def test_files_of_every_released_version_still_open(name):
     assert float(getattr(metric, "threshold", 0)) == pytest.approx(EXPECTED[name]["threshold"])
 
 
+def test_a_stored_classifier_still_opens():
+    classifier = jaxml.load(FIXTURES / "v4-classifier.safetensors")
+    assert classifier.classes.tolist() == ["high", "low"]
+    assert_close(classifier.probabilities([[1.5], [2.5]])[:, 0], [0.05893, 0.93388], 1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "columns"), [("v4-names", ["height", "width", 7]), ("v4-statistics", [f"c{i}" for i in range(32)])]
 )

@@ -36,6 +36,8 @@ def test_arguments_and_defaults_are_the_functions(name):
     theirs, ours = inspect.signature(estimator._function).parameters, estimator.get_params()
     data = {"x", "y", "xa", "xb", "same", "anchor", "positive", "negative", *"abcd"}
     per_call = {"key", "sample_weight", "num_classes", "init", "callback", "groups"}
+    if name == "RVMLClassifier":  # It takes only the closed form, to class points.
+        per_call |= {"targets", "optimizer", "batch_size", "max_steps", "tol"}
     assert ours.keys() - {"random_state", "gamma", "preprocessor"} == arguments(estimator._function) - data - per_call
     assert all(ours[key] in (None, theirs[key].default) for key in theirs.keys() & ours.keys() - {"kernel"})
 

@@ -95,6 +95,14 @@ def statistics(x, **options):
     return rvml.Statistics.of(x, targets(x), **options)
 
 
+def classified(x, y, s):
+    return rvml.classifier(rvml.fit(x, y, lam=s, kernel=kernels.rbf, **labelled({})), x, y)
+
+
+def classifier():
+    return rvml.Classifier(Metric.linear(W), np.array(2.0), np.arange(3.0) / 9, (4, 5, 6), "<i4")
+
+
 def roc_summary(curve):
     """Under `jit` the curve is padded, which changes neither its area nor its largest finite threshold."""
     false_accepts, true_accepts, thresholds = curve
@@ -215,6 +223,10 @@ PARTS = {
     "rvml.Statistics.update": lambda x, **o: statistics(PROBE[0]).update(x, targets(x), **o),
     "rvml.Statistics.merge": lambda x: statistics(x).merge(statistics(far(x))),
     "rvml.Statistics.fit": lambda x, s: statistics(x).fit(s),
+    "rvml.leave_one_out": lambda x, y, s: rvml.leave_one_out(rvml.fit(x, y, lam=s, **labelled({})), x, y),
+    "rvml.classifier": lambda x, y, s: classified(x, y, s).probabilities(PROBE[0]),
+    "rvml.Classifier.probabilities": lambda x: classifier().probabilities(x),
+    "rvml.Classifier.predict": lambda x: classifier().predict(x),
     "maurer.init": lambda y: maurer.init(jax.random.fold_in(KEY, y.sum()), COLUMNS, 2, SGD).weights,
     "maurer.objective": lambda x, y, s: maurer.objective(W, (x, y), lam=s),
     "maurer.step": lambda x, y, s: maurer.step(own_state(s), (x, y), SGD, lam=s)[0].weights,
@@ -279,6 +291,7 @@ SHARES_CODE_WITH = {
     "learn.Space.pad": "learn.space",
     "learn.Space.sample": "learn.Space.coordinates_at",
     "rvml.objective": "rvml.step",
+    "rvml.Classifier.predict": "rvml.Classifier.probabilities",
     "rvml.Statistics.of": "rvml.Statistics.update",
     "rvml.Statistics.merge": "rvml.Statistics.update",
     "rvml.Statistics.fit": "rvml.Statistics.update",
