@@ -196,7 +196,7 @@ def decode(classes: np.ndarray, codes: AnyArray) -> AnyArray:
     if classes.dtype.kind not in "biuf" or not _holds(dtype := jax.dtypes.canonicalize_dtype(classes.dtype), classes):
         raise ValueError(
             f"A traced prediction is a JAX array, which cannot hold these {classes.dtype} labels. "
-            "Pass integer codes as y_train, such as np.unique(y_train, return_inverse=True)[1]."
+            "Train on integer codes, such as np.unique(y, return_inverse=True)[1], or predict outside the trace."
         )
     return jnp.asarray(classes.astype(dtype))[codes]
 

@@ -71,7 +71,10 @@ class Classifier(saving.Saveable):
         return as_jax(self._read(probabilities, x))
 
     def predict(self, x: Rows) -> np.ndarray | Array:
-        """Each row's likeliest label. Under a trace the labels must be numbers."""
+        """Each row's likeliest label.
+
+        Under a trace the labels must be numbers. A label cannot be NaN, so there a row of NaN gets an arbitrary one.
+        """
         return labels.decode(self.classes, self._read(likeliest, x))
 
     def _read(self, function: Callable[..., Array], x: Rows) -> AnyArray:
@@ -134,7 +137,9 @@ def _held_out(training: TrainingSet, groups: Labels | None, size: int) -> tuple[
     sources, valid = _sources(training, x, groups, size)
     several = to_host(_has_several_sources(*padded_batch(sources, codes, training.weights), training.num_classes))
     valid &= settings.require(
-        several.any(), "No class has two rows that are not copies or in one group, so none is left to calibrate on."
+        several.any(),
+        "Calibration needs a class with two distinct rows, in different groups if there are any. "
+        "With one example of each class, use evaluate.knn_predict.",
     )
     if isinstance(x, SparseRows):
         z, numbers, weights = _refits.sample_left_out(training, x, np.asarray(sources), size)
@@ -165,8 +170,9 @@ def classifier(
     A fit with `rank=` is solved again for all the classes, so the rank costs the classifier no accuracy.
 
     Args:
-        fit: Pass a result of `rvml.fit`, `cross_validate` or `search`, with the default `targets`.
-        x: Pass the rows that it was given. The other arguments are those of `leave_one_out`.
+        fit: Pass any of RVML's results, with the default `targets`.
+        x: Pass the rows that it was given. The other arguments are those of `leave_one_out`. The probabilities
+            are for data in which each row is as frequent as its weight says.
 
     Returns:
         A `Classifier`.

@@ -185,7 +185,7 @@ def leave_one_out(
     points stay as they are. With a kernel's intercept, each refit is shifted so that its mean embedding is the fit's.
 
     Args:
-        fit: Pass a result of `rvml.fit`, `cross_validate` or `search`.
+        fit: Pass any of RVML's results, and not its `metric` alone.
         x: Pass the rows that it was given, and likewise `y`, `sample_weight`, `unlabeled` and `num_classes`.
             Other data is refused.
         y: It can be None if the virtual points are not class points.

@@ -26,7 +26,7 @@ from jaxml.rvml._targets import Targets
 from jaxml.typing import Label, Labels, Numbers, Rows
 
 MISMATCH = (
-    "The fit is not the regression on these rows. Pass the x, y, sample_weight and unlabeled that it was given. "
+    "This data does not match the fit. Pass the x, y, sample_weight and unlabeled that it was given. "
     "A fit by descent must have converged."
 )
 
@@ -127,7 +127,10 @@ def check(
     y = None if points is not None and labels.are_flags(y, len(raw)) else y
     known = supervision.check(raw, y, sample_weight, unlabeled, num_classes)
     if points is not None and len(points) != known.rows:
-        raise ValueError(f"The fit has {len(points)} virtual points, but {known.rows} rows are counted. {MISMATCH}")
+        raise ValueError(
+            f"The fit has {len(points)} virtual points, but {known.rows} rows count. Pass the data that it was given. "
+            'With targets="propagate", no label can be left out, since each has spread to other rows.'
+        )
     targets = _class_codes(fit, known) if points is None else Targets(points)
     return TrainingSet(fit, raw, known, targets, targets.values if points is None else None)
 
@@ -171,6 +174,8 @@ def sources(training: TrainingSet, x: AnyArray | SparseRows, groups: Labels | No
         codes = to_host(gather_shards(known.codes))
         rows = sparse.signatures(x) if isinstance(x, SparseRows) else x[:, :-1] if training.is_precomputed else x
         found = to_host(copies.to_hold_out(rows, codes, counted))
+    elif isinstance(to_host(groups), Array):
+        raise ValueError("groups cannot be traced, since their sizes set a shape. Close over them instead.")
     else:
         given = supervision.aligned(known, labels.group_codes(groups, training.raw), "groups")
         found = labels.unique(np.asarray(given))[1]

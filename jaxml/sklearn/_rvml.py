@@ -129,11 +129,21 @@ class RVMLClassifier(ClassifierMixin, KernelParameters, LabelParameters, Weighte
             check_classification_targets(y)
         return X, y
 
-    def _learn(self, *data: Any, **extra: Any) -> Self:
+    def fit(
+        self, X: Rows, y: Labels | None = None, sample_weight: Numbers | None = None, groups: Labels | None = None
+    ) -> Self:
+        """Learn and calibrate. Rows of one of the `groups` are left out together. Without them, repeats are merged."""
+        if groups is None:
+            return super().fit(X, y, sample_weight)
+        return self._learn(*self._checked(X, y), sample_weight=sample_weight, groups=groups)
+
+    def _learn(self, *data: Any, groups: Labels | None = None, **extra: Any) -> Self:
         super()._learn(*data, **extra)
         with float64_allowed():
             unlabeled = self._options().get("unlabeled")
-            self.classifier_ = jax.device_get(rvml.classifier(self.result_, *data, unlabeled=unlabeled, **extra))
+            self.classifier_ = jax.device_get(
+                rvml.classifier(self.result_, *data, groups=groups, unlabeled=unlabeled, **extra)
+            )
         self.classes_ = self.classifier_.classes
         return self
 

@@ -100,7 +100,7 @@ def test_sparse_rows_are_calibrated_on_each_side_of_the_cap(n, rank):
     assert np.mean(classifier.predict(x[n:]) == y[n:]) > 0.6
     assert abs(overconfidence(classifier, x[n:], y[n:])) < 0.06
     if rank is None:
-        with pytest.raises(ValueError, match="not the regression on these rows"):
+        with pytest.raises(ValueError, match="does not match the fit"):
             rvml.classifier(fit, x[:n], random.permutation(y[:n]))
 
 
@@ -135,7 +135,7 @@ def test_a_class_of_one_row_can_still_be_predicted():
 def test_a_fit_that_cannot_be_calibrated_is_refused():
     with pytest.raises(ValueError, match="needs a fit to class points"):
         rvml.classifier(rvml.fit(X, Y, targets=X, lam=1e-3), X, Y)
-    with pytest.raises(ValueError, match="No class has two rows"):
+    with pytest.raises(ValueError, match="a class with two distinct rows"):
         rvml.classifier(rvml.fit(X, Y, lam=1e-3, standardize=False), X, Y, groups=Y)
 
 
@@ -149,6 +149,9 @@ def test_the_estimator_is_the_two_functions():
     assert_close(estimator.predict_proba(X), expected.probabilities(X), 1e-6)
     assert_close(softmax(estimator.decision_function(X), axis=1), expected.probabilities(X), 1e-6)
     assert_close(estimator.transform(X), fit.metric(X), 1e-6)
+    groups = np.arange(30) // 4
+    grouped = RVMLClassifier(lam=1e-3, unlabeled="none").fit(X, y, groups=groups)
+    assert_close(grouped.predict_proba(X), rvml.classifier(fit, X[3:], y[3:], groups=groups[3:]).probabilities(X), 1e-6)
 
 
 @pytest.mark.slow

@@ -170,7 +170,7 @@ def test_noise_labels_on_repeated_rows_are_not_recovered():
 def test_data_that_the_fit_was_not_given_is_refused():
     fit = rvml.fit(X, Y, lam=1e-3, standardize=False)
     for x, y, options in [(X[::-1] ** 2, Y, {}), (X, Y[::-1] // 2, {}), (X, Y, {"sample_weight": 9.0**Y})]:
-        with pytest.raises(ValueError, match="not the regression on these rows"):
+        with pytest.raises(ValueError, match="does not match the fit"):
             rvml.leave_one_out(fit, x, y, **options)
     with pytest.raises(ValueError, match="never saw"):
         rvml.leave_one_out(fit, X, Y + 5)
@@ -178,6 +178,8 @@ def test_data_that_the_fit_was_not_given_is_refused():
         rvml.leave_one_out(fit, X, Y, groups=np.zeros(30))
     with pytest.raises(ValueError, match="features"):
         rvml.leave_one_out(fit, X[:, :2], Y)
+    with pytest.raises(ValueError, match="groups cannot be traced"):
+        jax.eval_shape(lambda groups: rvml.leave_one_out(fit, X, Y, groups=groups), Y)
     with pytest.raises(TypeError, match="whole result"):
         rvml.leave_one_out(fit.metric, X, Y)
 
