@@ -42,6 +42,7 @@ SPARSE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SPARSE)
 def test_sparse_forms_are_read_as_dense_rows_or_stay_sparse(form, monkeypatch):
     x, expected = SPARSE[form](FLAGS), rvml.fit(FLAGS, Y, lam=0.01).metric(FLAGS)

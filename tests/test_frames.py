@@ -26,6 +26,7 @@ def fitted(x=FRAME, **options):
     return rvml.fit(x, Y, lam=0.01, **options).metric
 
 
+@pytest.mark.slow
 @over(FROM_LABELS)
 def test_every_learners_metric_finds_its_columns_also_when_stored(name, tmp_path):
     metric = FROM_LABELS[name](FRAME, Y).metric
@@ -127,6 +128,7 @@ SLOW_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The input is kept", "ignore:The pairs share")
 @pytest.mark.parametrize("name", [*CALLS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CALLS)])
 def test_a_second_frame_is_matched_to_the_first(name):

@@ -30,6 +30,7 @@ def gain_on_new_classes(metric):
     return evaluate.retrieval_scores(metric(NEW), NEW_Y).map_at_r - evaluate.retrieval_scores(NEW, NEW_Y).map_at_r
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linear", [False, True])
 def test_labels_carry_over_to_new_classes_and_the_result_saves(linear, tmp_path):
     fit = adapt.fit(X, Y, key=KEY, linear=linear, new_classes=0.5 + 0.5 * linear)

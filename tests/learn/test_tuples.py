@@ -63,9 +63,12 @@ def test_new_rows_get_the_coordinates_that_the_metric_uses(options):
 
 @pytest.mark.parametrize("dissimilarity", [None, distances.euclidean])
 def test_masked_folds_equal_scikit_learn(dissimilarity):
-    held, options = np.arange(60) // 15 == np.arange(4)[:, None], {"k": 3, "dissimilarity": dissimilarity}
+    held, options = (
+        np.arange(60) // 15 == np.arange(4)[:, None],
+        {"k": 3, "weights": "distance", "dissimilarity": dissimilarity},
+    )
     found = jax.vmap(lambda m: evaluate.knn_accuracy(X, Y, X, Y, train_mask=~m, test_mask=m, **options))(held)
-    assert_close(found, [KNeighborsClassifier(3).fit(X[~m], Y[~m]).score(X[m], Y[m]) for m in held])
+    assert_close(found, [KNeighborsClassifier(3, weights="distance").fit(X[~m], Y[~m]).score(X[m], Y[m]) for m in held])
     kept = ~held[0]
     assert evaluate.knn_accuracy(X, Y, train_mask=kept, **options) == evaluate.knn_accuracy(X[kept], Y[kept], **options)
     with pytest.raises(ValueError, match="not row numbers"):

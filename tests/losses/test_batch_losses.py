@@ -39,6 +39,7 @@ def test_prototypes_equal_a_softmax_over_class_means():
     assert losses.prototype_loss(Z, names[Y], MORE, names[MORE_Y], temperature=2.0) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_value_and_gradient_are_finite_on_awkward_batches(name):
     both = jax.jit(jax.value_and_grad(LOSSES[name]))

@@ -31,6 +31,7 @@ LOSSES = {name: lambda z, y, m, my, f=f, **o: f(z, y, memory=(m, my), **o) for n
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_unlabelled_rows_change_neither_value_nor_gradient(name):
     value, slopes = jax.jit(jax.value_and_grad(LOSSES[name], (0, 2)))(
@@ -49,6 +50,7 @@ def test_unlabelled_rows_change_neither_value_nor_gradient(name):
     assert not any(leaf.any() for leaf in jax.tree.leaves(nothing))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "prototype"])
 def test_one_hot_flags_equal_labels_and_no_flag_is_no_label(name):
     flags, more_flags = np.eye(3, dtype=bool)[Y] & KEPT[:, None], np.eye(3, dtype=bool)[MORE_Y]

@@ -76,6 +76,7 @@ def test_no_method_is_left_out():
     assert {name for name in dir(Metric) if not name.startswith("_")} == tested
 
 
+@pytest.mark.slow
 @over_kinds
 def test_methods_of_two_arguments(kind):
     metric, a, b, za, zb = made(kind)
@@ -91,6 +92,7 @@ def test_methods_of_two_arguments(kind):
         assert_close(metric.pairwise(a), cdist(za, metric.documents(a)))
 
 
+@pytest.mark.slow
 @over_kinds
 def test_metrics_made_from_a_metric(kind, tmp_path):
     metric, a, b, za, zb = made(kind)

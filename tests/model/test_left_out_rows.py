@@ -45,6 +45,7 @@ def test_the_result_of_a_traced_fit_does_not_depend_on_them(name):
     assert_alike(fitted(moved(0)), fitted(moved(0.05)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["exact", "kpca"])
 def test_nor_does_the_file_of_a_fit_that_was_differentiated_in_its_weights(name, tmp_path):
     def saved(x):

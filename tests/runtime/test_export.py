@@ -34,6 +34,7 @@ def assert_exact(programs, among):
     assert not [name for name, traced, _ in programs if low_precision_products(traced)]
 
 
+@pytest.mark.slow
 @over(LEARNERS)
 def test_a_learner_on_the_accelerators_path_is_exact_and_agrees_with_the_cpus(name, request):
     expected = np.asarray(LEARNERS[name](X, Y).metric.pairwise(X))

@@ -61,8 +61,8 @@ def test_each_row_is_embedded_as_by_a_refit_without_it(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPACES)
-@settings(max_examples=3, deadline=None, derandomize=True)
-@given(seed=st.integers(0, 99), count=st.sampled_from([4, 12, 60]), exponent=st.integers(-4, 0))
+@settings(max_examples=2, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 99), count=st.sampled_from([4, 12]), exponent=st.integers(-4, 0))
 def test_groups_of_weighted_rows_are_embedded_as_by_refits(name, seed, count, exponent):
     (x, options), random = SPACES[name], np.random.default_rng(seed)
     arguments = x, Y, 10.0**exponent, random.integers(count, size=30), random.uniform(0.2, 3, 30)

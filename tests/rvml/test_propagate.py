@@ -88,6 +88,7 @@ def test_other_forms_give_the_same_points():
     assert_close(virtual_points.propagate(X, TRUE), virtual_points.classes(TRUE), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -84,6 +84,7 @@ def test_auto_anchors_give_way_early_to_an_exact_solve_that_is_cheaper(rows, col
     assert len(blocks) <= most_blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "options"),
     [

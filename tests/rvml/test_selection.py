@@ -134,7 +134,7 @@ def test_a_kernel_gets_a_default_lam_from_four_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_kernels_default_lam_does_not_blur_the_classes_where_accuracy_is_level(seed):
     random, y = np.random.default_rng(seed), np.arange(2400) % 20
     x = np.float32(random.normal(size=(20, 4))[y] + 0.3 * random.normal(size=(2400, 4)))

@@ -68,6 +68,7 @@ def assert_same_fit(found, expected, x, dense):
         assert_close(part(found), part(expected), 5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [pytest.param(12, marks=pytest.mark.slow), 150])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_sparse_equals_dense(option, columns, never_dense):
@@ -110,6 +111,7 @@ def test_full_columns_may_be_constant_or_far_from_0(never_dense):
     assert_same_fit(rvml.fit(x, Y, lam=0.01), rvml.fit(dense, Y, lam=0.01), x, dense)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [12, 150])
 @pytest.mark.parametrize("form", ["bcoo", "bcsr"])
 def test_jit_and_grad_with_traced_rows(form, columns, never_dense):

@@ -54,6 +54,7 @@ def divisors(metric):
     return 1 / np.asarray(metric.features.stages[-1].scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETS)
 def test_the_divisors_follow_the_rule(name):
     x = SETS[name]
@@ -83,6 +84,7 @@ def test_streams_and_merged_statistics_scale_as_one_fit_does(cuts, offset, tmp_p
         np.testing.assert_allclose(divisors(fit.metric), by_the_rule(x), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_sparse_traced_and_partial_fits_scale_alike():
     x = np.float32(with_others(words()))
     expected, wild, counted = rvml.fit(x, Y, lam=0.1).metric(x), np.r_[x, 1e3 * x[:8]], np.arange(208) < 200

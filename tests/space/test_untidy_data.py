@@ -64,6 +64,7 @@ def test_a_stream_may_refill_its_buffer(options):
     assert found.objective == expected.objective
 
 
+@pytest.mark.slow
 @every_learner
 def test_a_wild_row_is_named(name):
     x = X.copy()
