@@ -1,9 +1,11 @@
 """From held-out scores to probabilities: softmax(t · scores + b), with one t and a bias for each class."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.sparse.linalg import cg
 
 from jaxml._runtime.jit import jit
 from jaxml._runtime.numerics import dot, nonzero, safe_sqrt, weighted_mean
@@ -22,14 +24,37 @@ def _loss(parameters: Array, scores: Array, truth: Array, weights: Array) -> Arr
     return dot(weights, jax.nn.logsumexp(logits, axis=1) - jnp.sum(truth * logits, axis=1)) + penalty
 
 
+def _conjugate_gradients(diagonal: Array, system: Callable[[Array], Array], right: Array) -> Array:
+    """Preconditioned by the system's `diagonal`. JAX's own cannot run under `shard_map`'s checks."""
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, found, residual, direction, size = state
+        length = size / nonzero(dot(direction, product := system(direction)))
+        residual -= length * product
+        remaining = dot(residual, residual / diagonal)
+        turned = residual / diagonal + remaining / nonzero(size) * direction
+        return count + 1, found + length * direction, residual, turned, remaining
+
+    start: tuple[Array, ...] = jnp.int32(0), 0 * right, right, right / diagonal, dot(right, right / diagonal)
+    enough = float(jnp.finfo(right.dtype).eps) ** 1.2 * start[-1]
+    start = varying_like(start, right, diagonal)
+    return lax.while_loop(lambda state: (state[0] < _MOST_STEPS) & (state[-1] > enough), step, start)[1]
+
+
 def _newton_step(parameters: Array, scores: Array, truth: Array, weights: Array) -> tuple[Array, Array]:
     """The step and the gain that it promises. Conjugate gradients keep its cost linear in the classes."""
-    slope, curvature = jax.linearize(lambda at: jax.grad(_loss)(at, scores, truth, weights), parameters)
+    slope = jax.grad(_loss)(parameters, scores, truth, weights)
     chances = jax.nn.softmax(parameters[0] * scores + parameters[1:])
-    variances = jnp.sum(chances * (scores - jnp.sum(chances * scores, axis=1, keepdims=True)) ** 2, axis=1)
-    diagonal = jnp.append(dot(weights, variances) + _PENALTY_ON_SCALE, dot(weights, chances * (1 - chances)) + 1)
-    tol = float(jnp.finfo(scores.dtype).eps) ** 0.6
-    step = cg(curvature, slope, tol=tol, maxiter=_MOST_STEPS, M=lambda each: each / diagonal)[0]
+    centred = scores - jnp.sum(chances * scores, axis=1, keepdims=True)
+    along_scale = dot(weights, jnp.sum(chances * centred**2, axis=1)) + _PENALTY_ON_SCALE
+    mixed, totals = dot(weights, chances * centred), dot(weights, chances) + 1
+
+    def curvature(change: Array) -> Array:
+        biases = mixed * change[0] + totals * change[1:] - dot(weights * dot(chances, change[1:]), chances)
+        return jnp.append(along_scale * change[0] + dot(mixed, change[1:]), biases)
+
+    diagonal = lax.stop_gradient(jnp.append(along_scale, totals - dot(weights, chances**2)))
+    step = lax.custom_linear_solve(curvature, slope, functools.partial(_conjugate_gradients, diagonal), symmetric=True)
     return step, dot(slope, step) / 2
 
 

@@ -184,3 +184,14 @@ def test_a_tall_set_is_calibrated_whether_or_not_it_is_mostly_copies(sources):
     (x, y, _), (x_new, y_new, _) = gaussians(sources, [0.5, 0.5], 24), gaussians(4000, [0.5, 0.5], 24, seed=1)
     x, y = x.repeat(9000 // sources, axis=0), y.repeat(9000 // sources)
     assert overconfidence(rvml.classifier(rvml.fit(x, y, lam=1e-4), x, y), x_new, y_new) < 0.1
+
+
+@pytest.mark.slow
+def test_traced_unlabelled_rows_are_left_out():
+    def chances(x, y, **options):
+        fit = rvml.fit(x, y, kernel=kernels.rbf, lam=1e-3, **options)
+        return rvml.classifier(fit, x, y, **options).probabilities(X)
+
+    kept = np.arange(30) % 7 > 0
+    traced = jax.jit(lambda y: chances(X, y, unlabeled=-1, num_classes=3))(np.where(kept, Y, -1))
+    assert_close(traced, chances(X[kept], Y[kept]), 1e-6)

@@ -26,6 +26,8 @@ RVML_OPTIONS = {
 }
 # One call for each way in which a metric is built.
 CLOSING = {"rvml.fit", "rvml.fit_stream", "maurer.fit", "baselines.kpca.fit", "baselines.lfda.fit"}
+# These take a fit's weights again, and their own files test them with traced masks.
+AFTER_A_FIT = {"rvml.leave_one_out", "rvml.classifier"}
 
 
 def arguments(call):
@@ -38,7 +40,7 @@ def arguments(call):
 
 def taking(argument, only=lambda call: True):
     calls = [call for call in CALLS if entry(call, "jit") == "yes" and argument in arguments(call) and only(call)]
-    calls = [call for call in calls if SHARES_CODE_WITH.get(call) not in calls]
+    calls = [call for call in calls if SHARES_CODE_WITH.get(call) not in calls and call not in AFTER_A_FIT]
     return pytest.mark.parametrize("call", [case(call, quick=call == "rvml.fit") for call in calls])
 
 
