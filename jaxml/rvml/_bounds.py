@@ -13,7 +13,7 @@ from jaxml._papers import rvml as paper
 from jaxml._runtime.blocks import map_rows, sum_rows
 from jaxml._runtime.limits import require_memory
 from jaxml._runtime.types import AnyArray
-from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._result import RVMLFit, columns_of
 from jaxml.typing import Labels, Rows
 
 
@@ -22,10 +22,8 @@ def _class_points(fit: RVMLFit, y: np.ndarray) -> AnyArray:
     require_memory(24 * len(y) * width, f"A bound on {len(y)} rows in {width} classes", "Pass a sample of the rows.")
     if fit._labels is None:
         return virtual_points.classes(y, width)
-    columns = {label: column for column, label in enumerate(fit._labels)}
-    if unknown := [label for label in labels.unique(y)[0].tolist() if label not in columns]:
-        raise ValueError(f"y has the label {unknown[0]!r}, which the fit never saw.")
-    return np.array([columns[label] for label in y.tolist()])[:, None] == np.arange(width)
+    classes, codes = labels.unique(y)
+    return columns_of(fit._labels, classes)[codes, None] == np.arange(width)
 
 
 def _training_rows(fit: RVMLFit, x: Rows) -> AnyArray:

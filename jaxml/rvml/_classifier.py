@@ -15,8 +15,7 @@ from jaxml._model.metric import Metric
 from jaxml._runtime.blocks import map_rows, sample_index
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import hashed
-from jaxml._runtime.padding import Batch, padded_batch, padded_size
+from jaxml._runtime.padding import Batch, padded_batch
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.pytree import describe, pytree, static
 from jaxml._runtime.tracing import as_jax, broadcasting, to_device, to_host, upper_bound
@@ -24,13 +23,12 @@ from jaxml._runtime.types import AnyArray, Flag
 from jaxml._selection import copies
 from jaxml.rvml import _leave_one_out, _refits, _training_set
 from jaxml.rvml._calibration import calibrate
-from jaxml.rvml._leave_one_out import Asked
 from jaxml.rvml._result import RVMLFit
 from jaxml.rvml._training_set import TrainingSet
 from jaxml.typing import Label, Labels, Numbers, Rows
 
-# The sample that is left out has about so many groups, so many for each class, and room for so many of the largest.
-_LEAST_GROUPS, _GROUPS_PER_CLASS, _ROOM = 1024, 16, 8
+# The sample that is left out has about so many groups, and at least so many for each class.
+_LEAST_GROUPS, _GROUPS_PER_CLASS = 1024, 16
 # Above so many sparse rows, their Gram matrix takes longer than a refit.
 _SPARSE_ROWS = 2048
 # With this many distinct rows for each column or anchor, a row's copies hardly move its embedding.
@@ -90,24 +88,6 @@ class Classifier(saving.Saveable):
         return describe("Classifier", classes=len(self._labels), metric=self._metric)
 
 
-@jit("size")
-def _whole_groups(sources: Array, weights: Array, size: int) -> Asked:
-    """A random sample of groups. The last one may not fit, and then gets no weight."""
-    order = jnp.lexsort((hashed(sources.astype("uint32") + 1), weights == 0))[: size + 1]
-    changes = sources[order[1:]] != sources[order[:-1]]
-    counted = (weights[order[:-1]] > 0) & (sources[order[:-1]] != sources[order[-1]])
-    return Asked(order[:-1], weights[order[:-1]] * counted, jnp.where(counted, changes.cumsum() - changes, -1))
-
-
-def _sample(training: TrainingSet, sources: AnyArray, size: int) -> Asked:
-    if isinstance(sources, np.ndarray):
-        sizes = np.bincount(sources + 1)[1:]
-        size = max(size * sizes.sum() // np.count_nonzero(sizes), _ROOM * sizes.max())
-    if (size := padded_size(int(size))) >= len(sources):
-        return _leave_one_out.all_rows(training, sources)
-    return to_host(_whole_groups(*padded_batch(sources, None, training.weights)[::2], size))
-
-
 @jit("count")
 def _has_several_sources(sources: Array, codes: Array, weights: Array, count: int) -> Array:
     """For each class. If not, leaving one of its rows out leaves the whole class out, which no new row will meet."""
@@ -132,7 +112,6 @@ def _sources(
 def _held_out(training: TrainingSet, groups: Labels | None, size: int) -> tuple[Batch, Flag]:
     """Some rows' embeddings when they are left out, with their codes and weights."""
     codes, is_large = training.codes, training.stays_sparse and training.known.rows > _SPARSE_ROWS
-    assert codes is not None
     x = training.rows if is_large else _training_set.regressors(training)
     sources, valid = _sources(training, x, groups, size)
     several = to_host(_has_several_sources(*padded_batch(sources, codes, training.weights), training.num_classes))
@@ -144,7 +123,7 @@ def _held_out(training: TrainingSet, groups: Labels | None, size: int) -> tuple[
     if isinstance(x, SparseRows):
         z, numbers, weights = _refits.sample_left_out(training, x, np.asarray(sources), size)
     else:
-        numbers, weights, _ = asked = _sample(training, sources, size)
+        numbers, weights, _ = asked = _leave_one_out.sample(training, sources, size)
         fitted = to_host(training.fit.metric(_training_set.rows_at(training.rows, numbers)))
         z, matches = _leave_one_out.embeddings(training, x, fitted, asked)
         valid &= matches

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
@@ -83,11 +82,3 @@ def residuals(fitted: Array, complement: Complement, together: Together | None =
     groups = jnp.where(members >= 0, jnp.asarray(together.of_row)[members], -1)
     found = lax.map(lambda each: solve(each[0], each[1], fitted[each[0]] * (each[1] >= 0)[:, None]), (members, groups))
     return alone.at[jnp.where(groups >= 0, members, len(alone))].set(found, mode="drop")
-
-
-def in_one_batch(groups: AnyArray, size_for: Callable[[int], int]) -> Together:
-    """Rows that are alone in their group need no block. On the host they can be told, and are kept out of it."""
-    if not isinstance(groups, np.ndarray):
-        return Together(groups, np.arange(len(groups), dtype=np.int32)[None])
-    rows = np.flatnonzero((groups >= 0) & (np.bincount(groups + 1)[groups + 1] > 1)).astype(np.int32)
-    return Together(groups, np.pad(rows, (0, size_for(len(rows)) - len(rows)), constant_values=-1)[None])

@@ -15,7 +15,7 @@ from jaxml._ridge import large_columns, systems
 from jaxml._runtime.functions import Function
 from jaxml._runtime.jit import jit
 from jaxml._runtime.limits import require_memory
-from jaxml._runtime.numerics import dot, nonzero, safe_sqrt, segment_sum, weighted_mean
+from jaxml._runtime.numerics import counted_rows, dot, hashed, nonzero, safe_sqrt, segment_sum, weighted_mean
 from jaxml._runtime.padding import joined, pad_rows, padded_batch, padded_size, trim
 from jaxml._runtime.placement import take_rows
 from jaxml._runtime.tracing import as_jax, broadcasting, to_device, to_host
@@ -33,6 +33,8 @@ from jaxml.typing import Features, Label, Labels, Numbers, Rows
 
 # A fit may differ from the exact regression by these shares of its embeddings' spread and of the virtual points'.
 _OFF_BY_FIT, _OFF_BY_POINTS = 0.1, 0.003
+# A sample has room for so many groups of the largest size.
+_ROOM = 8
 
 
 class Asked(NamedTuple):
@@ -54,7 +56,7 @@ def _in_the_dual(
     numbers: Array, together: Together, form: Form, large: int,
 ) -> _Residuals:  # fmt: skip
     """The fit's own solver, with a probe for each row. The probes' residuals are the columns of I - H."""
-    x = jnp.where(weights[:, None] > 0, x, x[weights.argmax()])  # A row of weight 0 may hold anything.
+    x = counted_rows(x, weights)  # A row of weight 0 may hold anything.
     probes = Probes(numbers, jax.nn.one_hot(numbers, len(x), dtype=x.dtype).T, weights[numbers] / weights.sum())
     if kernel is None:
         centring = Standardize(weighted_mean(x, weights), jnp.ones((), x.dtype))
@@ -72,7 +74,7 @@ def _in_the_primal(
 ) -> _Residuals:  # fmt: skip
     """For the rows `x`, which have these `shares` of the weight in the `statistics`."""
     mean, root = statistics._origin.high + statistics._x, safe_sqrt(shares)[:, None]
-    rows, points = basis(jnp.where(root > 0, x, x[shares.argmax()])), targets.dense(x.dtype)
+    rows, points = basis(counted_rows(x, shares)), targets.dense(x.dtype)
     covariance, cross = statistics._xx, statistics._xv
     if intercept:
         rows, points = rows - mean, points - statistics._v
@@ -126,6 +128,14 @@ def _turned(z: Array, targets: Targets, weights: Array) -> Array:
     return directions[targets.values] if targets.points is None else dot(targets.values, directions)
 
 
+def _in_one_batch(groups: AnyArray) -> Together:
+    """Rows that are alone in their group need no block. On the host they can be told, and are kept out of it."""
+    if not isinstance(groups, np.ndarray):
+        return Together(groups, np.arange(len(groups), dtype=np.int32)[None])
+    rows = np.flatnonzero((groups >= 0) & (np.bincount(groups + 1)[groups + 1] > 1)).astype(np.int32)
+    return Together(groups, np.pad(rows, (0, padded_size(max(len(rows), 1)) - len(rows)), constant_values=-1)[None])
+
+
 def _residuals(training: TrainingSet, x: AnyArray, asked: Asked, together: Together) -> _Residuals:
     """By whichever system is smaller, as in the fit."""
     columns, lam, n, size = to_host(training.columns), training.lam, len(x), len(asked.numbers)
@@ -152,7 +162,7 @@ def _residuals(training: TrainingSet, x: AnyArray, asked: Asked, together: Toget
 
 def embeddings(training: TrainingSet, x: AnyArray, z: AnyArray, asked: Asked) -> tuple[AnyArray, Flag]:
     """For the rows `asked` for, whose embeddings in the fit are `z`. `x` holds the `regressors` of all."""
-    residuals = _residuals(training, x, asked, _held_out.in_one_batch(asked.groups, lambda n: padded_size(max(n, 1))))
+    residuals = _residuals(training, x, asked, _in_one_batch(asked.groups))
     weights, targets = training.weights, training.targets
     mean = _mean_point(*padded_batch(weights, targets, weights)[1:]) if training.has_intercept else None
     own, shares = take_rows(targets, asked.numbers), asked.weights / weights.sum()
@@ -160,9 +170,28 @@ def embeddings(training: TrainingSet, x: AnyArray, z: AnyArray, asked: Asked) ->
     return moved, settings.require(matches, _training_set.MISMATCH) & training.known.valid
 
 
-def all_rows(training: TrainingSet, sources: AnyArray) -> Asked:
+def _all_rows(training: TrainingSet, sources: AnyArray) -> Asked:
     numbers, groups, weights = padded_batch(np.arange(len(sources), dtype=np.int32), sources, training.weights)
     return Asked(numbers, weights, (groups + 1) * (weights > 0) - 1)
+
+
+@jit("size")
+def _whole_groups(sources: Array, weights: Array, size: int) -> Asked:
+    """A random sample of groups. The last one may not fit, and then gets no weight."""
+    order = jnp.lexsort((hashed(sources.astype("uint32") + 1), weights == 0))[: size + 1]
+    changes = sources[order[1:]] != sources[order[:-1]]
+    counted = (weights[order[:-1]] > 0) & (sources[order[:-1]] != sources[order[-1]])
+    return Asked(order[:-1], weights[order[:-1]] * counted, jnp.where(counted, changes.cumsum() - changes, -1))
+
+
+def sample(training: TrainingSet, sources: AnyArray, size: int) -> Asked:
+    """About `size` whole groups, or all the rows if there are no more."""
+    if isinstance(sources, np.ndarray):
+        sizes = np.bincount(sources + 1)[1:]
+        size = max(size * sizes.sum() // np.count_nonzero(sizes), _ROOM * sizes.max())
+    if (size := padded_size(int(size))) >= len(sources):
+        return _all_rows(training, sources)
+    return to_host(_whole_groups(*padded_batch(sources, None, training.weights)[::2], size))
 
 
 @broadcasting()
@@ -203,7 +232,7 @@ def leave_one_out(
     training = _training_set.check(fit, x, y, sample_weight, unlabeled, num_classes)
     z, regressors, kept = to_host(fit.metric(training.raw)), _training_set.regressors(training), training.known.kept
     sources, several = _training_set.sources(training, regressors, groups)
-    asked, fitted = all_rows(training, sources), z if kept is None else z[kept]
+    asked, fitted = _all_rows(training, sources), z if kept is None else z[kept]
     if not fit._plain:
         turned = to_host(_turned(*padded_batch(fitted, training.targets, training.weights)))
         training = training._replace(targets=Targets(trim(turned, len(fitted))))

@@ -21,7 +21,7 @@ from jaxml._selection import copies
 from jaxml._space import supervision
 from jaxml._space.supervision import Supervision
 from jaxml.rvml import _sparse
-from jaxml.rvml._result import RVMLFit
+from jaxml.rvml._result import RVMLFit, columns_of
 from jaxml.rvml._targets import Targets
 from jaxml.typing import Label, Labels, Numbers, Rows
 
@@ -39,8 +39,11 @@ class TrainingSet(NamedTuple):
     """All the rows, as they were given."""
     known: Supervision
     targets: Targets
-    codes: AnyArray | None
-    """Each row's column among the class points, if those are the virtual points."""
+
+    @property
+    def codes(self) -> AnyArray:
+        """Each row's column among the class points, for a fit that has those."""
+        return self.targets.values
 
     @property
     def weights(self) -> AnyArray:
@@ -95,10 +98,7 @@ def _class_codes(fit: RVMLFit, known: Supervision) -> Targets:
         raise ValueError(labels.MISSING)
     codes = to_host(gather_shards(known.codes))
     if fit._labels is not None and known.classes is not None:
-        columns = {label: column for column, label in enumerate(fit._labels)}
-        if unknown := [label for label in known.classes.tolist() if label not in columns]:
-            raise ValueError(f"y has the label {unknown[0]!r}, which the fit never saw.")
-        codes = take_rows(np.array([columns[label] for label in known.classes.tolist()], np.int32), codes)
+        codes = take_rows(columns_of(fit._labels, known.classes), codes)
     if fit._plain:
         if (known.num_classes or 0) > fit.metric.weights.shape[1]:
             raise ValueError(f"y has {known.num_classes} classes, but the fit has {fit.metric.weights.shape[1]}.")
@@ -132,7 +132,7 @@ def check(
             'With targets="propagate", no label can be left out, since each has spread to other rows.'
         )
     targets = _class_codes(fit, known) if points is None else Targets(points)
-    return TrainingSet(fit, raw, known, targets, targets.values if points is None else None)
+    return TrainingSet(fit, raw, known, targets)
 
 
 def regressors(training: TrainingSet) -> AnyArray:

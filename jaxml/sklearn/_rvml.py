@@ -1,4 +1,4 @@
-"""RVML as a transformer."""
+"""RVML as a transformer and as a classifier."""
 
 import copy
 from collections.abc import Callable
@@ -140,9 +140,8 @@ class RVMLClassifier(ClassifierMixin, KernelParameters, LabelParameters, Weighte
     def _learn(self, *data: Any, groups: Labels | None = None, **extra: Any) -> Self:
         super()._learn(*data, **extra)
         with float64_allowed():
-            unlabeled = self._options().get("unlabeled")
             self.classifier_ = jax.device_get(
-                rvml.classifier(self.result_, *data, groups=groups, unlabeled=unlabeled, **extra)
+                rvml.classifier(self.result_, *data, groups=groups, unlabeled=self.unlabeled, **extra)
             )
         self.classes_ = self.classifier_.classes
         return self
